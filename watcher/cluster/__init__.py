@@ -1,0 +1,1 @@
+"""Credentials, discovery, HTTP to the API server, and the Lease."""

@@ -1,0 +1,1 @@
+"""Events, errors, options and the clock: plain values, with no I/O."""

@@ -1,0 +1,51 @@
+"""Every exception that the package raises, or that a hook raises to it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class WatcherError(Exception):
+    """The base of all errors. A message never holds a credential or an object's body."""
+
+
+class ConfigError(WatcherError):
+    """Something that a person must fix. The message names the cause and the cure."""
+
+
+class ApiError(WatcherError):
+    """The API server, or something in front of it, refused a request."""
+
+    def __init__(
+        self, status: int, message: str, *, causes: Iterable[str] = (), retry_after: float | None = None
+    ) -> None:
+        super().__init__(f"{message} (HTTP {status})")
+        self.status = status
+        self.message = message
+        self.causes = tuple(causes)
+        self.retry_after = retry_after
+
+
+class Unreachable(WatcherError):
+    """A server could not be reached, or the connection to it broke."""
+
+
+class Unreadable(WatcherError):
+    """A reply was not what the API server sends."""
+
+
+class JournalUnavailable(WatcherError):
+    """The journal cannot be used for now: its disk is full, say, or its database is down."""
+
+
+class JournalTaken(WatcherError):
+    """Another process has taken the journal over."""
+
+
+class Interrupted(WatcherError):
+    """A wait was given up because the watcher is stopping."""
+
+
+def suggestion(word: str, choices: Iterable[str], most: int = 1) -> str:
+    """Return " Did you mean ...?" for the choices nearest to a word, or nothing if none is near."""
+    nearest = get_close_matches(word, sorted(set(choices)), n=most, cutoff=0.5)
+    return f" Did you mean {' or '.join(nearest)}?" if nearest else ""

@@ -1,0 +1,193 @@
+"""What each request needs to be let in, kept current while tokens and certificates change."""
+
+import base64
+import os
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from watcher.cluster.kubeconfig import Profile, User
+from watcher.cluster.plugin import POLL, Grant, check_cancel, run_plugin
+from watcher.cluster.profile import find_profile
+from watcher.cluster.provider import provider_grant
+from watcher.cluster.proxy import checked_proxy, proxy_for
+from watcher.cluster.tls import Pems, tls_context
+from watcher.model.errors import ConfigError
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+@dataclass(frozen=True)
+class Access:
+    """What one request needs. `tls` is None for http://, and one object until a certificate changes."""
+
+    headers: tuple[tuple[str, str], ...] = field(repr=False)
+    tls: ssl.SSLContext | None
+    pems: Pems = field(default=Pems(), repr=False, compare=False)
+
+
+class Credentials:
+    """A server's address and the way in. Safe from any thread; every fault is a `ConfigError`."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._source, self._endpoint = profile.source, profile.endpoint
+        self.server, self._login = _split_address(profile.endpoint.server, profile.source)
+        self.namespace = profile.namespace or "default"
+        self.tls_server_name = profile.endpoint.tls_server_name or None
+        self.proxy = (
+            checked_proxy(profile.endpoint.proxy_url, f"The proxy-url of {profile.source}")
+            if profile.endpoint.proxy_url
+            else proxy_for(self.server)
+        )
+        self._secure = self.server.startswith("https:")
+        # Like kubectl, never send a user's secrets in the clear.
+        self._user = profile.user if self._secure else User()
+        self._impersonation = tuple(_impersonation(profile.user))
+        self._lock = threading.Lock()
+        self._files: dict[str, bytes] = {}
+        self._grant: Grant | None = None
+        self._failure = (float("-inf"), "")
+        self._access: Access | None = None
+
+    def current(self, cancel: threading.Event | None = None) -> Access:
+        """Return what to send now. Raises `Interrupted` if it has to wait and `cancel` is set."""
+        with self._turn(cancel) as asked:
+            return self._update(asked, cancel)
+
+    def refresh(self, stale: Access, cancel: threading.Event | None = None) -> bool:
+        """Replace credentials that got a 401, and say whether `current` now gives other ones."""
+        with self._turn(cancel) as asked:
+            # By identity: each plugin run makes a new Access, also when the token in it is the same.
+            if stale is self._access:
+                self._grant = None
+            return self._update(asked, cancel) != stale
+
+    def api_client(self) -> Any:
+        """Return a new `kubernetes.client.ApiClient` that keeps using these credentials."""
+        from watcher.cluster.official import api_client
+
+        return api_client(self)
+
+    @contextmanager
+    def _turn(self, cancel: threading.Event | None) -> Iterator[float]:
+        """Hold the lock, and give the time at which it was asked for."""
+        asked = time.monotonic()
+        while not self._lock.acquire(timeout=POLL):
+            check_cancel(cancel)
+        try:
+            yield asked
+        finally:
+            self._lock.release()
+
+    def _update(self, asked: float, cancel: threading.Event | None) -> Access:
+        user, endpoint, last = self._user, self._endpoint, self._access
+        authority = self._read(endpoint.certificate_authority) if self._secure else b""
+        authority = authority or endpoint.certificate_authority_data
+        grant = self._grant
+        if grant is None or grant.expires <= time.time():
+            grant = self._obtain(authority, asked, cancel)
+        certificate = grant.certificate or user.client_certificate_data or self._read(user.client_certificate)
+        key = certificate and (grant.key or user.client_key_data or self._read(user.client_key))
+        headers = (*self._authorization(grant), *self._impersonation)
+        pems = Pems(authority, certificate, key)
+        if last is not None and grant is self._grant and (headers, pems) == (last.headers, last.pems):
+            return last
+        try:
+            tls = self._context(pems)
+        except ConfigError:
+            # A certificate file and its key are not replaced in one step.
+            if last is None or grant.certificate:
+                raise
+            tls, pems = last.tls, last.pems
+        self._grant, self._access = grant, Access(headers, tls, pems)
+        return self._access
+
+    def _context(self, pems: Pems) -> ssl.SSLContext | None:
+        if not self._secure:
+            return None
+        if self._access is not None and self._access.pems == pems:
+            return self._access.tls
+        return tls_context(pems, verify=not self._endpoint.insecure_skip_tls_verify, source=self._source)
+
+    def _obtain(self, authority: bytes, asked: float, cancel: threading.Event | None) -> Grant:
+        user = self._user
+        failed, message = self._failure
+        if failed > asked:
+            # Those who queued behind a run share its failure, or each would wait out a timeout in turn.
+            raise ConfigError(message)
+        try:
+            if user.token or user.token_file or user.username:
+                return Grant()
+            if user.auth_provider:
+                return provider_grant(user.auth_provider, cancel)
+            if user.exec and not (user.client_certificate or user.client_certificate_data):
+                return run_plugin(user.exec, self._endpoint, authority, cancel)
+        except ConfigError as error:
+            self._failure = (time.monotonic(), str(error))
+            raise
+        return Grant()
+
+    def _authorization(self, grant: Grant) -> Iterator[tuple[str, str]]:
+        user = self._user
+        from_file = self._read(user.token_file, required=not user.token).decode("utf-8-sig", "replace")
+        login = f"{user.username}:{user.password}" if user.username else self._login
+        if token := (grant.token or from_file or user.token).strip():
+            # An HTTP library would refuse it too, but quote it in the error.
+            if not (token.isascii() and token.isprintable()):
+                raise ConfigError(
+                    f"The token of {self._source} has a line break or a character outside ASCII. "
+                    "Copy it again, as one line."
+                )
+            yield "Authorization", f"Bearer {token}"
+        elif login:
+            yield "Authorization", f"Basic {base64.b64encode(login.encode()).decode()}"
+
+    def _read(self, path: str, *, required: bool = True) -> bytes:
+        """Read a file that may rotate. While it is missing or empty, its last content stands."""
+        if not path:
+            return b""
+        problem = "it is empty"
+        try:
+            with open(path, "rb", buffering=0) as file:
+                if (content := file.read()).strip():
+                    self._files[path] = content
+        except OSError as error:
+            problem = str(error.strerror)
+        if required and path not in self._files:
+            raise ConfigError(f"Cannot read {path}: {problem}. Restore it, or correct {self._source}.")
+        return self._files.get(path, b"")
+
+
+def load_credentials(
+    kubeconfig: str | os.PathLike[str] | None, context: str | None, server: str | None
+) -> Credentials:
+    """Read the kubeconfig or find the service account. No plugin runs until `current` is called."""
+    return Credentials(find_profile(kubeconfig, context, server, SERVICE_ACCOUNT))
+
+
+def _split_address(server: str, source: str) -> tuple[str, str]:
+    """Return a server's URL fit to be logged, and the user:password that was in it."""
+    with suppress(ValueError):
+        parts = urlsplit(server if "://" in server else f"http://{server}")
+        login, _, host = parts.netloc.rpartition("@")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in host:
+            return f"{parts.scheme}://{host}{parts.path.rstrip('/')}", unquote(login)
+    raise ConfigError(f"The address in {source} is missing or not a URL. Write it as https://HOST:PORT.")
+
+
+def _impersonation(user: User) -> Iterator[tuple[str, str]]:
+    if user.as_user:
+        yield "Impersonate-User", user.as_user
+    if user.as_uid:
+        yield "Impersonate-Uid", user.as_uid
+    for group in user.as_groups:
+        yield "Impersonate-Group", group
+    for key, values in user.as_user_extra.items():
+        for value in values:
+            yield f"Impersonate-Extra-{quote(key, safe='')}", value

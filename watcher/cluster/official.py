@@ -1,0 +1,121 @@
+"""An `ApiClient` of the `kubernetes` package that uses our credentials. Importing this is costly."""
+
+import ssl
+import threading
+import weakref
+from typing import IO, TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+import urllib3
+from kubernetes.client import ApiClient, Configuration
+
+from watcher.cluster.tls import nameless_file, path_of
+from watcher.model.errors import ConfigError
+
+if TYPE_CHECKING:
+    from watcher.cluster.credentials import Access, Credentials
+
+
+def api_client(credentials: "Credentials") -> Any:
+    configuration = Configuration(host=credentials.server, proxy="", no_proxy="")
+    client = ApiClient(configuration)
+    client.rest_client.pool_manager = _Pools(credentials, configuration.connection_pool_maxsize)
+    _serve_websockets(configuration, credentials)
+    return client
+
+
+class _Pools:
+    """Stands in for urllib3's PoolManager, which is where every request of the package ends up."""
+
+    def __init__(self, credentials: "Credentials", size: int) -> None:
+        self._credentials = credentials
+        self._size = size
+        self._lock = threading.Lock()
+        self._tls = credentials.current().tls
+        self._manager = self._open(self._tls)
+
+    def request(self, method: str, url: str, **options: Any) -> urllib3.BaseHTTPResponse:
+        access = self._credentials.current()
+        response = self._send(access, method, url, **options)
+        if response.status == 401 and self._credentials.refresh(access):
+            response.drain_conn()
+            return self._send(self._credentials.current(), method, url, **options)
+        return response
+
+    def clear(self) -> None:
+        self._manager.clear()
+
+    def _send(
+        self, access: "Access", method: str, url: str, headers: dict[str, str] | None = None, **options: Any
+    ) -> urllib3.BaseHTTPResponse:
+        merged = urllib3.HTTPHeaderDict(headers)
+        merged.discard("Authorization")
+        merged.extend(access.headers)
+        with self._lock:
+            if access.tls is not self._tls:
+                self._manager.clear()
+                self._tls, self._manager = access.tls, self._open(access.tls)
+            manager = self._manager
+        return manager.request(method, url, headers=merged, **options)
+
+    def _open(self, tls: ssl.SSLContext | None) -> urllib3.PoolManager:
+        options: dict[str, Any] = {"maxsize": self._size}
+        if tls is not None:
+            options |= {"ssl_context": tls, "server_hostname": self._credentials.tls_server_name}
+        proxy = self._credentials.proxy
+        if proxy is None:
+            return urllib3.PoolManager(**options)
+        if proxy.startswith("socks"):
+            return _socks_manager(proxy, options)
+        address = urllib3.util.parse_url(proxy)._replace(auth=None).url
+        return urllib3.ProxyManager(address, proxy_headers=_proxy_login(proxy), **options)
+
+
+def _proxy_login(proxy: str) -> dict[str, str]:
+    login = urllib3.util.parse_url(proxy).auth
+    return urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else {}
+
+
+def _socks_manager(proxy: str, options: dict[str, Any]) -> urllib3.PoolManager:
+    try:
+        from urllib3.contrib.socks import SOCKSProxyManager
+    except ImportError:
+        raise ConfigError("api_client() needs PySocks for a SOCKS proxy. Run: pip install PySocks") from None
+    # Go has the proxy resolve names under either scheme.
+    return SOCKSProxyManager(proxy.replace("socks5:", "socks5h:", 1), **options)
+
+
+def _serve_websockets(configuration: Any, credentials: "Credentials") -> None:
+    """Keep the configuration current for `kubernetes.stream`, which reads it and bypasses the pools."""
+    files: dict[bytes, IO[bytes]] = {}
+    lock = threading.Lock()
+
+    def path(pem: bytes) -> str | None:
+        if pem and pem not in files:
+            files[pem] = nameless_file(pem)
+        return path_of(files[pem]) if pem else None
+
+    def close(keep: tuple[bytes, ...] = ()) -> None:
+        for pem in files.keys() - keep:
+            files.pop(pem).close()
+
+    def update(configuration: Any) -> None:
+        access = credentials.current()
+        headers, pems = dict(access.headers), access.pems
+        # It drops the Impersonate headers, so with credentials it would act with the real user's rights.
+        allowed = "Impersonate-User" not in headers
+        with lock:
+            configuration.api_key["BearerToken"] = headers.get("Authorization") if allowed else None
+            configuration.cert_file = path(pems.certificate) if allowed else None
+            configuration.key_file = path(pems.key) if allowed else None
+            configuration.ssl_ca_cert = path(pems.authority)
+            configuration.verify_ssl = access.tls is None or access.tls.verify_mode != ssl.CERT_NONE
+            close(keep=(pems.authority, pems.certificate, pems.key))
+
+    configuration.tls_server_name = credentials.tls_server_name
+    configuration.proxy = credentials.proxy
+    configuration.proxy_headers = _proxy_login(credentials.proxy) if credentials.proxy else None
+    configuration.refresh_api_key_hook = update
+    # Copies of the configuration share the hook, so the files live as long as it does.
+    weakref.finalize(update, close)
+    update(configuration)

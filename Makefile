@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= 3
+BIN := $(VENV)/bin
+
+.PHONY: test lint demo soak bench
+
+# The programs are installed first, where progress shows and no test's time limit applies. If that
+# fails, the tests that need them say so.
+test: lint
+	-$(BIN)/python -c "from watcher.testing.programs import find_program; find_program('kube-apiserver')"
+	$(BIN)/python -m pytest -n $(JOBS) --ignore=tests/bench $(ARGS)
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/.installed-test
+	$(BIN)/python -m tests.demo $(ARGS)
+
+soak: $(VENV)/.installed-test
+	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m tests.bench $(ARGS)
+
+# An existing environment is added to, never made again.
+$(BIN)/pip:
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Python 3.11 or later is needed: make PYTHON=python3.11')"
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-test: setup.cfg setup.py | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable ".[test,postgres]"
+	@touch $@
+
+$(VENV)/.installed-bench: $(VENV)/.installed-test
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	@touch $@

@@ -1,0 +1,49 @@
+"""Writes the figures, and what they were measured on, into the docs."""
+
+import os
+import platform
+import re
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+from tests.bench import chart
+from tests.bench.processes import ROOT
+from tests.bench.report import markdown, verdicts
+from watcher.testing.programs import find_program
+
+PAGE = ROOT / "docs" / "performance.md"
+CHART = PAGE.with_suffix(".svg")
+BEGIN, END = "<!-- figures: begin -->", "<!-- figures: end -->"
+PACKAGES = ("httpx", "lightkube", "kubernetes", "kopf", "orjson")
+
+
+def hardware():
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    processor = model[1] if model else platform.machine()
+    return f"{len(os.sched_getaffinity(0))} cores ({processor}) with {memory:.0f} GiB, on Linux"
+
+
+def software():
+    def program(name):
+        printed = subprocess.check_output([find_program(name), "--version"], text=True)
+        return name, re.search(r"\d+\.\d+\.\d+", printed)[0]
+
+    versions = [("Python", platform.python_version()), program("kube-apiserver"), program("etcd")]
+    versions += [(package, version(package)) for package in PACKAGES]
+    return ", ".join(f"{name} {number}" for name, number in versions)
+
+
+def publish(results, command, runs):
+    block = [
+        f"Measured by `{command}` on {hardware()}.\nVersions: {software()}.",
+        f"Figures are medians of {runs} runs, with the range in brackets.\n",
+        markdown(verdicts(results)),
+        f"![CPU and memory by reader]({CHART.name})\n",
+        *(markdown(result.table) for result in results),
+    ]
+    before, rest = PAGE.read_text().split(BEGIN)
+    _, after = rest.split(END)
+    PAGE.write_text("\n".join([before + BEGIN, "", *block, END + after]))
+    CHART.write_text(chart.svg([bars for result in results for bars in result.bars]))

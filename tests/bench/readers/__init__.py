@@ -1,0 +1,41 @@
+"""What is measured.
+
+Each entry names a function `prepare(job, see)`. It loads its configuration and returns the function
+that is measured, which connects and then calls `see(name)` for every event, for ever. A sender posts
+each object to `job.url` instead. Modules are named, not imported, so a process holds only its own reader.
+"""
+
+from dataclasses import dataclass
+
+READERS = {
+    "floor": "floor:prepare",
+    "lightkube": "with_lightkube:watch",
+    "lightkube-list": "with_lightkube:list_then_watch",
+    "kubernetes-raw": "with_kubernetes:raw",
+    "kubernetes-typed": "with_kubernetes:typed",
+    "kopf": "with_kopf:prepare",
+    "watcher": "with_watcher:in_memory",
+    "watcher-sqlite": "with_watcher:with_sqlite",
+}
+
+SENDERS = {
+    "loop": "hand_written:prepare",
+    "invoker": "with_invoker:default",
+    "invoker-32": "with_invoker:with_32_workers",
+}
+
+WARM_UP = "warm-up"
+
+
+@dataclass(frozen=True)
+class Job:
+    kubeconfig: str
+    namespace: str
+    since: str | None
+    url: str | None
+
+
+def linger(reader):
+    """How long after its last event a reader may still be working on it."""
+    # kopf keeps a task for each object until that has been idle for five seconds.
+    return 5.5 if reader == "kopf" else 0.25

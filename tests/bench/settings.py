@@ -1,0 +1,54 @@
+"""The command line."""
+
+import argparse
+
+from tests.bench.readers import READERS
+from tests.bench.rows import EXPERIMENTS
+
+
+def some_of(choices):
+    def read(text):
+        names = text.split(",")
+        if unknown := [name for name in names if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return [name for name in choices if name in names]
+
+    return {"type": read, "default": list(choices), "metavar": "A,B"}
+
+
+def at_least(minimum, default):
+    def number(text):
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
+        return int(text)
+
+    return {"type": number, "default": default, "metavar": "N"}
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.bench", description="Measure watcher beside its peers, on a local API server."
+    )
+    add = parser.add_argument
+    add("--rows", **some_of(EXPERIMENTS), help=f"from: {', '.join(EXPERIMENTS)}")
+    add("--readers", **some_of(READERS), help=f"for list, stream and memory, from: {', '.join(READERS)}")
+    add("--runs", **at_least(1, 3), help="runs behind each median (%(default)s)")
+    add(
+        "--objects",
+        **at_least(10, 10_000),
+        help="Pods; the scale row also takes ten times this (%(default)s)",
+    )
+    add("--changes", **at_least(10, 2000), help="writes in a stream (%(default)s)")
+    add("--rate", **at_least(1, 200), help="writes a second in a stream (%(default)s)")
+    add("--apart", action="store_true", help="give each reader a stream of its own")
+    add("--samples", **at_least(10, 200), help="writes in a latency run (%(default)s)")
+    add("--triggers", **at_least(2, 500), help="triggers in one process (%(default)s)")
+    add("--idle", **at_least(1, 120), help="seconds for which the triggers idle (%(default)s)")
+    add("--publish", action="store_true", help="write the figures and the chart into docs/")
+    add(
+        "--hold", action="store_true", help="measure nothing; keep a loaded server up for readers run by hand"
+    )
+    settings = parser.parse_args(arguments)
+    if settings.publish and (settings.rows, settings.readers) != (list(EXPERIMENTS), list(READERS)):
+        parser.error("--publish replaces every figure, so it needs all rows and all readers")
+    return settings

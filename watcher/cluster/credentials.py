@@ -159,6 +159,8 @@ class Credentials:
                     self._files[path] = content
         except OSError as error:
             problem = str(error.strerror)
+        except ValueError:
+            problem = "no file can have that name"
         if required and path not in self._files:
             raise ConfigError(f"Cannot read {path}: {problem}. Restore it, or correct {self._source}.")
         return self._files.get(path, b"")
@@ -176,8 +178,10 @@ def _split_address(server: str, source: str) -> tuple[str, str]:
     with suppress(ValueError):
         parts = urlsplit(server if "://" in server else f"http://{server}")
         login, _, host = parts.netloc.rpartition("@")
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in host:
-            return f"{parts.scheme}://{host}{parts.path.rstrip('/')}", unquote(login)
+        url = f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
+        legible = url.isprintable() and " " not in host
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and legible:
+            return url, unquote(login)
     raise ConfigError(f"The address in {source} is missing or not a URL. Write it as https://HOST:PORT.")
 
 

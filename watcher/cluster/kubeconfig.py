@@ -133,9 +133,10 @@ def read_profile(paths: Sequence[Path], context: str | None) -> Profile | None:
 def _look_up(what: str, name: str, entries: dict[str, T], where: str) -> T:
     if name in entries:
         return entries[name]
-    names = ", ".join(sorted(entries)[:10]) + (", ..." if len(entries) > 10 else "")
-    cure = suggestion(name, entries) or (f" Use one of: {names}." if entries else f" Add it to {what}s.")
-    raise ConfigError(f'There is no {what} "{name}" in {where}.{cure}')
+    known = sorted(key for key in entries if key and key.isprintable())
+    names = ", ".join(known[:10]) + (" and others" if len(known) > 10 else "")
+    cure = suggestion(name, known) or (f" Use one of: {names}." if known else f" Add it to {what}s.")
+    raise ConfigError(f"There is no {what} {json.dumps(name, ensure_ascii=False)} in {where}.{cure}")
 
 
 def _contradiction(endpoint: Endpoint, user: User) -> str | None:

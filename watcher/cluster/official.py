@@ -50,7 +50,8 @@ class _Pools:
     ) -> urllib3.BaseHTTPResponse:
         merged = urllib3.HTTPHeaderDict(headers)
         merged.discard("Authorization")
-        merged.extend(access.headers)
+        # Impersonated names go as UTF-8, and http.client encodes text as Latin-1.
+        merged.extend([(name, value.encode().decode("latin-1")) for name, value in access.headers])
         with self._lock:
             if access.tls is not self._tls:
                 self._manager.clear()

@@ -76,7 +76,7 @@ def _present(context: ssl.SSLContext, pems: Pems, source: str) -> None:
         try:
             context.load_cert_chain(path_of(certificate), path_of(key), refuse_passphrase)
         except ssl.SSLError as error:
-            reason = (error.reason or "not PEM").lower().replace("_", " ")
+            reason = error.reason.lower().replace("_", " ") if error.reason else "not PEM"
             raise ConfigError(
                 f"The client certificate and key of {source} cannot be used ({reason}). "
                 "Give a PEM certificate and the key that belongs to it."

@@ -79,7 +79,7 @@ class Population:
             wait_until(lambda: api.get(f"{self._path}?{query}"), "the API server to read etcd", timeout=300)
 
     def patch(self, names, rate):
-        """Change these Pods through the API server, evenly spaced, and return the rate that was reached."""
+        """Change these Pods through the API server, evenly spaced as far as it keeps up."""
         start = time.monotonic() + 0.1
         schedule = [(start + n / rate, name, next(self._revisions)) for n, name in enumerate(names)]
 
@@ -91,7 +91,6 @@ class Population:
 
         with ThreadPoolExecutor(WRITERS) as pool:
             list(pool.map(keep_to, (schedule[first::WRITERS] for first in range(WRITERS))))
-        return len(names) / (time.monotonic() - start)
 
     def patch_singly(self, names, gap):
         """Change these Pods with a silence before each, and return when each request began."""

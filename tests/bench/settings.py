@@ -38,7 +38,7 @@ def parse(arguments):
         **at_least(10, 10_000),
         help="Pods; the scale row also takes ten times this (%(default)s)",
     )
-    add("--changes", **at_least(10, 2000), help="writes in a stream (%(default)s)")
+    add("--changes", **at_least(10, 1000), help="writes in a stream (%(default)s)")
     add("--rate", **at_least(1, 200), help="writes a second in a stream (%(default)s)")
     add("--apart", action="store_true", help="give each reader a stream of its own")
     add("--samples", **at_least(10, 200), help="writes in a latency run (%(default)s)")

@@ -48,7 +48,7 @@ def measure_cost(settings):
     costs = {"first list": defaultdict(list), "stream": defaultdict(list)}
     with fresh_rig() as rig:
         population = rig.populate("bench", settings.objects // 2)
-        changed = population.cycle(settings.changes // 2)
+        changed = population.cycle(settings.changes)
         for order in interleaved(["loop", "invoker"], settings.runs):
             progress(f"deliveries: {', '.join(order)}")
             with ExitStack() as stack:

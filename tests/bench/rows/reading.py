@@ -1,6 +1,5 @@
 """CPU and memory for a first list, and CPU for the stream of changes that follows it."""
 
-import statistics
 from collections import defaultdict
 from contextlib import ExitStack
 
@@ -9,10 +8,12 @@ from tests.bench.results import Bars, Check, Result, Table, cpu_per_event, media
 from tests.bench.rig import fresh_rig, interleaved, progress
 
 MEMORY_LIMITS = {"watcher": ("in-memory", 1.2), "watcher-sqlite": ("SQLite", 0.4)}
+# Beside these, the others would wait for a core and then read several events at once, which is cheaper.
+COSTLY = ("kopf", "kubernetes-typed")
 
 
 def measure(settings):
-    lists, streams, rates = defaultdict(list), defaultdict(list), []
+    lists, streams = defaultdict(list), defaultdict(list)
     with fresh_rig() as rig:
         population = rig.populate("bench", settings.objects)
         for audience in audiences(settings):
@@ -25,26 +26,28 @@ def measure(settings):
                     lists[name].append(reader.end())
                     readers.append(reader)
                 if "stream" in settings.rows:
-                    rates.append(stream(readers, population, settings, streams))
+                    for name, span in zip(audience, stream(readers, population, settings), strict=True):
+                        streams[name].append(span)
     results = {"list": list_result(lists, population), "memory": memory_result(lists, population)}
-    return results | ({"stream": stream_result(streams, rates, settings)} if streams else {})
+    return results | ({"stream": stream_result(streams, settings)} if streams else {})
 
 
 def audiences(settings):
     """Yield the groups of readers that watch the same writes."""
     for order in interleaved(settings.readers, settings.runs):
-        yield from ([name] for name in order) if settings.apart else [order]
+        groups = defaultdict(list)
+        for name in order:
+            groups[name if settings.apart else name in COSTLY].append(name)
+        yield from groups.values()
 
 
-def stream(readers, population, settings, streams):
+def stream(readers, population, settings):
     progress(f"stream: {', '.join(reader.name for reader in readers)}")
     names = population.cycle(settings.changes)
     for reader in readers:
         reader.begin(names)
-    rate = population.patch(names, settings.rate)
-    for reader in readers:
-        streams[reader.name].append(reader.end())
-    return rate
+    population.patch(names, settings.rate)
+    return [reader.end() for reader in readers]
 
 
 def medians(spans, figure):
@@ -67,15 +70,18 @@ def list_result(spans, population):
     )
 
 
-def stream_result(spans, rates, settings):
+def stream_result(spans, settings):
     cpu = medians(spans, cpu_per_event)
     return Result(
         ratio("CPU per event, stream, against lightkube", cpu, "watcher", "lightkube", "at most", 1)
         + ratio("CPU per event, stream, kopf against ours", cpu, "kopf", "watcher", "at least", 12),
         Table(
-            f"Stream of {settings.changes:,} changes at {statistics.median(rates):.0f} a second",
-            ["Reader", "CPU per event, µs"],
-            [[name, spread(spans[name], cpu_per_event)] for name in cpu],
+            f"Stream of {settings.changes:,} changes, paced at {settings.rate} a second",
+            ["Reader", "CPU per event, µs", "Events per second"],
+            [
+                [name, spread(spans[name], cpu_per_event), spread(spans[name], lambda span: span.steady_rate)]
+                for name in cpu
+            ],
         ),
         [Bars("CPU per event, stream of changes (µs)", cpu)],
     )
@@ -97,7 +103,7 @@ def memory_result(spans, population):
             ["Reader", "Settled, MB", "Settled / JSON", "Peak, MB", "Peak / JSON"],
             [[name, *cells(settled[name], size), *cells(peak[name], size)] for name in settled],
         ),
-        [Bars("Memory growth, first list (MB)", {name: size / 1e6 for name, size in settled.items()})],
+        [Bars("Memory growth, first list (MB)", {name: settled[name] / 1e6 for name in settled})],
     )
 
 

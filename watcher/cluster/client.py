@@ -1,0 +1,216 @@
+"""`Cluster`: which cluster to talk to, and the calls that hooks make to it."""
+
+import builtins
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import msgspec
+
+from watcher.cluster.credentials import Credentials, load_credentials
+from watcher.cluster.discovery import discover, resource_path
+from watcher.cluster.session import LONGEST_REPLY, Session, read_body
+from watcher.model.errors import ApiError
+from watcher.model.observations import Resource
+from watcher.model.settings import selector_text
+
+PAGE = 500
+_PATCH_TYPES = {
+    "merge": "application/merge-patch+json",
+    "strategic": "application/strategic-merge-patch+json",
+    "json": "application/json-patch+json",
+    "apply": "application/apply-patch+yaml",
+}
+
+
+class Site:
+    """What all users of one Cluster share: its credentials, read on first use, and the kinds found."""
+
+    def __init__(
+        self, kubeconfig: str | os.PathLike[str] | None, context: str | None, server: str | None
+    ) -> None:
+        self._source = (kubeconfig, context, server)
+        self._lock = threading.Lock()
+        self._credentials: Credentials | None = None
+        self._resources: dict[tuple[str, str | None], Resource] = {}
+
+    @property
+    def credentials(self) -> Credentials:
+        with self._lock:
+            if self._credentials is None:
+                self._credentials = load_credentials(*self._source)
+            return self._credentials
+
+    def resource(self, session: Session, kind: str, api_version: str | None, fresh: bool = False) -> Resource:
+        key = (kind.lower(), api_version)
+        if fresh or key not in self._resources:
+            self._resources[key] = discover(session, kind, api_version)
+        return self._resources[key]
+
+
+class Cluster:
+    """A cluster and the credentials for it. Safe from any thread.
+
+    With no argument it uses KUBECONFIG, then ~/.kube/config, then the pod's service account. `server` alone
+    is for `kubectl proxy`. Nothing is read until the first use.
+
+    Calls take any kind that `kubectl get` does, and plain dicts. They raise ApiError when the server
+    refuses and Unreachable when it does not answer, and do not try again.
+    """
+
+    def __init__(
+        self,
+        kubeconfig: str | os.PathLike[str] | None = None,
+        context: str | None = None,
+        server: str | None = None,
+    ) -> None:
+        self._site = Site(kubeconfig, context, server)
+        self._opening = threading.Lock()
+        self._opened: Session | None = None
+
+    @property
+    def namespace(self) -> str:
+        """The namespace of the kubeconfig's context, or of the pod. Calls about one object default to it."""
+        return self._site.credentials.namespace
+
+    def get(
+        self, kind: str, name: str, namespace: str | None = None, *, api_version: str | None = None
+    ) -> dict[str, Any] | None:
+        """Return the object, or None if there is none."""
+        try:
+            return self._session.json("GET", self._path(kind, api_version, namespace, name))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def list(
+        self,
+        kind: str,
+        namespace: str | None = None,
+        *,
+        label_selector: str | Mapping[str, str] | None = None,
+        field_selector: str | Mapping[str, str] | None = None,
+        api_version: str | None = None,
+    ) -> builtins.list[dict[str, Any]]:
+        """Return the objects in a namespace, or in all of them."""
+        resource = self._site.resource(self._session, kind, api_version)
+        selectors = selector_params(selector_text(label_selector), selector_text(field_selector))
+        params = {"limit": PAGE, **selectors}
+        objects: builtins.list[dict[str, Any]] = []
+        while True:
+            page = self._session.json("GET", resource_path(resource, namespace), params=params)
+            items = page.get("items") or ()
+            objects += ({"kind": resource.kind, "apiVersion": resource.api_version, **item} for item in items)
+            params["continue"] = page.get("metadata", {}).get("continue")
+            if not params["continue"]:
+                return objects
+
+    def patch(
+        self,
+        kind: str,
+        name: str,
+        patch: Mapping[str, Any] | builtins.list[Any],
+        namespace: str | None = None,
+        *,
+        subresource: str | None = None,
+        type: Literal["merge", "strategic", "json", "apply"] | None = None,
+        api_version: str | None = None,
+    ) -> dict[str, Any]:
+        """Change an object and return it. By default a dict is a merge patch, and a list a JSON patch."""
+        type = type or ("json" if isinstance(patch, builtins.list) else "merge")
+        if type not in _PATCH_TYPES:
+            raise ValueError(f"a patch's type is one of {', '.join(_PATCH_TYPES)}; got {type!r}")
+        return self._session.json(
+            "PATCH",
+            self._path(kind, api_version, namespace, name, subresource),
+            params={"fieldManager": "k8s-watcher"},
+            headers={"Content-Type": _PATCH_TYPES[type]},
+            body=patch,
+        )
+
+    def logs(
+        self,
+        name: str,
+        namespace: str | None = None,
+        *,
+        container: str | None = None,
+        previous: bool = False,
+        tail_lines: int | None = None,
+    ) -> str:
+        """Return the log of a Pod's container."""
+        given = {"container": container, "previous": previous or None, "tailLines": tail_lines}
+        params = {key: value for key, value in given.items() if value is not None}
+        path = self._path("pods", "v1", namespace, name, "log")
+        return self._session.read("GET", path, params=params, headers={"Accept": "*/*"}).decode(
+            errors="replace"
+        )
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Any:
+        """Call any path on the API server. `body` is sent as JSON; the reply is decoded if it is JSON."""
+        if not path.startswith("/"):
+            raise ValueError("the path must start with a slash, as in /apis/metrics.k8s.io/v1beta1/nodes")
+        sent = {
+            "Accept": "application/json, */*",
+            **{key.title(): value for key, value in (headers or {}).items()},
+        }
+        with self._session.open(method, path, params=params, headers=sent, body=body) as (response, _):
+            reply = read_body(response, LONGEST_REPLY)
+        if reply and "json" in response.headers.get("Content-Type", ""):
+            return msgspec.json.decode(reply)
+        return reply.decode(errors="replace")
+
+    def api_client(self) -> Any:
+        """Return a `kubernetes.client.ApiClient` with the same credentials. The caller closes it."""
+        return self._site.credentials.api_client()
+
+    def close(self) -> None:
+        """Close the connections that calls have left open. A later call opens a new one."""
+        if self._opened is not None:
+            self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    @property
+    def _session(self) -> Session:
+        with self._opening:
+            if self._opened is None:
+                self._opened = Session(self._site.credentials)
+                weakref.finalize(self, self._opened.close)
+            return self._opened
+
+    def _path(self, kind: str, api_version: str | None, namespace: str | None, *rest: str | None) -> str:
+        resource = self._site.resource(self._session, kind, api_version)
+        return resource_path(resource, namespace or self.namespace, *rest)
+
+
+def site_of(cluster: Cluster) -> Site:
+    return cluster._site
+
+
+def sibling(cluster: Cluster) -> Cluster:
+    """Return the same cluster with connections of its own, for an owner that will close them."""
+    other = Cluster()
+    other._site = cluster._site
+    return other
+
+
+def selector_params(labels: str, fields: str) -> dict[str, Any]:
+    return {key: value for key, value in (("labelSelector", labels), ("fieldSelector", fields)) if value}

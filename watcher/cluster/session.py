@@ -1,0 +1,194 @@
+"""Authenticated requests to the API server, with its refusals and faults as our errors."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import httpx
+import msgspec
+
+from watcher.cluster.credentials import Access, Credentials
+from watcher.cluster.transport import TLS_FAILURE, Network, Transport
+from watcher.model.backoff import parse_retry_after
+from watcher.model.errors import ApiError, ConfigError, Interrupted, Unreachable, Unreadable
+
+CONNECT_TIMEOUT = 10.0
+# The server gives up on an ordinary request after a minute.
+REQUEST_TIMEOUT = 70.0
+# A page of 500 objects, each as large as etcd allows, fits.
+LONGEST_REPLY = 1 << 30
+_LONGEST_ERROR = 1 << 16
+_HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip", "User-Agent": "k8s-watcher"}
+
+
+class Session:
+    """Connections to one API server. Safe from any thread."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self.server = credentials.server
+        self._credentials = credentials
+        self._aborted = threading.Event()
+        self._lock = threading.Lock()
+        self._transport: Transport | None = None
+        self._in_use: Counter[Transport] = Counter()
+
+    def read(self, method: str, path: str, **request: Any) -> bytes:
+        """Return the body of a successful reply. The arguments are those of `open`."""
+        with self.open(method, path, **request) as (response, _):
+            return bytes(read_body(response, LONGEST_REPLY))
+
+    def json(self, method: str, path: str, **request: Any) -> dict[str, Any]:
+        try:
+            return msgspec.json.decode(self.read(method, path, **request), type=dict[str, Any])
+        except (ValueError, RecursionError):
+            raise Unreadable(f"the reply from {self.server} is not a JSON object") from None
+
+    @contextlib.contextmanager
+    def open(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: Any = None,
+        timeout: float = REQUEST_TIMEOUT,
+    ) -> Iterator[tuple[httpx.Response, Network]]:
+        """Yield a successful reply whose body is still to be read. `body` is sent as JSON."""
+        sent = {
+            **_HEADERS,
+            **({} if body is None else {"Content-Type": "application/json"}),
+            **(headers or {}),
+        }
+        content = None if body is None else msgspec.json.encode(body)
+        limits = {"connect": min(CONNECT_TIMEOUT, timeout), "read": timeout, "write": timeout}
+        for may_refresh in (True, False):
+            access = self._credentials.current(self._aborted)
+            request = httpx.Request(
+                method,
+                self.server + path,
+                params=params or None,
+                headers=httpx.Headers([*sent.items(), *access.headers], encoding="utf-8"),
+                content=content,
+                extensions={"timeout": limits},
+            )
+            with (
+                self._borrow(access) as transport,
+                contextlib.closing(transport.handle_request(request)) as reply,
+            ):
+                if reply.is_success:
+                    yield reply, transport.network
+                    return
+                refusal = _refusal(reply)
+            if not (
+                may_refresh and refusal.status == 401 and self._credentials.refresh(access, self._aborted)
+            ):
+                raise refusal
+
+    def abort(self) -> None:
+        """Make every request in progress, and every later one, raise Interrupted."""
+        with self._lock:
+            self._aborted.set()
+            for transport in self._in_use:
+                transport.network.abort()
+
+    def close(self) -> None:
+        """Close the connections, each as soon as it is idle. A later request opens a new one."""
+        with self._lock:
+            self._retire()
+
+    def _retire(self) -> None:
+        if self._transport is not None and self._transport not in self._in_use:
+            self._transport.close()
+        self._transport = None
+
+    @contextlib.contextmanager
+    def _borrow(self, access: Access) -> Iterator[Transport]:
+        with self._lock:
+            if self._aborted.is_set():
+                raise Interrupted("the request was aborted")
+            if self._transport is None or self._transport.network.tls is not access.tls:
+                # A connection keeps the client certificate that it was made with.
+                self._retire()
+                self._transport = Transport(
+                    access.tls, self._credentials.proxy, self._credentials.tls_server_name
+                )
+            transport = self._transport
+            self._in_use[transport] += 1
+        try:
+            yield transport
+        except httpx.RequestError as error:
+            raise self._fault(error) from None
+        finally:
+            with self._lock:
+                self._in_use -= Counter([transport])
+                if transport is not self._transport and transport not in self._in_use:
+                    transport.close()
+
+    def _fault(self, error: httpx.RequestError) -> Exception:
+        if self._aborted.is_set():
+            return Interrupted("the request was aborted")
+        if isinstance(error, httpx.LocalProtocolError):
+            # Its text quotes the header.
+            return ConfigError("the credentials hold a character that HTTP cannot carry. Check the token.")
+        if isinstance(error, httpx.ConnectError) and str(error).startswith(TLS_FAILURE):
+            return ConfigError(
+                f"cannot trust {self.server}: {str(error).rstrip('.')}.\n"
+                "Check the server's address, and its certificate-authority in the kubeconfig."
+            )
+        made = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+        problem = "lost the connection to" if made else "cannot reach"
+        return Unreachable(f"{problem} {self.server}: {str(error)[:200] or type(error).__name__}")
+
+
+def read_body(response: httpx.Response, limit: int) -> bytearray:
+    body = bytearray()
+    for piece in response.iter_bytes():
+        body += piece
+        if len(body) > limit:
+            raise Unreadable(f"refused a reply longer than {limit >> 20} MiB")
+    return body
+
+
+class _Cause(msgspec.Struct):
+    reason: str = ""
+
+
+class _Details(msgspec.Struct):
+    causes: list[_Cause] = []
+    retryAfterSeconds: float | None = None
+
+
+class _Status(msgspec.Struct):
+    code: int
+    message: str = ""
+    details: _Details | None = None
+
+
+def status_error(raw: bytes | bytearray, retry_after: float | None = None) -> ApiError | None:
+    """Return the error that a Status object describes, or None if this is not one."""
+    try:
+        status = msgspec.json.decode(raw, type=_Status)
+    except (ValueError, RecursionError):
+        return None
+    details = status.details or _Details()
+    return ApiError(
+        status.code,
+        " ".join(status.message.split())[:500] or "refused",
+        causes=[cause.reason for cause in details.causes],
+        retry_after=retry_after or details.retryAfterSeconds,
+    )
+
+
+def _refusal(response: httpx.Response) -> ApiError:
+    retry_after = parse_retry_after(response.headers.get("Retry-After"), time.time())
+    with contextlib.suppress(Unreadable):
+        error = status_error(read_body(response, _LONGEST_ERROR), retry_after)
+        if error and error.status == response.status_code:
+            return error
+    # A proxy's page may echo the request, so none of it is kept.
+    phrase = httpx.codes.get_reason_phrase(response.status_code) or "refused"
+    return ApiError(response.status_code, phrase, retry_after=retry_after)

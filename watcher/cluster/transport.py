@@ -1,0 +1,273 @@
+"""httpx's transport, over sockets that we own.
+
+httpcore's own sockets cannot be woken from another thread, lose their options and the TLS name behind a
+proxy, and do not say when a read is about to block. Its network backend is the place to change all three.
+"""
+
+import contextlib
+import errno
+import ipaddress
+import os
+import select
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from typing import Any
+
+import httpcore
+import httpx
+
+from watcher.model.errors import ConfigError
+
+TLS_FAILURE = "TLS failed"
+
+_TLS_RECORD = 16384
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in (("TCP_KEEPIDLE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3))
+    if hasattr(socket, name)
+]
+# httpx builds a context, at the cost of reading every root certificate, unless it is given one.
+_TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+class Transport(httpx.HTTPTransport):
+    """Kept-alive HTTP/1.1 connections. `network` ends them from any thread."""
+
+    def __init__(self, tls: ssl.SSLContext | None, proxy: str | None, tls_name: str | None = None) -> None:
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=30)
+        try:
+            super().__init__(verify=tls or _TRUSTS_NOBODY, proxy=proxy, limits=limits)
+        except ImportError:
+            raise ConfigError("a SOCKS proxy needs one more package: pip install socksio") from None
+        except (ValueError, httpx.InvalidURL):
+            raise ConfigError("the proxy's URL must start with http://, https:// or socks5://.") from None
+        self.network = Network(tls, tls_name)
+        # HTTPTransport takes no backend. Reading the attribute first makes its renaming a loud failure.
+        _, self._pool._network_backend = self._pool._network_backend, self.network
+
+
+class Network(httpcore.NetworkBackend):
+    """The sockets of one transport."""
+
+    def __init__(self, tls: ssl.SSLContext | None, tls_name: str | None) -> None:
+        self.tls = tls
+        self.tls_name = tls_name
+        self.deadline: float | None = None
+        """A time on the monotonic clock at which any wait fails, however short its own timeout."""
+        self.before_blocking: Callable[[], None] | None = None
+        """Called on the reading thread when all that has arrived has been read."""
+        self._lock = threading.Lock()
+        self._sockets: set[socket.socket] = set()
+        self._aborted: Future[None] = Future()
+
+    def abort(self) -> None:
+        """Fail every call in progress, and every later one."""
+        with self._lock:
+            if not self._aborted.done():
+                self._aborted.set_result(None)
+            for sock in self._sockets:
+                # close() would leave the reader blocked; only shutdown() wakes it.
+                with contextlib.suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+
+    def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[Any] | None = None,
+    ) -> httpcore.NetworkStream:
+        failure: Exception = OSError("no address")
+        try:
+            for family, _, _, _, address in self._resolve(host, port, timeout):
+                try:
+                    return self._connect(family, address, timeout)
+                except OSError as error:
+                    failure = error
+        except (OSError, UnicodeError) as error:
+            failure = error
+        kind = httpcore.ConnectTimeout if isinstance(failure, TimeoutError) else httpcore.ConnectError
+        raise kind(getattr(failure, "strerror", None) or str(failure))
+
+    def _resolve(self, host: str, port: int, timeout: float | None) -> list[Any]:
+        with contextlib.suppress(ValueError):
+            ipaddress.ip_address(host)
+            return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        found: Future[Any] = Future()
+
+        def look_up() -> None:
+            try:
+                found.set_result(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+            except (OSError, UnicodeError) as error:
+                found.set_exception(error)
+
+        # Nothing can interrupt the resolver, so it gets a thread that can be left to finish alone.
+        resolver = threading.Thread(target=look_up, name="watcher-resolver", daemon=True)
+        resolver.start()
+        wait([found, self._aborted], timeout, return_when="FIRST_COMPLETED")
+        if not found.done():
+            raise TimeoutError("the name was not resolved in time")
+        resolver.join()
+        return list(found.result())
+
+    def _connect(self, family: int, address: Any, timeout: float | None) -> "_Plain":
+        sock = socket.socket(family, socket.SOCK_STREAM)
+        try:
+            sock.setblocking(False)
+            for option in _SOCKET_OPTIONS:
+                sock.setsockopt(*option)
+            with self._lock:
+                if self._aborted.done():
+                    raise OSError("aborted")
+                self._sockets.add(sock)
+                code = sock.connect_ex(address)
+            if code == errno.EINPROGRESS:
+                self.wait_for(sock, select.POLLOUT, timeout)
+                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise OSError(code, os.strerror(code))
+        except BaseException:
+            self.release(sock)
+            raise
+        return _Plain(self, sock)
+
+    def wait_for(self, sock: socket.socket, condition: int, timeout: float | None) -> None:
+        if self.deadline is not None:
+            left = max(0.0, self.deadline - time.monotonic())
+            timeout = left if timeout is None else min(timeout, left)
+        if not _ready(sock, condition, timeout):
+            raise TimeoutError("timed out")
+
+    def release(self, sock: socket.socket) -> None:
+        with self._lock:
+            self._sockets.discard(sock)
+            sock.close()
+
+
+def _ready(sock: socket.socket, condition: int, timeout: float | None) -> bool:
+    poll = select.poll()
+    poll.register(sock, condition)
+    return bool(poll.poll(None if timeout is None else min(timeout * 1000, 2**31 - 1)))
+
+
+class _Stream(httpcore.NetworkStream):
+    def __init__(self, network: Network, sock: socket.socket) -> None:
+        self._network = network
+        self._sock = sock
+
+    def start_tls(
+        self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
+    ) -> httpcore.NetworkStream:
+        # The other context that comes here is that of an https:// proxy, which keeps its own name.
+        if ssl_context is self._network.tls:
+            server_hostname = self._network.tls_name or server_hostname
+        try:
+            return _Encrypted(self, ssl_context, server_hostname, timeout)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+                why = getattr(error, "verify_message", None) or error.reason or error
+                raise httpcore.ConnectError(f"{TLS_FAILURE}: {why}") from None
+            if isinstance(error, ssl.SSLError | httpcore.NetworkError | httpcore.TimeoutException):
+                raise httpcore.ConnectError("the connection broke during the TLS handshake") from None
+            raise
+
+    def close(self) -> None:
+        self._network.release(self._sock)
+
+    def get_extra_info(self, info: str) -> Any:
+        if info == "is_readable":
+            return self._sock.fileno() < 0 or _ready(self._sock, select.POLLIN, 0)
+        return None
+
+
+class _Plain(_Stream):
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        while True:
+            try:
+                return self._sock.recv(max_bytes)
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                raise httpcore.ReadError(error.strerror) from None
+            if self._network.before_blocking:
+                self._network.before_blocking()
+            try:
+                self._network.wait_for(self._sock, select.POLLIN, timeout)
+            except TimeoutError:
+                raise httpcore.ReadTimeout("no answer in time") from None
+
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        rest = memoryview(buffer)
+        try:
+            while rest:
+                try:
+                    rest = rest[self._sock.send(rest) :]
+                except BlockingIOError:
+                    self._network.wait_for(self._sock, select.POLLOUT, timeout)
+        except TimeoutError:
+            raise httpcore.WriteTimeout("the request was not read in time") from None
+        except OSError as error:
+            raise httpcore.WriteError(error.strerror) from None
+
+
+class _Encrypted(_Stream):
+    """TLS over another stream, through memory: one read of the socket then brings many records."""
+
+    def __init__(self, below: _Stream, tls: ssl.SSLContext, name: str | None, timeout: float | None) -> None:
+        super().__init__(below._network, below._sock)
+        self._below = below
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = tls.wrap_bio(self._incoming, self._outgoing, server_hostname=name)
+        while True:
+            try:
+                self._tls.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                self._fill(_TLS_RECORD, timeout)
+        self._flush(timeout)
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        records: list[bytes] = []
+        while True:
+            try:
+                while self._incoming.pending or self._incoming.eof:
+                    records.append(self._tls.read(_TLS_RECORD))
+                    if not records[-1]:
+                        break
+            except ssl.SSLWantReadError:
+                pass
+            except (ssl.SSLEOFError, ssl.SSLZeroReturnError):
+                return b"".join(records)
+            except ssl.SSLError as error:
+                raise httpcore.ReadError(f"{TLS_FAILURE}: {error.reason}") from None
+            if records:
+                return b"".join(records)
+            self._fill(max_bytes, timeout)
+
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        try:
+            if buffer:
+                self._tls.write(buffer)
+        except ssl.SSLError as error:
+            raise httpcore.WriteError(f"{TLS_FAILURE}: {error.reason}") from None
+        self._flush(timeout)
+
+    def _flush(self, timeout: float | None) -> None:
+        if self._outgoing.pending:
+            self._below.write(self._outgoing.read(), timeout)
+
+    def _fill(self, max_bytes: int, timeout: float | None) -> None:
+        self._flush(timeout)
+        if data := self._below.read(max_bytes, timeout):
+            self._incoming.write(data)
+        else:
+            self._incoming.write_eof()

@@ -1,0 +1,1 @@
+"""The journal: known objects, undelivered events and the position, over memory or SQL."""

@@ -1,0 +1,118 @@
+"""Looking into a journal and mending it, from outside the watchers that use it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, REPLAY
+from watcher.journal.records import Letter, Progress
+from watcher.journal.shared import Shared
+
+_TABLES = ("bodies", "objects", "events", "marks", "letters")
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    running: bool
+    progress: Progress | None
+    objects: int
+    pending: int
+    oldest_pending: float | None
+    """Unix time."""
+    dead_letters: int
+
+
+@dataclass(frozen=True)
+class Filed:
+    """A dead letter in its journal. Its bodies are empty unless they were asked for."""
+
+    watcher: str
+    letter: Letter
+    outdated: bool
+    replaying: bool
+
+
+class Admin:
+    """A context manager. All but `reset` may be used while the watchers run."""
+
+    def __init__(self, location: str, create: bool = False) -> None:
+        self._shared = Shared.at(location, create)
+        self._database = self._shared.database
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._shared.leave()
+
+    def names(self) -> list[str]:
+        return [name for (name,) in self._database.query("SELECT name FROM watcher_names ORDER BY name")]
+
+    def summaries(self) -> list[Summary]:
+        def total(what: str, table: str) -> str:
+            return f"(SELECT {what} FROM watcher_{table} WHERE watcher = n.id)"
+
+        totals = [total("count(*)", "objects"), total("count(*)", "events"), total("min(arrived)", "events")]
+        totals.append(total("count(*)", "letters"))
+        rows = self._database.query(
+            f"SELECT name, progress, {', '.join(totals)} FROM watcher_names n ORDER BY name"
+        )
+        return [
+            Summary(name, self._database.in_use(name), _progress(text), *rest) for name, text, *rest in rows
+        ]
+
+    def reset(self, name: str) -> None:
+        """Remove all of a name's rows. Raise ConfigError while a watcher uses it."""
+        self._database.claim(name)
+        try:
+            with self._database.transaction():
+                for (watcher,) in self._database.query(
+                    "DELETE FROM watcher_names WHERE name = ? RETURNING id", name
+                ):
+                    self._database.erase(watcher, _TABLES)
+        finally:
+            self._database.release(name)
+
+    def letters(self, name: str | None = None, id: str | None = None) -> list[Filed]:
+        """Return dead letters, oldest first. Only one that is asked for by `id` comes with its bodies."""
+        columns = ", ".join(f"l.{column}" for column in LETTER_COLUMNS.split(", "))
+        wanted = {column: value for column, value in (("n.name", name), ("l.id", id)) if value is not None}
+        rows = self._database.query(
+            f"SELECT n.name, l.replay, o.uid, o.version, {'l.body, l.old' if id else 'NULL, NULL'}, {columns} "
+            "FROM watcher_letters l JOIN watcher_names n ON n.id = l.watcher "
+            "LEFT JOIN watcher_objects o ON o.watcher = l.watcher AND o.key = l.key "
+            f"WHERE {' AND '.join(f'{column} = ?' for column in wanted) or 'TRUE'} ORDER BY l.time, l.id",
+            *wanted.values(),
+        )
+        return [_filed(*row) for row in rows]
+
+    def replay(self, letters: Collection[Filed], force: bool) -> None:
+        """Ask for these to be delivered again: within seconds if their watcher runs, else at its start."""
+        with self._database.transaction():
+            rows = [(FORCED_REPLAY if force else REPLAY, filed.letter.id, filed.watcher) for filed in letters]
+            self._database.many(f"UPDATE watcher_letters SET replay = ? {_ONE_LETTER}", rows)
+
+    def drop(self, letters: Collection[Filed]) -> None:
+        with self._database.transaction():
+            rows = [(filed.letter.id, filed.watcher) for filed in letters]
+            self._database.many(f"DELETE FROM watcher_letters {_ONE_LETTER}", rows)
+
+
+_ONE_LETTER = "WHERE id = ? AND watcher = (SELECT id FROM watcher_names WHERE name = ?)"
+
+
+def _progress(text: str | None) -> Progress | None:
+    try:
+        return msgspec.json.decode(text, type=Progress) if text else None
+    except ValueError:
+        # A name whose rows are corrupt must still be listed, so that it can be reset.
+        return None
+
+
+def _filed(name: str, replay: int, uid: str | None, version: str, body: Any, old: Any, *fields: Any) -> Filed:
+    values: tuple[Any, ...] = (*fields, body or b"", old)
+    letter = Letter(*values)
+    return Filed(name, letter, letter.outdated(None if uid is None else (uid, version)), replay != KEPT)

@@ -1,0 +1,135 @@
+"""What a journal holds."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from watcher.model.events import EventType, Origin
+
+FORMAT = 1
+
+Body = bytes | int
+"""An object's JSON in memory, or the number of its row on disk."""
+
+Marks = dict[str, float | None]
+"""The keys that `once` has used on one object, and the Unix time at which each is free again."""
+
+
+class Known(msgspec.Struct, gc=False):
+    """The newest state read of one object."""
+
+    uid: str
+    version: str
+    body: Body
+    size: int
+
+
+class Entry(msgspec.Struct, gc=False, eq=False):
+    """An event that is not done yet."""
+
+    seq: int
+    key: str
+    uid: str
+    version: str
+    type: EventType
+    origin: Origin
+    body: Body
+    old: Body | None
+    size: int
+    arrived: float
+    salt: str = ""
+    """Tells apart changes that have the same UID, version and type."""
+    attempts: int = 0
+    crashes: int = 0
+    held: float = 0.0
+    """The seconds of `retry_for` that the object has used."""
+    forced: bool = False
+    """It passes the `fields` filter."""
+    awaited: bool = False
+    """SYNCED waits for it. Not stored."""
+
+    def id_parts(self, name: str) -> tuple[str, ...]:
+        return (name, self.uid, self.version, self.type, self.salt)
+
+    def owned(self) -> list[Body]:
+        """The bodies that nothing needs once this is done.
+
+        A body is the index's until a newer one comes, and then belongs to that event as its `old`. One
+        object's events finish in order, so no earlier event can still want it.
+        """
+        if self.origin == "resync":
+            return []
+        bodies = [] if self.old is None else [self.old]
+        last = self.origin == "replay" or self.type is EventType.DELETED
+        return [*bodies, self.body] if last else bodies
+
+
+class Subject(msgspec.Struct, frozen=True):
+    """What a journal was written for."""
+
+    server: str
+    kind: str
+    namespaces: tuple[str, ...]
+    label_selector: str
+    field_selector: str
+    metadata_only: bool
+
+
+class Progress(msgspec.Struct, frozen=True):
+    subject: Subject
+    positions: dict[str, str | None] = {}
+    """By namespace. None or absent while a list is under way, since the index is then partly ahead."""
+    started: bool = False
+    """Whether a first start has succeeded. Until then nothing is delivered, and nothing need be kept."""
+    rewinds: int = 0
+    """How often the versions that we had seen have become able to come again."""
+
+
+@dataclass(frozen=True)
+class Letter:
+    """An event that could not be handled."""
+
+    id: str
+    key: str
+    uid: str
+    version: str
+    type: str
+    origin: str
+    salt: str
+    attempts: int
+    reason: str
+    time: float
+    body: bytes = field(repr=False)
+    old: bytes | None = field(repr=False)
+
+    def outdated(self, known: tuple[str, str] | None) -> bool:
+        """Whether the object has changed since, given the UID and version that its name has now."""
+        return known != (None if self.type == EventType.DELETED else (self.uid, self.version))
+
+
+@dataclass
+class Batch:
+    """Changes to a store that are committed together."""
+
+    bodies: list[tuple[int, bytes]] = field(default_factory=list)
+    objects: dict[str, Known | None] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)
+    finished: list[int] = field(default_factory=list)
+    released: list[Body] = field(default_factory=list)
+    marks: dict[str, Marks] = field(default_factory=dict)
+    letters: list[Letter] = field(default_factory=list)
+    revived: list[str] = field(default_factory=list)
+    declined: list[str] = field(default_factory=list)
+    progress: Progress | None = None
+
+
+@dataclass
+class Saved:
+    """What a store held when it was opened."""
+
+    progress: Progress | None = None
+    objects: dict[str, Known] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)
+    marks: dict[str, Marks] = field(default_factory=dict)
+    suspects: set[int] = field(default_factory=set)
+    """The events that may have been running when the last process died."""

@@ -1,0 +1,131 @@
+"""One connection and one thread for each journal that the process uses, however many watchers share it."""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from watcher.journal.database import Database
+from watcher.model.errors import ConfigError, JournalUnavailable
+
+# How long a finished event may go unrecorded. After a kill, it comes again.
+FLUSH_DELAY = 0.05
+POLL_INTERVAL = 1.0
+
+
+class Tenant(Protocol):
+    def tidy(self) -> None:
+        """Write what has been put off."""
+
+    def polled(self, letters: dict[int, tuple[int, bool]]) -> None:
+        """Take the number of dead letters, and whether one is to be replayed, by watcher."""
+
+
+def is_url(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
+
+
+def opener(location: str) -> Callable[[str, bool], Database]:
+    """Return the class for a location. Raise what can be known to be wrong without opening it."""
+    if not is_url(location):
+        if re.match(r"[\w+]+:/", location):
+            scheme = location.partition(":")[0]
+            raise ConfigError(f"a journal is a file's path or a postgresql:// URL, and not {scheme}://.")
+        from watcher.journal.sqlite import Sqlite
+
+        return Sqlite
+    try:
+        from watcher.journal.postgres import Postgres, parse_url
+    except ImportError:
+        raise ConfigError(
+            "a PostgreSQL journal needs psycopg.\nInstall k8s-watcher with the extra: 'k8s-watcher[postgres]'."
+        ) from None
+    parse_url(location)
+    return Postgres
+
+
+class Shared:
+    """Use `Shared.at`, and `leave` when done."""
+
+    _registry_lock = threading.Lock()
+    _registry: dict[str, "Shared"] = {}
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._users = 0
+        self._lock = threading.Lock()
+        self._tenants: list[Tenant] = []
+        self._untidy = threading.Event()
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+        self.database: Database
+
+    @classmethod
+    def at(cls, location: str, create: bool) -> "Shared":
+        open_database = opener(location)
+        if not is_url(location):
+            location = os.path.realpath(os.path.expanduser(location))
+        with cls._registry_lock:
+            shared = cls._registry.setdefault(location, cls(location))
+            shared._users += 1
+        try:
+            with shared._lock:
+                if shared._thread is None:
+                    shared.database = open_database(location, create)
+                    shared._closing.clear()
+                    shared._thread = threading.Thread(target=shared._run, name="watcher-journal", daemon=True)
+                    shared._thread.start()
+        except BaseException:
+            shared.leave()
+            raise
+        return shared
+
+    def add(self, tenant: Tenant) -> None:
+        with self._lock:
+            self._tenants = [*self._tenants, tenant]
+
+    def leave(self, tenant: Tenant | None = None) -> None:
+        # It stays registered until it is closed: a second descriptor on the lock file would lose its locks.
+        with self._lock:
+            self._tenants = [other for other in self._tenants if other is not tenant]
+            with self._registry_lock:
+                self._users -= 1
+                last = not self._users
+            if last and self._thread:
+                self._closing.set()
+                self._untidy.set()
+                self._thread.join()
+                self._thread = None
+                self.database.close()
+            with self._registry_lock:
+                if not self._users:
+                    self._registry.pop(self._location, None)
+
+    def tidy_soon(self) -> None:
+        if not self._untidy.is_set():
+            self._untidy.set()
+
+    def _run(self) -> None:
+        poll_at = time.monotonic()
+        while True:
+            self._untidy.wait(POLL_INTERVAL)
+            if self._closing.wait(FLUSH_DELAY):
+                return
+            self._untidy.clear()
+            for tenant in self._tenants:
+                tenant.tidy()
+            if time.monotonic() >= poll_at and self._tenants:
+                poll_at = time.monotonic() + POLL_INTERVAL
+                self._poll()
+
+    def _poll(self) -> None:
+        with contextlib.suppress(JournalUnavailable):
+            rows = self.database.query(
+                "SELECT watcher, count(*), max(replay) FROM watcher_letters GROUP BY watcher"
+            )
+            letters = {watcher: (count, bool(replay)) for watcher, count, replay in rows}
+            for tenant in self._tenants:
+                tenant.polled(letters)

@@ -1,0 +1,336 @@
+"""One watcher's rows in a SQL journal."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import astuple
+from typing import Any, TypeVar
+
+import msgspec
+
+from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS
+from watcher.journal.records import Batch, Body, Entry, Known, Letter, Marks, Progress, Saved
+from watcher.journal.shared import Shared
+from watcher.model.backoff import retrying
+from watcher.model.clock import Clock
+from watcher.model.errors import ConfigError, Interrupted, JournalTaken, JournalUnavailable
+from watcher.model.events import EventType
+from watcher.model.logs import logger
+
+T = TypeVar("T")
+
+# How far past the last event begun the stored horizon lies. Events up to it may begin with no commit
+# first, and they are the suspects after a kill.
+HORIZON = 256
+_REPLAY_AT_ONCE = 100
+_LONGEST_PAUSE = 5.0
+_EVENT_COLUMNS = (
+    "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts, crashes, held, forced"
+)
+
+
+class SqlStore:
+    """See Store. `wake` is called, on any thread, when there are replays or the journal has been taken."""
+
+    durable = True
+
+    def __init__(
+        self,
+        location: str,
+        name: str,
+        evict: bool,
+        stop: threading.Event,
+        wake: Callable[[], None],
+        clock: Clock,
+    ) -> None:
+        self.error: str | None = None
+        self.dead_letters = 0
+        self._name = name
+        self._stop = stop
+        self._wake = wake
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._put_off: list[Batch] = []
+        self._open: Batch | None = None
+        self._taken = False
+        self._abandoned = False
+        self._closed = False
+        self._replays_wanted = True
+        self._horizon = self._wanted_horizon = 0
+        self._shared = Shared.at(location, create=True)
+        self._database = self._shared.database
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._shared.leave)
+            self._database.claim(name, evict)
+            undo.callback(self._database.release, name)
+            self._id, self._epoch, self._saved = self._take()
+            undo.pop_all()
+        self._shared.add(self)
+
+    def _take(self) -> tuple[int, int, Saved]:
+        """Raise the epoch, which every write checks, and read what the last owner left."""
+        with self._database.transaction():
+            ((watcher, epoch, progress, horizon),) = self._database.query(
+                "INSERT INTO watcher_names (name, epoch) VALUES (?, 1) ON CONFLICT (name) "
+                "DO UPDATE SET epoch = watcher_names.epoch + 1 RETURNING id, epoch, progress, horizon",
+                self._name,
+            )
+        try:
+            return watcher, epoch, self._read_saved(watcher, progress, horizon or 0)
+        except ValueError:
+            raise ConfigError(
+                f"the rows of {self._name} in the journal {self._database.label} are corrupt.\n"
+                "Restore it from a backup, or start afresh with `watcher journal reset`."
+            ) from None
+
+    def _read_saved(self, watcher: int, progress: str | None, horizon: int) -> Saved:
+        def rows(columns: str, table: str, order: str = "") -> list[Any]:
+            return self._database.query(
+                f"SELECT {columns} FROM watcher_{table} WHERE watcher = ? {order}", watcher
+            )
+
+        saved = Saved(msgspec.json.decode(progress, type=Progress) if progress else None)
+        saved.objects = {key: Known(*rest) for key, *rest in rows("key, uid, version, body, size", "objects")}
+        saved.marks = {
+            uid: msgspec.json.decode(marks, type=Marks) for uid, marks in rows("uid, marks", "marks")
+        }
+        now, wall = self._clock.now(), self._clock.wall()
+        for row in rows(_EVENT_COLUMNS, "events", "ORDER BY seq"):
+            entry = Entry(*row)
+            entry.type, entry.forced = EventType(entry.type), bool(entry.forced)
+            entry.arrived = now - max(0.0, wall - entry.arrived)
+            saved.entries.append(entry)
+        saved.suspects = {entry.seq for entry in saved.entries if entry.seq <= horizon}
+        self._horizon = self._wanted_horizon = max(saved.suspects, default=0)
+        self._body_ids = itertools.count((rows("max(id)", "bodies")[0][0] or 0) + 1)
+        self.dead_letters = rows("count(*)", "letters")[0][0]
+        self._used = saved.progress is not None and saved.progress.started
+        return saved
+
+    def unused_names(self, siblings: Collection[str]) -> list[str]:
+        rows = self._database.query("SELECT name FROM watcher_names WHERE progress IS NOT NULL ORDER BY name")
+        return [name for (name,) in rows if name not in siblings and not self._database.in_use(name)]
+
+    def load(self) -> Saved:
+        saved, self._saved = self._saved, Saved()
+        return saved
+
+    def clear(self) -> None:
+        with self._database.transaction():
+            self._fence("progress = NULL")
+            self._database.erase(self._id, ("bodies", "objects", "events", "marks"))
+
+    def keep(self, raw: bytes, batch: Batch) -> Body:
+        body = next(self._body_ids)
+        batch.bodies.append((body, raw))
+        return body
+
+    def read(self, body: Body) -> bytes | None:
+        sql = "SELECT json FROM watcher_bodies WHERE watcher = ? AND id = ?"
+        rows = self._insist(lambda: self._database.query(sql, self._id, body))
+        return bytes(rows[0][0]) if rows else None
+
+    def commit(self, batch: Batch) -> None:
+        if self._abandoned and batch.progress:
+            # That commit may have gone through, and this position would then lag behind the index.
+            raise Interrupted("the watcher is stopping")
+        try:
+            self._insist(lambda: self._write(batch))
+        except Interrupted:
+            self._abandoned = True
+            raise
+
+    def begin(self, entry: Entry) -> None:
+        with self._lock:
+            self._wanted_horizon = max(self._wanted_horizon, entry.seq + HORIZON)
+        if entry.seq > self._horizon:
+            self.commit(Batch())
+
+    def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
+        with self._lock:
+            batch = self._open = self._open or Batch()
+            # A copy, so that a later change to the entry cannot be written ahead of its own batch.
+            batch.entries.append(msgspec.structs.replace(entry))
+            batch.finished += () if absorbed is None else (absorbed,)
+            batch.released += released
+        self._shared.tidy_soon()
+
+    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None:
+        with self._lock:
+            batch = self._open = self._open or Batch()
+            batch.finished.append(entry.seq)
+            batch.released += entry.owned()
+            if marks is not None:
+                batch.marks[entry.uid] = marks
+            if letter:
+                batch.letters.append(letter)
+                self.dead_letters += 1
+        self._shared.tidy_soon()
+
+    def replays(self) -> list[tuple[Letter, bool]]:
+        if self._taken:
+            raise self._lost()
+        if not self._replays_wanted:
+            return []
+        sql = f"SELECT replay, {LETTER_COLUMNS}, body, old FROM watcher_letters WHERE watcher = ? AND replay > ?"
+        rows = self._insist(
+            lambda: self._database.query(f"{sql} ORDER BY time LIMIT ?", self._id, KEPT, _REPLAY_AT_ONCE)
+        )
+        self._replays_wanted = len(rows) == _REPLAY_AT_ONCE
+        if self._replays_wanted:
+            self._wake()
+        return [(Letter(*rest), replay == FORCED_REPLAY) for replay, *rest in rows]
+
+    def tidy(self) -> None:
+        if (self._open or self._put_off) and not self._taken:
+            try:
+                self._write(Batch())
+            except JournalUnavailable as error:
+                self._report(error, 1.0)
+            except JournalTaken:
+                pass
+
+    def polled(self, letters: dict[int, tuple[int, bool]]) -> None:
+        count, replays = letters.get(self._id, (0, False))
+        with self._lock:
+            if not any(batch and batch.letters for batch in (self._open, *self._put_off)):
+                self.dead_letters = count
+        if replays:
+            self._replays_wanted = True
+            self._wake()
+
+    def close(self) -> None:
+        try:
+            with self._database.transaction():
+                self._closed, self._wanted_horizon = True, 0
+                self._write_rows(self._all_put_off())
+                if not self._used and not self.dead_letters:
+                    # A first start that failed leaves nothing behind.
+                    self._database.erase(self._id, ("bodies", "objects", "events"))
+                    self._database.query("DELETE FROM watcher_names WHERE id = ?", self._id)
+        except (JournalUnavailable, JournalTaken) as error:
+            logger(watcher=self._name).warning("the last events handled may come again", error=str(error))
+        finally:
+            self._closed = True
+            self._database.release(self._name)
+            self._shared.leave(self)
+
+    def _insist(self, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except JournalUnavailable:
+            policy = retrying(
+                self._stop, lambda e: isinstance(e, JournalUnavailable), self._report, _LONGEST_PAUSE
+            )
+            result = policy(call)
+            self._recovered()
+            return result
+
+    def _report(self, error: BaseException, delay: float) -> None:
+        if self.error != str(error):
+            logger(watcher=self._name).warning("paused until the journal works again", error=str(error))
+        self.error = str(error)
+
+    def _recovered(self) -> None:
+        if self.error:
+            self.error = None
+            logger(watcher=self._name).info("the journal works again")
+
+    def _all_put_off(self) -> list[Batch]:
+        with self._lock:
+            if self._open:
+                self._put_off.append(self._open)
+                self._open = None
+            return list(self._put_off)
+
+    def _write(self, batch: Batch) -> None:
+        with self._database.exclusively():
+            if self._closed:
+                return
+            earlier = self._all_put_off()
+            with self._database.transaction():
+                horizon = self._write_rows([*earlier, batch])
+            self._horizon = horizon
+            with self._lock:
+                del self._put_off[: len(earlier)]
+                self.dead_letters = max(0, self.dead_letters - len(batch.revived))
+        self._used |= batch.progress is not None and batch.progress.started
+        if earlier or batch.progress:
+            self._recovered()
+
+    def _fence(self, assignments: str, *values: Any) -> None:
+        sql = f"UPDATE watcher_names SET {assignments} WHERE id = ? AND epoch = ? RETURNING id"
+        if not self._database.query(sql, *values, self._id, self._epoch):
+            self._taken = True
+            self._wake()
+            raise self._lost()
+
+    def _lost(self) -> JournalTaken:
+        return JournalTaken(
+            f"another process has taken {self._name} over in the journal {self._database.label}"
+        )
+
+    def _write_rows(self, batches: list[Batch]) -> int:
+        """Every statement can run twice: a commit whose answer was lost is sent again."""
+        horizon = self._wanted_horizon
+        progress = batches[-1].progress if batches else None
+        encoded = msgspec.json.encode(progress).decode() if progress else None
+        self._fence("horizon = ?, progress = coalesce(?, progress)", horizon, encoded)
+        many, me, to_wall = self._database.many, self._id, self._clock.wall() - self._clock.now()
+        for batch in batches:
+            many(
+                "DELETE FROM watcher_bodies WHERE watcher = ? AND id = ?",
+                [(me, body) for body in batch.released],
+            )
+            many(
+                "INSERT INTO watcher_bodies VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+                [(me, body, raw) for body, raw in batch.bodies],
+            )
+            many(
+                "INSERT INTO watcher_objects VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (watcher, key) DO UPDATE SET "
+                "uid = excluded.uid, version = excluded.version, body = excluded.body, size = excluded.size",
+                [(me, key, k.uid, k.version, k.body, k.size) for key, k in batch.objects.items() if k],
+            )
+            many(
+                "DELETE FROM watcher_objects WHERE watcher = ? AND key = ?",
+                [(me, key) for key, known in batch.objects.items() if known is None],
+            )
+            many(
+                f"INSERT INTO watcher_events VALUES ({', '.join('?' * 16)}) ON CONFLICT (watcher, seq) DO UPDATE "
+                "SET old = excluded.old, attempts = excluded.attempts, crashes = excluded.crashes, "
+                "held = excluded.held, forced = excluded.forced",
+                [_event_row(me, entry, to_wall) for entry in batch.entries],
+            )
+            many(
+                "DELETE FROM watcher_events WHERE watcher = ? AND seq = ?",
+                [(me, seq) for seq in batch.finished],
+            )
+            many(
+                "DELETE FROM watcher_marks WHERE watcher = ? AND uid = ?", [(me, uid) for uid in batch.marks]
+            )
+            many(
+                "INSERT INTO watcher_marks VALUES (?, ?, ?)",
+                [
+                    (me, uid, msgspec.json.encode(marks).decode())
+                    for uid, marks in batch.marks.items()
+                    if marks
+                ],
+            )
+            many(
+                "DELETE FROM watcher_letters WHERE watcher = ? AND id = ?", [(me, id) for id in batch.revived]
+            )
+            many(
+                "UPDATE watcher_letters SET replay = ? WHERE watcher = ? AND id = ?",
+                [(KEPT, me, id) for id in batch.declined],
+            )
+            many(
+                f"INSERT INTO watcher_letters VALUES ({', '.join('?' * 14)}) ON CONFLICT DO NOTHING",
+                [(me, KEPT, *astuple(letter)) for letter in batch.letters],
+            )
+        return horizon
+
+
+def _event_row(watcher: int, e: Entry, to_wall: float) -> tuple[Any, ...]:
+    about = (watcher, e.seq, e.key, e.uid, e.version, str(e.type), e.origin, e.body, e.old, e.size)
+    return (*about, e.arrived + to_wall, e.salt, e.attempts, e.crashes, e.held, int(e.forced))

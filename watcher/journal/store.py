@@ -1,0 +1,82 @@
+"""What a journal asks of the place where it is kept, and that place in memory."""
+
+from collections.abc import Sequence
+from typing import Protocol, cast
+
+from watcher.journal.records import Batch, Body, Entry, Letter, Marks, Saved
+
+
+class Store(Protocol):
+    """Safe from any thread. A call waits out a fault of the store, or raises Interrupted at a stop."""
+
+    durable: bool
+    error: str | None
+    dead_letters: int
+
+    def load(self) -> Saved: ...
+
+    def clear(self) -> None:
+        """Forget all but the dead letters."""
+
+    def keep(self, raw: bytes, batch: Batch) -> Body:
+        """Return the handle by which `raw` can be read once the batch is committed."""
+
+    def read(self, body: Body) -> bytes | None:
+        """Return None for a body that has been released."""
+
+    def commit(self, batch: Batch) -> None:
+        """Write the batch, after all that was put off. It survives a power cut once this returns."""
+
+    def begin(self, entry: Entry) -> None:
+        """See to it that, if the process dies now, this entry is among the next one's suspects."""
+
+    def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
+        """Note an entry's changed fields. Like `finish`, this is put off for a moment."""
+
+    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None: ...
+
+    def replays(self) -> list[tuple[Letter, bool]]:
+        """Return dead letters whose replay was asked for, and whether it was forced."""
+
+    def close(self) -> None: ...
+
+
+class MemoryStore:
+    """A body is its own handle, so the journal's index and entries are all that there is."""
+
+    durable = False
+
+    def __init__(self) -> None:
+        self.error: str | None = None
+        self.dead_letters = 0
+
+    def load(self) -> Saved:
+        return Saved()
+
+    def clear(self) -> None:
+        pass
+
+    def keep(self, raw: bytes, batch: Batch) -> Body:
+        return raw
+
+    def read(self, body: Body) -> bytes | None:
+        return cast(bytes, body)
+
+    def commit(self, batch: Batch) -> None:
+        pass
+
+    def begin(self, entry: Entry) -> None:
+        pass
+
+    def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
+        pass
+
+    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None:
+        if letter:
+            self.dead_letters += 1
+
+    def replays(self) -> list[tuple[Letter, bool]]:
+        return []
+
+    def close(self) -> None:
+        pass

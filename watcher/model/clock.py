@@ -1,0 +1,22 @@
+"""Time, behind a class that tests replace, and the delays that grow with failures."""
+
+import random
+import time
+
+LONGEST_DELAY = 30.0
+
+
+class Clock:
+    def now(self) -> float:
+        """Seconds that never go back, for deadlines."""
+        return time.monotonic()
+
+    def wall(self) -> float:
+        """Unix time, for what outlives the process."""
+        return time.time()
+
+    def delay(self, failures: int) -> float:
+        """How long to wait after this many failures in a row: half a second, doubling up to a limit."""
+        delay: float = 0.5 * 2 ** min(failures - 1, 16)
+        # Objects that failed together would otherwise come back together for ever.
+        return delay if delay < LONGEST_DELAY else LONGEST_DELAY * random.uniform(0.5, 1)

@@ -1,0 +1,97 @@
+"""A change, as a hook sees it."""
+
+import hashlib
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+
+from watcher.model.fields import Change, changes
+from watcher.model.secrets import is_secret, without_values
+
+Origin = Literal["initial", "watch", "relist", "resync", "replay"]
+
+decode = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+class EventType(StrEnum):
+    CREATED = "created"
+    MODIFIED = "modified"
+    DELETED = "deleted"
+
+
+def object_key(name: str, namespace: str | None) -> str:
+    return f"{namespace}/{name}" if namespace else name
+
+
+def split_key(key: str) -> tuple[str | None, str]:
+    """Return the namespace and the name. Neither can hold a slash."""
+    namespace, _, name = key.rpartition("/")
+    return namespace or None, name
+
+
+def event_id(parts: tuple[str, ...]) -> str:
+    return hashlib.blake2b("\0".join(parts).encode(), digest_size=16).hexdigest()
+
+
+class Event:
+    """One attempt to deliver one change.
+
+    `obj` is the hook's own to change. `raw` is the object as JSON, whatever happens to `obj`.
+    `attempt` counts from 1.
+    """
+
+    def __init__(
+        self,
+        type: EventType,
+        raw: bytes,
+        old_raw: bytes | None,
+        id_parts: tuple[str, ...],
+        attempt: int,
+        origin: Origin,
+    ) -> None:
+        self.type = type
+        self.obj: dict[str, Any] = decode(raw)
+        self.raw = raw
+        self.attempt = attempt
+        self.origin = origin
+        self._old_raw = old_raw
+        self._id_parts = id_parts
+
+    @property
+    def id(self) -> str:
+        """The same for every repeat of this change, and for no other change."""
+        return event_id(self._id_parts)
+
+    @cached_property
+    def old(self) -> dict[str, Any] | None:
+        """The state known before this change, if there was one."""
+        return self._before()
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """The fields that differ between `old` and the object. Empty when there is no `old`."""
+        before = self._before()
+        return [] if before is None else changes(before, decode(self.raw))
+
+    def redacted(self) -> "Event":
+        """Return this event with a Secret's values emptied in `obj`, `old` and `raw`."""
+        if not is_secret(self.obj):
+            return self
+        before = self._before()
+        raw = msgspec.json.encode(without_values(decode(self.raw)))
+        old_raw = None if before is None else msgspec.json.encode(without_values(before))
+        return Event(self.type, raw, old_raw, self._id_parts, self.attempt, self.origin)
+
+    def _before(self) -> dict[str, Any] | None:
+        try:
+            return None if self._old_raw is None else decode(self._old_raw)
+        except (RecursionError, ValueError):
+            # That state became a dead letter. It must not take the change that mends it along.
+            return None
+
+    def __repr__(self) -> str:
+        metadata = self.obj.get("metadata", {})
+        key = object_key(metadata.get("name", ""), metadata.get("namespace"))
+        return f"<Event {self.type} {self.obj.get('kind')} {key} origin={self.origin} attempt={self.attempt}>"

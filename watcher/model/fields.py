@@ -1,0 +1,78 @@
+"""Paths into objects, and the differences between two states of one."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+Path = tuple[str | int, ...]
+
+_PLAIN = r"""[^\s.\[\]"'\\*]"""
+# .key (with \. for a dot, as in kubectl), [0], ["key"], ['key'] or ."key"
+_STEP = re.compile(rf"""\.((?:{_PLAIN}|\\\.)+)|\.?\[(?:(\d+)|"([^"]+)"|'([^']+)')\]|\."([^"]+)["]""")
+_BOOKKEEPING = {("metadata", "resourceVersion"), ("metadata", "managedFields")}
+
+
+class Change(NamedTuple):
+    """One field that differs. `old` or `new` is None where the field is absent."""
+
+    path: str
+    old: Any
+    new: Any
+
+
+def parse_path(text: str) -> Path:
+    """Read `spec.containers[0].image` or `metadata.labels["app.kubernetes.io/name"]`."""
+    source = text if text.startswith(".") else f".{text}"
+    steps: list[str | int] = []
+    at = 0
+    while at < len(source):
+        step = _STEP.match(source, at)
+        if step is None:
+            raise ValueError(
+                'field paths such as spec.replicas, spec.containers[0].image or metadata.labels["a.b/c"]'
+            )
+        key, index, *quoted = step.groups()
+        steps.append(int(index) if index else key.replace("\\.", ".") if key else next(filter(None, quoted)))
+        at = step.end()
+    return tuple(steps)
+
+
+def format_path(path: Path) -> str:
+    def step(part: str | int) -> str:
+        if isinstance(part, int):
+            return f"[{part}]"
+        return f".{part}" if re.fullmatch(f"{_PLAIN}+", part) else f'["{part}"]'
+
+    return "".join(map(step, path)).removeprefix(".")
+
+
+def any_differs(paths: Sequence[Path], old: Any, new: Any) -> bool:
+    return any(next(_differences(path, _at(old, path), _at(new, path)), None) for path in paths)
+
+
+def changes(old: Any, new: Any) -> list[Change]:
+    return list(_differences((), old, new))
+
+
+def _at(value: Any, path: Path) -> Any:
+    for step in path:
+        if isinstance(step, int):
+            value = value[step] if isinstance(value, list) and step < len(value) else None
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+def _differences(path: Path, old: Any, new: Any) -> Iterator[Change]:
+    if old == new:
+        return
+    if isinstance(old, dict | None) and isinstance(new, dict | None) and (old or new):
+        old, new = old or {}, new or {}
+        for key in {**old, **new}:
+            if (*path, key) not in _BOOKKEEPING:
+                yield from _differences((*path, key), old.get(key), new.get(key))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences((*path, index), *pair)
+    else:
+        yield Change(format_path(path), old, new)

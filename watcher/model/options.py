@@ -1,0 +1,204 @@
+"""The one mechanism by which options are declared, overridden and checked."""
+
+import enum
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from watcher.model.durations import seconds
+from watcher.model.errors import ConfigError, suggestion
+from watcher.model.secrets import hide_urls
+
+_REQUIRED: Any = object()
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_WORDS: dict[Any, str] = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    Path: "a path",
+    type(None): "None",
+    timedelta: "a duration such as 30, 500ms, 5m or 1h",
+}
+
+
+class Text(str):
+    """A value from the command line or the environment, which the option's annotation gives a type."""
+
+
+@dataclass(frozen=True)
+class _Declared:
+    default: Any
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return None if self.default is _REQUIRED else self.default
+
+
+def option(default: Any = _REQUIRED) -> Any:
+    """Declare an option in a watcher's class body. Without a default it must be given."""
+    return _Declared(default)
+
+
+def declared(cls: type) -> dict[str, tuple[Any, Any]]:
+    """Return the annotation and the class's value of each option."""
+    found: dict[str, tuple[Any, Any]] = {}
+    for owner in reversed(cls.__mro__):
+        for name, value in vars(owner).items():
+            inherited = found[name][0] if name in found else Any
+            if isinstance(value, _Declared):
+                found[name] = (_annotation(owner, name, inherited), value.default)
+            elif name in found:
+                found[name] = (inherited, value)
+    return found
+
+
+def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every option's value: the class's, unless `given` has one."""
+    options = declared(cls)
+    for name in given.keys() - options.keys():
+        cure = suggestion(name, options) or f" It has: {', '.join(sorted(options))}."
+        raise ConfigError(f"{cls.__name__} has no option {name!r}.{cure}")
+    values: dict[str, Any] = {}
+    for name, (annotation, default) in options.items():
+        value = given.get(name, default)
+        if value is _REQUIRED:
+            raise ConfigError(
+                f"{cls.__name__} needs the option {name!r}. Set it in the class, pass {name}=..., "
+                f"or use --set {name}=... or WATCHER_SET_{name.upper()}."
+            )
+        if value is None and default is None:
+            values[name] = None
+            continue
+        try:
+            values[name] = _convert(value, annotation)
+        except (TypeError, ValueError):
+            raise wrong_value(name, _describe(annotation), value) from None
+    return values
+
+
+def wrong_value(name: str, expected: object, value: object) -> ConfigError:
+    secret = any(word in name for word in ("secret", "token", "password", "key"))
+    got = "something else" if secret else hide_urls(repr(value))[:100]
+    return ConfigError(f"option {name!r} must be {expected}; got {got}.")
+
+
+def _annotation(owner: type, name: str, inherited: Any) -> Any:
+    annotation = inspect.get_annotations(owner).get(name, inherited)
+    if annotation is Any and vars(owner)[name].default not in (None, _REQUIRED):
+        return type(vars(owner)[name].default)
+    if not isinstance(annotation, str):
+        return annotation
+    # One at a time, since another annotation in the class may name a type that only checkers import.
+    holder = types.SimpleNamespace(__annotations__={name: annotation})
+    try:
+        return typing.get_type_hints(holder, getattr(sys.modules.get(owner.__module__), "__dict__", {}))[name]
+    except (NameError, AttributeError):
+        return Any
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        return _convert_union(value, arguments)
+    if origin is typing.Annotated:
+        return _convert(value, arguments[0])
+    if origin is Literal:
+        for choice in arguments:
+            if value == choice or (isinstance(value, Text) and value == str(choice)):
+                return choice
+        raise ValueError
+    if origin is timedelta:
+        return timedelta(seconds=seconds(value))
+    if origin is Path and isinstance(value, str):
+        return Path(str(value))
+    if origin in (dict, Mapping):
+        return _convert_mapping(value, *(arguments or (Any, Any)))
+    if origin in (list, tuple, set, frozenset, Sequence, Set):
+        return _convert_items(value, origin, arguments)
+    if isinstance(value, Text):
+        return _parse(str(value), origin)
+    if isinstance(origin, enum.EnumType):
+        return origin(value)
+    if origin in (int, float) and isinstance(value, bool):
+        raise TypeError
+    if origin is float and isinstance(value, int):
+        return value
+    checkable = isinstance(origin, type) and origin is not Any and not getattr(origin, "_is_protocol", False)
+    if checkable and not typing.is_typeddict(origin) and not isinstance(value, origin):
+        raise TypeError
+    return value
+
+
+def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
+    if isinstance(value, Text) and type(None) in members and value.lower() in ("", "none", "null"):
+        return None
+    for member in members:
+        try:
+            return _convert(value, member)
+        except (TypeError, ValueError):
+            continue
+    raise TypeError
+
+
+def _convert_items(value: Any, origin: Any, arguments: tuple[Any, ...]) -> Any:
+    if isinstance(value, Text):
+        as_json = value.startswith("[")
+        value = msgspec.json.decode(str(value)) if as_json else _split(value)
+    if not isinstance(value, list | tuple | Set):
+        raise TypeError
+    if origin is tuple and arguments and arguments[-1] is not ...:
+        return tuple(_convert(item, kind) for item, kind in zip(value, arguments, strict=True))
+    build = {Sequence: list, Set: frozenset}.get(origin, origin)
+    return build(_convert(item, arguments[0] if arguments else Any) for item in value)
+
+
+def _convert_mapping(value: Any, keys: Any, values: Any) -> dict[Any, Any]:
+    if isinstance(value, Text):
+        if value.startswith("{"):
+            value = msgspec.json.decode(str(value))
+        else:
+            value = {Text(key): Text(item) for key, item in (pair.split("=", 1) for pair in _split(value))}
+    if not isinstance(value, Mapping):
+        raise TypeError
+    return {_convert(key, keys): _convert(item, values) for key, item in value.items()}
+
+
+def _split(text: str) -> list[Text]:
+    return [Text(part.strip()) for part in text.split(",") if part.strip()]
+
+
+def _parse(text: str, kind: Any) -> Any:
+    if kind in (Any, object, str):
+        return text
+    if kind is bool:
+        if text.lower() not in _TRUTHS:
+            raise ValueError
+        return _TRUTHS[text.lower()]
+    if kind is bytes:
+        return text.encode()
+    if kind is float and text[-1:].isalpha():
+        return seconds(text)
+    return kind(text)
+
+
+def _describe(annotation: Any) -> str:
+    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        members = [member for member in arguments if not (member is float and timedelta in arguments)]
+        return " or ".join(map(_describe, members))
+    if origin is Literal or isinstance(origin, enum.EnumType):
+        choices = arguments or [member.value for member in annotation]
+        return "one of " + ", ".join(map(repr, choices))
+    if origin in (dict, Mapping):
+        return "a mapping" + (f" to {_describe(arguments[1])}" if arguments else "")
+    if origin in (list, tuple, set, frozenset, Sequence, Set):
+        return "a list" + (f" of {_describe(arguments[0])}" if arguments else "")
+    return _WORDS.get(origin) or f"a {getattr(origin, '__name__', origin)}"

@@ -1,0 +1,85 @@
+"""What a hook returns or raises to steer its watcher, and the messages that the framework sends."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Generic, TypeVar
+
+from watcher.model.durations import Duration, seconds
+from watcher.model.errors import WatcherError
+
+S_co = TypeVar("S_co", covariant=True)
+
+
+class Signal(Enum):
+    TIMEOUT = "timeout"
+    SYNCED = "synced"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+TIMEOUT = Signal.TIMEOUT
+SYNCED = Signal.SYNCED
+
+
+def checked_seconds(name: str, value: Duration) -> float:
+    try:
+        return seconds(value)
+    except ValueError as expected:
+        raise ValueError(f"{name} must be {expected}; got {value!r}") from None
+
+
+@dataclass(frozen=True)
+class NoReply(Generic[S_co]):
+    """The new state. With `timeout`, TIMEOUT follows unless an event or a message comes first."""
+
+    state: S_co
+    timeout: Duration | None = None
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None:
+            checked_seconds("timeout", self.timeout)
+
+
+@dataclass(frozen=True)
+class Continue(Generic[S_co]):
+    """The new state, then `handle_continue(arg, state)` before anything else."""
+
+    arg: Any
+    state: S_co
+
+
+@dataclass(frozen=True)
+class Stop(Generic[S_co]):
+    """End the watcher. The event in hand counts as done."""
+
+    reason: Any
+    state: S_co
+
+
+def is_clean(reason: Any) -> bool:
+    if isinstance(reason, tuple) and len(reason) == 2:
+        return isinstance(reason[0], str) and reason[0] == "shutdown"
+    return isinstance(reason, str) and reason in ("normal", "shutdown")
+
+
+class Retry(WatcherError):
+    """Deliver this event again, after `after` or a growing delay. Only this object's later events wait.
+
+    `why` goes into the log, and into the dead letter if `retry_for` runs out. With `counted=False`, the
+    time since the last try does not count towards `retry_for`, and this try cannot be the last.
+    """
+
+    def __init__(self, after: Duration | None = None, *, why: str = "", counted: bool = True) -> None:
+        super().__init__(why)
+        self.after = None if after is None else checked_seconds("after", after)
+        self.why = why
+        self.counted = counted
+
+
+class Reject(WatcherError):
+    """Make this event a dead letter now."""
+
+    def __init__(self, why: object = "rejected") -> None:
+        super().__init__(why)
+        self.why = str(why)

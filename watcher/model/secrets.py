@@ -1,0 +1,57 @@
+"""Keeping Secrets' values and secret URLs out of text that others read."""
+
+import base64
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+VALUE_FIELDS = ("data", "stringData")
+
+_URL = re.compile(r"\b([a-zA-Z][a-zA-Z0-9+.-]{0,30}://)(?:\S*@)?([^\s/?#'\"]*)([/?#][^\s'\"]*)?")
+
+
+def hide_urls(text: str) -> str:
+    """Cut each URL in the text down to its scheme and host. A webhook's path is its password."""
+    return _URL.sub(lambda url: url[1] + url[2] + ("/..." if url[3] and url[3] != "/" else ""), text)
+
+
+def is_secret(obj: Mapping[str, Any]) -> bool:
+    return obj.get("kind") == "Secret" and obj.get("apiVersion", "v1") == "v1"
+
+
+def without_values(obj: dict[str, Any]) -> dict[str, Any]:
+    """Return a Secret with its keys but empty values. Any other object comes back as it is."""
+    if not is_secret(obj):
+        return obj
+    hidden = dict(obj)
+    for field in VALUE_FIELDS:
+        if obj.get(field):
+            hidden[field] = dict.fromkeys(obj[field], "")
+    annotations = obj.get("metadata", {}).get("annotations") or {}
+    if LAST_APPLIED in annotations:
+        kept = {key: value for key, value in annotations.items() if key != LAST_APPLIED}
+        hidden["metadata"] = {**obj["metadata"], "annotations": kept}
+    return hidden
+
+
+def hide_values(text: str, obj: Mapping[str, Any]) -> str:
+    """Remove a Secret's values from the text of an exception, which may quote what a hook was reading."""
+    if is_secret(obj):
+        for value in sorted(_spellings(obj), key=len, reverse=True):
+            # Shorter values would match all over a traceback, and give themselves away by doing so.
+            if len(value) >= 4:
+                text = text.replace(value, "[hidden]")
+    return text
+
+
+def _spellings(secret: Mapping[str, Any]) -> Iterator[str]:
+    applied = (secret.get("metadata", {}).get("annotations") or {}).get(LAST_APPLIED, "")
+    yield from (applied, repr(applied)[1:-1])
+    for encoded in (secret.get("data") or {}).values():
+        yield str(encoded)
+        with contextlib.suppress(ValueError, TypeError):
+            value = base64.b64decode(encoded)
+            text = value.decode(errors="replace")
+            yield from (text.strip(), repr(text)[1:-1], repr(value)[2:-1])

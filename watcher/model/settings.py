@@ -1,0 +1,167 @@
+"""The framework's own options, checked and in the form that the other layers use."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from watcher.model.durations import seconds
+from watcher.model.errors import ConfigError, suggestion
+from watcher.model.events import EventType
+from watcher.model.fields import Path, parse_path
+from watcher.model.options import wrong_value
+
+ALL_NAMESPACES = ""
+DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+
+MIB = 1 << 20
+BACKLOG_IN_MEMORY = (10_000, 64 * MIB)
+BACKLOG_ON_DISK = (100_000, 1024 * MIB)
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    kind: str
+    api_version: str | None
+    namespaces: tuple[str, ...]
+    label_selector: str
+    field_selector: str
+    metadata_only: bool
+    existing: bool
+    resource_version: str | None
+    journal: str | None
+    adopt_journal: bool
+    workers: int
+    max_attempts: int
+    retry_for: float | None
+    max_pending: int
+    max_pending_bytes: int
+    events: frozenset[EventType]
+    fields: tuple[Path, ...]
+    debounce: float | None
+    debounce_max: float
+    resync: float | None
+    stuck_after: float | None
+    permissions: Mapping[str, tuple[str, ...]]
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Settings":
+        """Check what the options' types cannot say."""
+        for name in ("name", "kind"):
+            if not options[name].strip() or not options[name].isprintable():
+                raise wrong_value(name, "printable text that is not empty", options[name])
+        journal = None if options["journal"] is None else os.fspath(options["journal"])
+        if journal in ("", ":memory:"):
+            raise wrong_value("journal", "a file's path, a postgresql:// URL or None", journal)
+        most, most_bytes = BACKLOG_ON_DISK if journal else BACKLOG_IN_MEMORY
+        debounce = _duration(options, "debounce") or None
+        return cls(
+            name=options["name"],
+            kind=options["kind"].strip(),
+            api_version=options["api_version"] or None,
+            namespaces=_namespaces(options["namespace"]),
+            label_selector=_selector(options["label_selector"]),
+            field_selector=_selector(options["field_selector"]),
+            metadata_only=options["metadata_only"],
+            existing=options["existing"],
+            resource_version=_version(options["resource_version"]),
+            journal=journal,
+            adopt_journal=options["adopt_journal"],
+            workers=_positive(options, "workers", 1),
+            max_attempts=_positive(options, "max_attempts", 1),
+            retry_for=_duration(options, "retry_for"),
+            max_pending=_positive(options, "max_pending", most),
+            max_pending_bytes=_positive(options, "max_pending_bytes", most_bytes),
+            events=_events(options["events"]),
+            fields=_fields(options["fields"]),
+            debounce=debounce,
+            debounce_max=_debounce_max(debounce, _duration(options, "debounce_max")),
+            resync=_interval(options, "resync"),
+            stuck_after=_interval(options, "stuck_after"),
+            permissions={kind: tuple(verbs) for kind, verbs in (options["permissions"] or {}).items()},
+        )
+
+
+def _positive(options: Mapping[str, Any], name: str, default: int) -> int:
+    value: int = default if options[name] is None else options[name]
+    if value < 1:
+        raise wrong_value(name, "at least 1", value)
+    return value
+
+
+def _duration(options: Mapping[str, Any], name: str) -> float | None:
+    try:
+        return None if options[name] is None else seconds(options[name])
+    except ValueError as expected:
+        raise wrong_value(name, expected, options[name]) from None
+
+
+def _interval(options: Mapping[str, Any], name: str) -> float | None:
+    interval = _duration(options, name)
+    if interval == 0:
+        raise wrong_value(name, "longer than zero, or None", options[name])
+    return interval
+
+
+def _debounce_max(debounce: float | None, longest: float | None) -> float:
+    if longest is None:
+        return 10 * (debounce or 0)
+    if debounce is None:
+        raise ConfigError("option 'debounce_max' has no effect alone. Set 'debounce' too.")
+    if longest < debounce:
+        raise wrong_value("debounce_max", f"at least as long as 'debounce' ({debounce:g}s)", longest)
+    return longest
+
+
+def _namespaces(value: str | list[str] | None) -> tuple[str, ...]:
+    if value is None:
+        return (ALL_NAMESPACES,)
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    if not names or not all(map(DNS_LABEL.fullmatch, names)):
+        raise wrong_value("namespace", "a namespace's name, a list of them, or None for all", value)
+    return tuple(sorted(set(names)))
+
+
+def selector_text(selector: str | Mapping[str, str] | None) -> str:
+    if isinstance(selector, Mapping):
+        return ",".join(f"{key}={value}" for key, value in sorted(selector.items()))
+    return (selector or "").strip()
+
+
+def _selector(value: str | Mapping[str, str] | None) -> str:
+    if isinstance(value, Mapping) and any(re.search(r"[,=!]", key + item) for key, item in value.items()):
+        raise ConfigError(
+            f"the selector {value!r} has ',', '=' or '!' in a key or a value. Write it as text."
+        )
+    return selector_text(value)
+
+
+def _version(value: str | int | None) -> str | None:
+    if value is not None and str(value) in ("", "0"):
+        raise wrong_value("resource_version", "a version that the server gave, which 0 is not", value)
+    return None if value is None else str(value)
+
+
+def _events(names: list[str] | None) -> frozenset[EventType]:
+    if names is None:
+        return frozenset(EventType)
+    valid = [event_type.value for event_type in EventType]
+    wrong = [name for name in names if name not in valid]
+    if wrong or not names:
+        error = wrong_value("events", f"a list of some of {', '.join(valid)}", names)
+        raise ConfigError(f"{error}{suggestion(wrong[0].lower(), valid) if wrong else ''}")
+    return frozenset(map(EventType, names))
+
+
+def _fields(paths: list[str] | None) -> tuple[Path, ...]:
+    if paths == []:
+        raise wrong_value("fields", "a list of at least one field path, or None", paths)
+    parsed = []
+    for path in paths or ():
+        try:
+            parsed.append(parse_path(path))
+        except ValueError as expected:
+            raise wrong_value("fields", f"a list of {expected}", path) from None
+    return tuple(parsed)

@@ -1,0 +1,96 @@
+"""Which request comes next. Pure: a state and an outcome give the next state.
+
+Listing ──last page──▶ Watching ──cut short──▶ Checking
+   ▲                    │    ▲                  │   │
+   │                    │    └────confirmed─────┘   │
+   └───position lost────┴───────────────────────────┘
+"""
+
+from dataclasses import dataclass, replace
+
+# After this many failures at one point, that point is given up and a list starts from the top.
+STRIKES = 3
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Reading a consistent list, from its top or from the page that `token` names."""
+
+    token: str | None = None
+    exact: str | None = None
+    strikes: int = 0
+
+
+@dataclass(frozen=True)
+class Checking:
+    """Asking whether the server has reached our position.
+
+    One restored from a backup has not. It would accept the watch, and stay silent.
+    """
+
+    position: str
+    strikes: int = 0
+
+
+@dataclass(frozen=True)
+class Watching:
+    position: str
+    strikes: int = 0
+
+
+@dataclass(frozen=True)
+class Paged:
+    version: str
+    token: str | None
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    """The server has reached our position, or has kept a watch open for its whole window."""
+
+
+@dataclass(frozen=True)
+class Moved:
+    position: str
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The server cannot go on from our position or page: its history is gone, or we are in its future."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The request failed or ended early. `unreadable` says that the same bytes may well come again."""
+
+    unreadable: bool = False
+
+
+State = Listing | Checking | Watching
+Outcome = Paged | Confirmed | Moved | Lost | Failed
+
+
+def first_state(position: str | None, exact: str | None) -> State:
+    return Listing(exact=exact) if position is None else Checking(position)
+
+
+def step(state: State, outcome: Outcome) -> State:
+    match state, outcome:
+        case Listing(), Paged(version, token):
+            return Listing(token, state.exact) if token else Watching(version)
+        case Listing(), Failed() if state.token and state.strikes + 1 < STRIKES:
+            return replace(state, strikes=state.strikes + 1)
+        case Listing(), Failed() | Lost():
+            return Listing(exact=state.exact)
+        case ((Checking() | Watching()), Lost()):
+            return Listing()
+        case ((Checking(position, strikes) | Watching(position, strikes)), Confirmed()):
+            return Watching(position, strikes)
+        case Checking(), Failed():
+            return state
+        case Watching(), Moved(position):
+            return Watching(position)
+        case Watching(position, strikes), Failed(unreadable):
+            strikes += unreadable
+            return Checking(position, strikes) if strikes < STRIKES else Listing()
+    raise ValueError(f"{outcome} cannot follow {state}")

@@ -1,0 +1,199 @@
+"""The three requests of a stream, for one namespace or for all."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from watcher.cluster import advice
+from watcher.cluster.client import PAGE, Site, selector_params
+from watcher.cluster.discovery import resource_path
+from watcher.cluster.session import LONGEST_REPLY, Session, read_body
+from watcher.model.errors import ApiError, ConfigError, WatcherError
+from watcher.model.observations import Observation, Resource
+from watcher.model.settings import Settings
+from watcher.stream.wire import Lines, Page, Parser
+
+# How long past its window a silent watch may live. Silence inside the window is normal.
+GRACE = 5.0
+CHECK_TIMEOUT = 15.0
+_LARGEST_BATCH = 1 << 20
+
+OnBatch = Callable[[list[Observation], str], None]
+
+
+def position_lost(error: Exception) -> bool:
+    return isinstance(error, ApiError) and (error.status == 410 or in_the_future(error))
+
+
+def in_the_future(error: Exception) -> bool:
+    return isinstance(error, ApiError) and "ResourceVersionTooLarge" in error.causes
+
+
+def _metadata(kind: str) -> dict[str, str]:
+    return {"Accept": f"application/json;as={kind};g=meta.k8s.io;v=v1,application/json"}
+
+
+class Source:
+    def __init__(self, site: Site, settings: Settings, resource: Resource, namespace: str) -> None:
+        self.namespace = namespace
+        self.session = Session(site.credentials)
+        self._site = site
+        self._settings = settings
+        self._selectors = selector_params(settings.label_selector, settings.field_selector)
+        self._use(resource)
+
+    def _use(self, resource: Resource) -> None:
+        self._resource = resource
+        self._path = resource_path(resource, self.namespace)
+        self._parser = Parser(resource, self._settings.metadata_only)
+
+    def rediscover(self) -> None:
+        """Look the kind up again. Its definition may have come back with another version."""
+        kind = str(self._resource)
+        self._use(self._site.resource(self.session, kind, self._settings.api_version, fresh=True))
+
+    def page(self, token: str | None, exact: str | None) -> Page:
+        params: dict[str, Any] = {**self._selectors, "limit": PAGE}
+        if token:
+            params["continue"] = token
+        elif exact:
+            params |= {"resourceVersion": exact, "resourceVersionMatch": "Exact"}
+        headers = _metadata("PartialObjectMetadataList") if self._settings.metadata_only else None
+        with self.session.open("GET", self._path, params=params, headers=headers) as (response, _):
+            body = read_body(response, LONGEST_REPLY)
+        return self._parser.page(body)
+
+    def check(self, position: str) -> None:
+        """Raise unless the server has reached this position."""
+        params = {
+            **self._selectors,
+            "limit": 1,
+            "resourceVersion": position,
+            "resourceVersionMatch": "NotOlderThan",
+        }
+        headers = _metadata("PartialObjectMetadataList")
+        self._parser.page(
+            self.session.read("GET", self._path, params=params, headers=headers, timeout=CHECK_TIMEOUT)
+        )
+
+    def watch(
+        self,
+        position: str,
+        window: int,
+        on_open: Callable[[], None],
+        on_batch: OnBatch,
+        on_idle: Callable[[], None],
+    ) -> None:
+        """Read a watch to its end. A batch is all that has arrived, and comes with the position after it."""
+        params = {
+            **self._selectors,
+            "watch": "true",
+            "resourceVersion": position,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": window,
+        }
+        headers = {"Accept-Encoding": "identity"}
+        if self._settings.metadata_only:
+            headers |= _metadata("PartialObjectMetadata")
+        end = time.monotonic() + window
+        lines = Lines()
+        pieces: list[bytes] = []
+        size = 0
+
+        def hand_over() -> None:
+            nonlocal size
+            data, size = b"".join(pieces), 0
+            pieces.clear()
+            batch: list[Observation] = []
+            reached = None
+            try:
+                for seen in map(self._parser.line, lines.feed(data)):
+                    if isinstance(seen, str):
+                        reached = seen
+                    else:
+                        batch.append(seen)
+                        reached = seen.version
+            finally:
+                # What came before an error is good.
+                if reached:
+                    on_batch(batch, reached)
+
+        def before_blocking() -> None:
+            hand_over()
+            on_idle()
+            # Time that we spent paused is not the server's silence.
+            network.deadline = max(end, time.monotonic()) + GRACE
+
+        request = self.session.open("GET", self._path, params=params, headers=headers, timeout=window + GRACE)
+        with request as (response, network):
+            on_open()
+            network.before_blocking = before_blocking
+            try:
+                for piece in response.iter_raw():
+                    pieces.append(piece)
+                    size += len(piece)
+                    if size >= _LARGEST_BATCH:
+                        hand_over()
+            finally:
+                network.before_blocking = network.deadline = None
+                hand_over()
+
+    def explain(self, error: Exception) -> Exception:
+        """Return a ConfigError for what a person must fix, and any other error as it is."""
+        if not isinstance(error, ApiError):
+            return error
+        if error.status == 401:
+            return advice.unauthorized(self.session.server)
+        if error.status == 403:
+            everywhere = self._resource.namespaced and not self.namespace
+            where = (
+                " in all namespaces" if everywhere else self.namespace and f" in namespace {self.namespace}"
+            )
+            alternative = "Pass --namespace" if everywhere else ""
+            group, plural = self._resource.group, self._resource.plural
+            return advice.forbidden(error, group, plural, where, ["list", "watch"], alternative)
+        if error.status in (400, 422):
+            given = [name for name in ("label_selector", "field_selector") if getattr(self._settings, name)]
+            cure = " or ".join(f"{name} {getattr(self._settings, name)!r}" for name in given)
+            return ConfigError(
+                f"the server refused to list or watch {self._resource}: {error}.\nCorrect {cure or 'the options'}."
+            )
+        if error.status in (404, 405):
+            return ConfigError(
+                f"the server does not serve {self._resource}: {error}.\nSee kubectl api-resources."
+            )
+        return error
+
+    def check_start(self, version: str) -> None:
+        """Raise ConfigError unless a watch can start from a version that the user gave.
+
+        The list at that version proves nothing: it comes from etcd, which remembers more than watches do.
+        """
+
+        class Answered(WatcherError):
+            pass
+
+        def on_batch(batch: list[Observation], position: str) -> None:
+            raise Answered
+
+        try:
+            self.check(version)
+            self.watch(version, 1, lambda: None, on_batch, lambda: None)
+        except Answered:
+            pass
+        except ApiError as error:
+            if (
+                position_lost(error)
+                or "resource version" in error.message.lower()
+                or "resourceVersion" in error.message
+            ):
+                raise bad_start(version, error) from None
+            raise
+
+
+def bad_start(version: str, error: Exception) -> ConfigError:
+    problem = "has expired" if position_lost(error) else "is not one that the server knows"
+    return ConfigError(
+        f"resource_version {version} {'lies in the future' if in_the_future(error) else problem}: {error}.\n"
+        "Give a recent one, or leave it out and set existing to begin with what there is now."
+    )

@@ -209,10 +209,7 @@ def test_service_account_token_rotates(account_token, server, connect, tmp_path,
     assert name_of(client) == "two"
 
 
-ASCII_ONLY = pytest.mark.xfail(raises=UnicodeEncodeError, reason="Session encodes headers as ASCII")
-
-
-@pytest.mark.parametrize("name", ["ann", pytest.param("zoë 李", marks=ASCII_ONLY)])
+@pytest.mark.parametrize("name", ["ann", "zoë 李"])
 def test_impersonation(server, config, agreed, name):
     extra = {"example.com/scope": ["read", "write"]}
     user = {"token": server.token, "as": name, "as-uid": "7", "as-groups": ["a", "b"], "as-user-extra": extra}

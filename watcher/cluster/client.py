@@ -205,6 +205,10 @@ def site_of(cluster: Cluster) -> Site:
     return cluster._site
 
 
+def resource_of(cluster: Cluster, kind: str, api_version: str | None = None) -> Resource:
+    return cluster._site.resource(cluster._session, kind, api_version)
+
+
 def sibling(cluster: Cluster) -> Cluster:
     """Return the same cluster with connections of its own, for an owner that will close them."""
     other = Cluster()

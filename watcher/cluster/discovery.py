@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from watcher.cluster.advice import unauthorized
 from watcher.cluster.session import Session
-from watcher.model.errors import ApiError, ConfigError, Unreadable, suggestion
+from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreadable, suggestion
 from watcher.model.observations import Resource
 
 _TIMEOUT = 15.0
@@ -76,7 +76,7 @@ def _search(session: Session, kind: str, api_version: str | None) -> Resource:
     where = f" in {api_version}" if api_version else ""
     cure = suggestion(kind.partition(".")[0], seen, 3) or " See kubectl api-resources."
     unasked = f"\nDiscovery failed for {', '.join(failed)}, which may have it." if failed else ""
-    raise ConfigError(f"the server has no kind {kind!r}{where}.{cure}{unasked}")
+    raise UnknownKind(f"the server has no kind {kind!r}{where}.{cure}{unasked}")
 
 
 def _group_versions(session: Session, qualifier: str, api_version: str | None) -> Iterator[str]:

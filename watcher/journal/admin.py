@@ -41,12 +41,20 @@ class Admin:
     def __init__(self, location: str, create: bool = False) -> None:
         self._shared = Shared.at(location, create)
         self._database = self._shared.database
+        self._held: list[str] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        while self._held:
+            self._database.release(self._held.pop())
         self._shared.leave()
+
+    def hold(self, name: str) -> None:
+        """Keep other processes from using a name, or raise ConfigError if one does."""
+        self._database.claim(name)
+        self._held.append(name)
 
     def names(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT name FROM watcher_names ORDER BY name")]
@@ -79,9 +87,10 @@ class Admin:
     def letters(self, name: str | None = None, id: str | None = None) -> list[Filed]:
         """Return dead letters, oldest first. Only one that is asked for by `id` comes with its bodies."""
         columns = ", ".join(f"l.{column}" for column in LETTER_COLUMNS.split(", "))
+        bodies = "l.body, l.old" if id else "NULL, NULL"
         wanted = {column: value for column, value in (("n.name", name), ("l.id", id)) if value is not None}
         rows = self._database.query(
-            f"SELECT n.name, l.replay, o.uid, o.version, {'l.body, l.old' if id else 'NULL, NULL'}, {columns} "
+            f"SELECT n.name, l.replay, o.uid, o.version, {bodies}, {columns} "
             "FROM watcher_letters l JOIN watcher_names n ON n.id = l.watcher "
             "LEFT JOIN watcher_objects o ON o.watcher = l.watcher AND o.key = l.key "
             f"WHERE {' AND '.join(f'{column} = ?' for column in wanted) or 'TRUE'} ORDER BY l.time, l.id",
@@ -90,7 +99,7 @@ class Admin:
         return [_filed(*row) for row in rows]
 
     def replay(self, letters: Collection[Filed], force: bool) -> None:
-        """Ask for these to be delivered again: within seconds if their watcher runs, else at its start."""
+        """Have these delivered again: within seconds if their watcher runs, else at its start."""
         with self._database.transaction():
             rows = [(FORCED_REPLAY if force else REPLAY, filed.letter.id, filed.watcher) for filed in letters]
             self._database.many(f"UPDATE watcher_letters SET replay = ? {_ONE_LETTER}", rows)

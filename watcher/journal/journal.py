@@ -30,7 +30,9 @@ class Journal:
         self._name = settings.name
         self._existing = settings.existing
         self._clock = clock
-        saved = self._adopt(store.load(), subject, settings.adopt_journal)
+        if not settings.adopt_journal and (was := store.subject()):
+            self._refuse(was, subject)
+        saved = self._adopt(store.load(), subject)
         self._progress = saved.progress or Progress(subject)
         self._index = saved.objects
         self._marks = saved.marks
@@ -40,34 +42,38 @@ class Journal:
         self.recovered = saved.entries
         self.suspects = saved.suspects
 
-    def _adopt(self, saved: Saved, subject: Subject, allowed: bool) -> Saved:
+    def _refuse(self, was: Subject, subject: Subject) -> None:
+        if changes := ", ".join(
+            f"{name} {_show(was, name)}, not {_show(subject, name)}"
+            for name in subject.__struct_fields__
+            if getattr(was, name) != getattr(subject, name)
+        ):
+            raise ConfigError(
+                f"the journal of {self._name} was written for {changes}.\n"
+                "Go back to that, use another name or journal, repair from it with adopt_journal=true, "
+                "or start afresh with `watcher journal reset`."
+            )
+
+    def _adopt(self, saved: Saved, subject: Subject) -> Saved:
         if saved.progress is None:
             return saved
-        was = saved.progress.subject
-        differing = [
-            name for name in subject.__struct_fields__ if getattr(was, name) != getattr(subject, name)
-        ]
-        if differing and saved.progress.started and not allowed:
-            changes = ", ".join(
-                f"{name} {_show(was, name)}, not {_show(subject, name)}" for name in differing
-            )
-            raise ConfigError(
-                f"the journal of {self._name} was written for {changes}.\nGo back to that, use another name or "
-                "journal, repair from it with adopt_journal=true, or start afresh with `watcher journal reset`."
-            )
-        if not saved.progress.started or "kind" in differing:
+        if not saved.progress.started or saved.progress.subject.kind != subject.kind:
             if saved.progress.started:
                 log = logger(watcher=self._name)
                 log.warning("the kind has changed; starting afresh", dropped_events=len(saved.entries))
             self.store.clear()
             return Saved()
-        if differing:
+        if saved.progress.subject != subject:
             saved.progress = Progress(subject, {}, True, saved.progress.rewinds + 1)
         return saved
 
     @property
     def started(self) -> bool:
         return self._progress.started
+
+    @property
+    def subject(self) -> Subject:
+        return self._progress.subject
 
     def position(self, namespace: str) -> str | None:
         return self._progress.positions.get(namespace)
@@ -191,6 +197,9 @@ class Journal:
         self._progress = batch.progress or self._progress
         return batch.entries
 
+    def snapshot(self, pending: Iterable[Entry]) -> Saved:
+        return Saved(self._progress, self._index, sorted(pending, key=lambda entry: entry.seq), self._marks)
+
     def __len__(self) -> int:
         return len(self._index)
 
@@ -220,7 +229,7 @@ class Journal:
         return self._marks.get(uid, {})
 
     def finish(self, entry: Entry, used: Marks | None = None, letter: Letter | None = None) -> None:
-        """Mark an entry done, together with the `once` keys that it used or the dead letter that it became."""
+        """Mark an entry done, with the `once` keys that it used or the dead letter that it became."""
         marks: Marks | None = None
         if entry.type is DELETED:
             if self._marks.pop(entry.uid, None):

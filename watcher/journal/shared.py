@@ -41,7 +41,8 @@ def opener(location: str) -> Callable[[str, bool], Database]:
         from watcher.journal.postgres import Postgres, parse_url
     except ImportError:
         raise ConfigError(
-            "a PostgreSQL journal needs psycopg.\nInstall k8s-watcher with the extra: 'k8s-watcher[postgres]'."
+            "a PostgreSQL journal needs psycopg.\n"
+            "Install k8s-watcher with the extra: 'k8s-watcher[postgres]'."
         ) from None
     parse_url(location)
     return Postgres

@@ -3,14 +3,14 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import astuple
 from typing import Any, TypeVar
 
 import msgspec
 
 from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS
-from watcher.journal.records import Batch, Body, Entry, Known, Letter, Marks, Progress, Saved
+from watcher.journal.records import Batch, Body, Entry, Known, Letter, Marks, Progress, Saved, Subject
 from watcher.journal.shared import Shared
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
@@ -58,26 +58,41 @@ class SqlStore:
         self._closed = False
         self._replays_wanted = True
         self._horizon = self._wanted_horizon = 0
+        self._id = self._epoch = 0
+        self._loaded = False
         self._shared = Shared.at(location, create=True)
         self._database = self._shared.database
-        with contextlib.ExitStack() as undo:
-            undo.callback(self._shared.leave)
+        try:
             self._database.claim(name, evict)
-            undo.callback(self._database.release, name)
-            self._id, self._epoch, self._saved = self._take()
-            undo.pop_all()
-        self._shared.add(self)
+        except BaseException:
+            self._shared.leave()
+            raise
 
-    def _take(self) -> tuple[int, int, Saved]:
-        """Raise the epoch, which every write checks, and read what the last owner left."""
+    def subject(self) -> Subject | None:
+        for (text,) in self._database.query("SELECT progress FROM watcher_names WHERE name = ?", self._name):
+            with self._checked():
+                if text and (progress := msgspec.json.decode(text, type=Progress)).started:
+                    return progress.subject
+        return None
+
+    def load(self) -> Saved:
+        # Every write checks the epoch, so the last owner can commit nothing after this.
         with self._database.transaction():
-            ((watcher, epoch, progress, horizon),) = self._database.query(
+            ((self._id, self._epoch, progress, horizon),) = self._database.query(
                 "INSERT INTO watcher_names (name, epoch) VALUES (?, 1) ON CONFLICT (name) "
                 "DO UPDATE SET epoch = watcher_names.epoch + 1 RETURNING id, epoch, progress, horizon",
                 self._name,
             )
+        with self._checked():
+            saved = self._read_saved(self._id, progress, horizon or 0)
+        self._loaded = True
+        self._shared.add(self)
+        return saved
+
+    @contextlib.contextmanager
+    def _checked(self) -> Iterator[None]:
         try:
-            return watcher, epoch, self._read_saved(watcher, progress, horizon or 0)
+            yield
         except ValueError:
             raise ConfigError(
                 f"the rows of {self._name} in the journal {self._database.label} are corrupt.\n"
@@ -111,10 +126,6 @@ class SqlStore:
     def unused_names(self, siblings: Collection[str]) -> list[str]:
         rows = self._database.query("SELECT name FROM watcher_names WHERE progress IS NOT NULL ORDER BY name")
         return [name for (name,) in rows if name not in siblings and not self._database.in_use(name)]
-
-    def load(self) -> Saved:
-        saved, self._saved = self._saved, Saved()
-        return saved
 
     def clear(self) -> None:
         with self._database.transaction():
@@ -173,10 +184,11 @@ class SqlStore:
             raise self._lost()
         if not self._replays_wanted:
             return []
-        sql = f"SELECT replay, {LETTER_COLUMNS}, body, old FROM watcher_letters WHERE watcher = ? AND replay > ?"
-        rows = self._insist(
-            lambda: self._database.query(f"{sql} ORDER BY time LIMIT ?", self._id, KEPT, _REPLAY_AT_ONCE)
+        sql = (
+            f"SELECT replay, {LETTER_COLUMNS}, body, old FROM watcher_letters "
+            "WHERE watcher = ? AND replay > ? ORDER BY time LIMIT ?"
         )
+        rows = self._insist(lambda: self._database.query(sql, self._id, KEPT, _REPLAY_AT_ONCE))
         self._replays_wanted = len(rows) == _REPLAY_AT_ONCE
         if self._replays_wanted:
             self._wake()
@@ -202,19 +214,23 @@ class SqlStore:
 
     def close(self) -> None:
         try:
-            with self._database.transaction():
-                self._closed, self._wanted_horizon = True, 0
-                self._write_rows(self._all_put_off())
-                if not self._used and not self.dead_letters:
-                    # A first start that failed leaves nothing behind.
-                    self._database.erase(self._id, ("bodies", "objects", "events"))
-                    self._database.query("DELETE FROM watcher_names WHERE id = ?", self._id)
+            if self._loaded:
+                self._write_last()
         except (JournalUnavailable, JournalTaken) as error:
             logger(watcher=self._name).warning("the last events handled may come again", error=str(error))
         finally:
             self._closed = True
             self._database.release(self._name)
             self._shared.leave(self)
+
+    def _write_last(self) -> None:
+        with self._database.transaction():
+            self._closed, self._wanted_horizon = True, 0
+            self._write_rows(self._all_put_off())
+            if not self._used and not self.dead_letters:
+                # A first start that failed leaves nothing behind.
+                self._database.erase(self._id, ("bodies", "objects", "events"))
+                self._database.query("DELETE FROM watcher_names WHERE id = ?", self._id)
 
     def _insist(self, call: Callable[[], T]) -> T:
         try:
@@ -288,8 +304,9 @@ class SqlStore:
                 [(me, body, raw) for body, raw in batch.bodies],
             )
             many(
-                "INSERT INTO watcher_objects VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (watcher, key) DO UPDATE SET "
-                "uid = excluded.uid, version = excluded.version, body = excluded.body, size = excluded.size",
+                "INSERT INTO watcher_objects VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (watcher, key) "
+                "DO UPDATE SET uid = excluded.uid, version = excluded.version, body = excluded.body, "
+                "size = excluded.size",
                 [(me, key, k.uid, k.version, k.body, k.size) for key, k in batch.objects.items() if k],
             )
             many(
@@ -297,8 +314,8 @@ class SqlStore:
                 [(me, key) for key, known in batch.objects.items() if known is None],
             )
             many(
-                f"INSERT INTO watcher_events VALUES ({', '.join('?' * 16)}) ON CONFLICT (watcher, seq) DO UPDATE "
-                "SET old = excluded.old, attempts = excluded.attempts, crashes = excluded.crashes, "
+                f"INSERT INTO watcher_events VALUES ({', '.join('?' * 16)}) ON CONFLICT (watcher, seq) "
+                "DO UPDATE SET old = excluded.old, attempts = excluded.attempts, crashes = excluded.crashes, "
                 "held = excluded.held, forced = excluded.forced",
                 [_event_row(me, entry, to_wall) for entry in batch.entries],
             )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, cast
 
-from watcher.journal.records import Batch, Body, Entry, Letter, Marks, Saved
+from watcher.journal.records import Batch, Body, Entry, Letter, Marks, Saved, Subject
 
 
 class Store(Protocol):
@@ -13,7 +13,11 @@ class Store(Protocol):
     error: str | None
     dead_letters: int
 
-    def load(self) -> Saved: ...
+    def subject(self) -> Subject | None:
+        """Return what the store was written for, if it was ever used. This changes nothing."""
+
+    def load(self) -> Saved:
+        """Take the store over from its last owner, and return what that one left."""
 
     def clear(self) -> None:
         """Forget all but the dead letters."""
@@ -49,9 +53,15 @@ class MemoryStore:
     def __init__(self) -> None:
         self.error: str | None = None
         self.dead_letters = 0
+        self.saved = Saved()
+        """What one run leaves for the next."""
+
+    def subject(self) -> Subject | None:
+        return None
 
     def load(self) -> Saved:
-        return Saved()
+        saved, self.saved = self.saved, Saved()
+        return saved
 
     def clear(self) -> None:
         pass

@@ -18,5 +18,8 @@ class Clock:
     def delay(self, failures: int) -> float:
         """How long to wait after this many failures in a row: half a second, doubling up to a limit."""
         delay: float = 0.5 * 2 ** min(failures - 1, 16)
+        return delay if delay < LONGEST_DELAY else self.spread(LONGEST_DELAY)
+
+    def spread(self, delay: float) -> float:
         # Objects that failed together would otherwise come back together for ever.
-        return delay if delay < LONGEST_DELAY else LONGEST_DELAY * random.uniform(0.5, 1)
+        return delay * random.uniform(0.5, 1)

@@ -12,6 +12,10 @@ class ConfigError(WatcherError):
     """Something that a person must fix. The message names the cause and the cure."""
 
 
+class UnknownKind(ConfigError):
+    """The server has no such kind."""
+
+
 class ApiError(WatcherError):
     """The API server, or something in front of it, refused a request."""
 
@@ -27,6 +31,14 @@ class ApiError(WatcherError):
 
 class Unreachable(WatcherError):
     """A server could not be reached, or the connection to it broke."""
+
+
+class StartTimeout(Unreachable, TimeoutError):
+    """The server could not be used within `start_timeout`."""
+
+
+class WatcherFailed(WatcherError):
+    """A watcher has ended because it made no progress, or on an unclean `Stop` with no restart."""
 
 
 class Unreadable(WatcherError):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from watcher.model.fields import Change, changes
-from watcher.model.secrets import is_secret, without_values
+from watcher.model.secrets import hide_change, is_secret, without_values
 
 Origin = Literal["initial", "watch", "relist", "resync", "replay"]
 
@@ -76,13 +76,18 @@ class Event:
         return [] if before is None else changes(before, decode(self.raw))
 
     def redacted(self) -> "Event":
-        """Return this event with a Secret's values emptied in `obj`, `old` and `raw`."""
+        """Return this event with a Secret's values emptied in `obj`, `old` and `raw`.
+
+        Its `changes` still name the keys that changed, with "[hidden]" for their values.
+        """
         if not is_secret(self.obj):
             return self
         before = self._before()
         raw = msgspec.json.encode(without_values(decode(self.raw)))
         old_raw = None if before is None else msgspec.json.encode(without_values(before))
-        return Event(self.type, raw, old_raw, self._id_parts, self.attempt, self.origin)
+        event = Event(self.type, raw, old_raw, self._id_parts, self.attempt, self.origin)
+        event.changes = [hide_change(change) for change in self.changes]
+        return event
 
     def _before(self) -> dict[str, Any] | None:
         try:

@@ -15,7 +15,7 @@ import msgspec
 
 from watcher.model.durations import seconds
 from watcher.model.errors import ConfigError, suggestion
-from watcher.model.secrets import hide_urls
+from watcher.model.secrets import hide_urls, looks_secret
 
 _REQUIRED: Any = object()
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -85,8 +85,7 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def wrong_value(name: str, expected: object, value: object) -> ConfigError:
-    secret = any(word in name for word in ("secret", "token", "password", "key"))
-    got = "something else" if secret else hide_urls(repr(value))[:100]
+    got = "something else" if looks_secret(name, "") else hide_urls(repr(value))[:100]
     return ConfigError(f"option {name!r} must be {expected}; got {got}.")
 
 

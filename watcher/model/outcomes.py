@@ -67,7 +67,7 @@ class Retry(WatcherError):
     """Deliver this event again, after `after` or a growing delay. Only this object's later events wait.
 
     `why` goes into the log, and into the dead letter if `retry_for` runs out. With `counted=False`, the
-    time since the last try does not count towards `retry_for`, and this try cannot be the last.
+    waits before and after this try do not count towards `retry_for`, and it cannot be the last.
     """
 
     def __init__(self, after: Duration | None = None, *, why: str = "", counted: bool = True) -> None:

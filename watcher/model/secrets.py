@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from watcher.model.fields import Change
+
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 VALUE_FIELDS = ("data", "stringData")
 
@@ -15,6 +17,15 @@ _URL = re.compile(r"\b([a-zA-Z][a-zA-Z0-9+.-]{0,30}://)(?:\S*@)?([^\s/?#'\"]*)([
 def hide_urls(text: str) -> str:
     """Cut each URL in the text down to its scheme and host. A webhook's path is its password."""
     return _URL.sub(lambda url: url[1] + url[2] + ("/..." if url[3] and url[3] != "/" else ""), text)
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """Whether an option's value should be kept out of print."""
+    words = ("secret", "token", "passw", "key", "credential", "dsn", "auth")
+    by_name = any(word in name for word in words) and not name.endswith("_file")
+    return (by_name and value.lower() not in ("true", "false")) or hide_urls(value).rstrip(
+        "/"
+    ) != value.rstrip("/")
 
 
 def is_secret(obj: Mapping[str, Any]) -> bool:
@@ -34,6 +45,13 @@ def without_values(obj: dict[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in annotations.items() if key != LAST_APPLIED}
         hidden["metadata"] = {**obj["metadata"], "annotations": kept}
     return hidden
+
+
+def hide_change(change: Change) -> Change:
+    """Return a change to a Secret without the values in it."""
+    if change.path.startswith(VALUE_FIELDS) or LAST_APPLIED in change.path:
+        return Change(change.path, *(None if value is None else "[hidden]" for value in change[1:]))
+    return change
 
 
 def hide_values(text: str, obj: Mapping[str, Any]) -> str:

@@ -43,6 +43,7 @@ class Settings:
     debounce: float | None
     debounce_max: float
     resync: float | None
+    start_timeout: float | None
     stuck_after: float | None
     permissions: Mapping[str, tuple[str, ...]]
 
@@ -79,6 +80,7 @@ class Settings:
             debounce=debounce,
             debounce_max=_debounce_max(debounce, _duration(options, "debounce_max")),
             resync=_interval(options, "resync"),
+            start_timeout=_interval(options, "start_timeout"),
             stuck_after=_interval(options, "stuck_after"),
             permissions={kind: tuple(verbs) for kind, verbs in (options["permissions"] or {}).items()},
         )

@@ -4,6 +4,7 @@ import contextlib
 import random
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from watcher.model.backoff import retrying
@@ -59,12 +60,12 @@ class Reader:
         self._clock = clock
         self._pace = Pace()
 
-    def run(self, start: "Start") -> None:
-        """Read until `stop` is set. Raise what a person must fix, as long as `start` is strict."""
-        self._start = start
+    def run(self, strict: bool, on_open: Callable[[], None]) -> None:
+        """Read until `stop` is set. If `strict`, raise what a person must fix before the first watch."""
+        self._on_open = on_open
 
         def should_retry(error: BaseException) -> bool:
-            fatal = isinstance(error, ConfigError) and start.strict
+            fatal = isinstance(error, ConfigError) and strict and not self.opened
             return (
                 isinstance(error, Exception)
                 and not fatal
@@ -118,8 +119,10 @@ class Reader:
             if self.error:
                 logger(watcher=self._name).info("watching again", namespace=self.source.namespace or None)
             self.heard, self.error = self._clock.now(), None
-            accepted = self.opened = True
-            self._start.progressed()
+            accepted = True
+            if not self.opened:
+                self.opened = True
+                self._on_open()
 
         def worked() -> bool:
             return self._state is not state or (accepted and self._clock.now() - began >= SHORTEST_WATCH)
@@ -189,11 +192,3 @@ class Reader:
             error=self.error,
             retry_in=round(delay, 1),
         )
-
-
-class Start(Protocol):
-    """The start of the watcher that a reader belongs to."""
-
-    @property
-    def strict(self) -> bool: ...
-    def progressed(self) -> None: ...

@@ -156,7 +156,8 @@ class Source:
             given = [name for name in ("label_selector", "field_selector") if getattr(self._settings, name)]
             cure = " or ".join(f"{name} {getattr(self._settings, name)!r}" for name in given)
             return ConfigError(
-                f"the server refused to list or watch {self._resource}: {error}.\nCorrect {cure or 'the options'}."
+                f"the server refused to list or watch {self._resource}: {error}.\n"
+                f"Correct {cure or 'the options'}."
             )
         if error.status in (404, 405):
             return ConfigError(

@@ -1,0 +1,215 @@
+"""Holding a Lease, or standing by for it."""
+
+import contextlib
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from watcher.cluster import advice
+from watcher.cluster.client import Cluster, site_of
+from watcher.cluster.election import Candidate, Spec, Term
+from watcher.cluster.session import Session
+from watcher.model.durations import Duration, seconds
+from watcher.model.errors import ApiError, ConfigError, Interrupted, StartTimeout, WatcherError
+from watcher.model.logs import describe, logger
+
+GROUP = "coordination.k8s.io"
+_NAME = re.compile(r"(?:([a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?)/)?([a-z0-9](?:[-.a-z0-9]{0,251}[a-z0-9])?)")
+_RELEASE_TIMEOUT = 0.8
+
+
+def split_lease_name(name: str) -> tuple[str | None, str]:
+    parts = _NAME.fullmatch(name)
+    if parts is None:
+        raise ConfigError(f"a Lease is NAME or NAMESPACE/NAME, in lower case, digits and '-'; got {name!r}.")
+    return parts[1], parts[2]
+
+
+@dataclass(frozen=True)
+class Lease:
+    """A Lease to compete for: NAME, in the pod's or the context's namespace, or NAMESPACE/NAME.
+
+    `cluster` defaults to that of the supervisor's first child. The timings are client-go's.
+    """
+
+    name: str
+    _: KW_ONLY
+    cluster: Cluster | None = None
+    duration: Duration = 15
+    renew_deadline: Duration = 10
+    retry_period: Duration = 2
+
+    def __post_init__(self) -> None:
+        split_lease_name(self.name)
+        with contextlib.suppress(ValueError):
+            if 0 < seconds(self.retry_period) < seconds(self.renew_deadline) < seconds(self.duration):
+                return
+        raise ConfigError(
+            "a Lease's timings must be durations, with retry_period < renew_deadline < duration."
+        )
+
+
+class Elector:
+    """Competes on a thread of its own, and calls `changed` after each try."""
+
+    def __init__(
+        self, lease: Lease, cluster: Cluster, patience: float | None, changed: Callable[[], None]
+    ) -> None:
+        self.term: Term | None = None
+        self.decided = False
+        """Whether the Lease has been read once."""
+        self.error: str | None = None
+        self.failure: Exception | None = None
+        """Why the Lease could not be read the first time."""
+        self._lease = lease
+        self._site = site_of(cluster)
+        self._patience = patience
+        self._changed = changed
+        self._candidate = Candidate(f"{socket.gethostname()}_{os.urandom(6).hex()}", seconds(lease.duration))
+        self._renew_deadline, self._period = seconds(lease.renew_deadline), seconds(lease.retry_period)
+        self._holder: str | None = None
+        self._may_hold = False
+        self._session: Session | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="watcher lease", daemon=True)
+
+    @property
+    def leading(self) -> bool:
+        term = self.term
+        return term is not None and term.valid()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Give the Lease up, so that the next leader need not wait. Call it once no hook can be running."""
+        self._stop.set()
+        if self._session:
+            self._session.abort()
+        if self._thread.ident:
+            self._thread.join()
+        if self.term:
+            self.term.end()
+        if self._may_hold:
+            try:
+                self._release()
+            except WatcherError as error:
+                self._log().warning("could not give the Lease up; it will expire", error=describe(error))
+
+    def _log(self) -> Any:
+        return logger(lease=self._lease.name, identity=self._candidate.identity)
+
+    def _run(self) -> None:
+        began, delay = time.monotonic(), 0.0
+        while not self._stop.wait(delay):
+            delay = self._period
+            try:
+                delay = min(delay, self._try() or delay)
+                self.decided, self.error = True, None
+            except Interrupted:
+                break
+            except Exception as error:
+                self._failed(self._explain(error), time.monotonic() - began)
+            self._notice_loss()
+            self._changed()
+        if self._session:
+            self._session.close()
+
+    def _failed(self, error: Exception, elapsed: float) -> None:
+        if not self.decided and isinstance(error, ConfigError):
+            self.failure = error
+        elif not self.decided and self._patience is not None and elapsed >= self._patience:
+            self.failure = StartTimeout(f"could not read the Lease in {self._patience:g}s: {describe(error)}")
+        elif self.error != describe(error):
+            self._log().warning("cannot read or renew the Lease", error=describe(error))
+        self.error = describe(error)
+
+    def _notice_loss(self) -> None:
+        if self.term and not self.term.valid():
+            self.term = None
+            self._log().warning("lost the Lease; standing by")
+
+    def _try(self) -> float:
+        """Take or renew the Lease if that is allowed. Otherwise return the seconds until it will be."""
+        self._session = self._session or Session(self._site.credentials)
+        if self._stop.is_set():
+            raise Interrupted
+        # A connection that has died must leave time for another try before the deadline.
+        timeout = self._renew_deadline / 3
+        began, record = time.monotonic(), self._read(self._session, timeout)
+        spec = record.get("spec") or {}
+        if wait := self._candidate.free_in(spec, time.monotonic()):
+            if self.term:
+                self.term.end()
+            if self._holder != spec["holderIdentity"]:
+                self._holder = spec["holderIdentity"]
+                self._log().info("standing by", leader=self._holder)
+            return wait
+        self._may_hold = True
+        try:
+            self._write(self._session, record, self._candidate.claim(spec, time.time()), timeout)
+        except ApiError as error:
+            if error.status == 409:
+                return 0.0
+            raise
+        self._notice_loss()
+        # From before the request: a rival may have started its count as soon as the write went through.
+        if self.term:
+            self.term.deadline = began + self._renew_deadline
+        else:
+            self.term, self._holder = Term(began + self._renew_deadline), None
+            self._log().info("leading")
+        return 0.0
+
+    def _release(self) -> None:
+        with contextlib.closing(Session(self._site.credentials)) as session:
+            record = self._read(session, _RELEASE_TIMEOUT)
+            spec = record.get("spec") or {}
+            if spec.get("holderIdentity") == self._candidate.identity:
+                self._write(session, record, self._candidate.release(spec, time.time()), _RELEASE_TIMEOUT)
+
+    def _place(self) -> tuple[str, str]:
+        namespace, name = split_lease_name(self._lease.name)
+        return namespace or self._site.credentials.namespace, name
+
+    def _read(self, session: Session, timeout: float) -> dict[str, Any]:
+        namespace, name = self._place()
+        try:
+            return session.json(
+                "GET", f"/apis/{GROUP}/v1/namespaces/{namespace}/leases/{name}", timeout=timeout
+            )
+        except ApiError as error:
+            if error.status == 404:
+                return {}
+            raise
+
+    def _write(self, session: Session, record: dict[str, Any], spec: Spec, timeout: float) -> None:
+        namespace, name = self._place()
+        path = f"/apis/{GROUP}/v1/namespaces/{namespace}/leases"
+        body = {
+            "apiVersion": f"{GROUP}/v1",
+            "kind": "Lease",
+            "metadata": {"name": name},
+            **record,
+            "spec": spec,
+        }
+        # The record's resourceVersion makes the server refuse this if a rival has written since.
+        session.json(
+            "PUT" if record else "POST", f"{path}/{name}" if record else path, body=body, timeout=timeout
+        )
+
+    def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, ApiError):
+            where = f" in namespace {self._place()[0]}"
+            if error.status == 401:
+                return advice.unauthorized(self._site.credentials.server)
+            if error.status == 403:
+                return advice.forbidden(error, GROUP, "leases", where, ["get", "create", "update"])
+            if error.status in (404, 422):
+                return ConfigError(f"cannot make the Lease{where}: {error}.\nName it as NAMESPACE/NAME.")
+        return error

@@ -1,0 +1,38 @@
+"""The usual kinds, for where there is no cluster to ask: manifests, and the test harness."""
+
+from watcher.model.observations import Resource
+
+BUILT_IN = {
+    Resource(group, "v1", plural, kind, namespaced): short
+    for group, plural, kind, short, namespaced in (
+        ("", "pods", "Pod", "po", True),
+        ("", "services", "Service", "svc", True),
+        ("", "replicationcontrollers", "ReplicationController", "rc", True),
+        ("", "configmaps", "ConfigMap", "cm", True),
+        ("", "secrets", "Secret", None, True),
+        ("", "events", "Event", "ev", True),
+        ("", "serviceaccounts", "ServiceAccount", "sa", True),
+        ("", "persistentvolumeclaims", "PersistentVolumeClaim", "pvc", True),
+        ("", "persistentvolumes", "PersistentVolume", "pv", False),
+        ("", "nodes", "Node", "no", False),
+        ("", "namespaces", "Namespace", "ns", False),
+        ("apps", "deployments", "Deployment", "deploy", True),
+        ("apps", "replicasets", "ReplicaSet", "rs", True),
+        ("apps", "statefulsets", "StatefulSet", "sts", True),
+        ("apps", "daemonsets", "DaemonSet", "ds", True),
+        ("batch", "jobs", "Job", None, True),
+        ("batch", "cronjobs", "CronJob", "cj", True),
+        ("networking.k8s.io", "ingresses", "Ingress", "ing", True),
+        ("metrics.k8s.io", "pods", "PodMetrics", None, True),
+        ("metrics.k8s.io", "nodes", "NodeMetrics", None, False),
+    )
+}
+
+
+def built_in(kind: str, api_version: str | None) -> Resource | None:
+    name, dot, group = kind.lower().partition(".")
+    for resource, short in BUILT_IN.items():
+        in_group = (not dot or group == resource.group) and api_version in (None, resource.api_version)
+        if in_group and name in (resource.plural, resource.kind.lower(), short):
+            return resource
+    return None

@@ -1,0 +1,1 @@
+"""The `Watcher` behaviour, and the threads and rules that run it."""

@@ -1,0 +1,143 @@
+"""What feeds one watcher: its kind's resource, its journal, and a reader for each namespace."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from watcher.cluster.client import site_of
+from watcher.cluster.session import Session
+from watcher.journal.journal import Journal
+from watcher.journal.records import Subject
+from watcher.journal.sql_store import SqlStore
+from watcher.journal.store import MemoryStore, Store
+from watcher.model.backoff import retrying
+from watcher.model.errors import ConfigError, Interrupted, JournalUnavailable
+from watcher.model.logs import describe, logger
+from watcher.model.observations import Resource
+from watcher.model.settings import ALL_NAMESPACES
+from watcher.runtime.dispatcher import Dispatcher
+from watcher.runtime.intake import Intake
+from watcher.runtime.terms import Terms
+from watcher.stream.machine import first_state
+from watcher.stream.reader import Reader
+from watcher.stream.source import Source
+
+T = TypeVar("T")
+
+
+class Feed:
+    """`open` and `close` belong to one thread. The rest is safe from any."""
+
+    def __init__(self, dispatcher: Dispatcher, terms: Terms, wake: Callable[[], None]) -> None:
+        self.readers: list[Reader] = []
+        self._dispatcher = dispatcher
+        self._settings = dispatcher.spec.settings
+        self._site = site_of(dispatcher.spec.cluster)
+        self._terms = terms
+        self._wake = wake
+        self._stop = threading.Event()
+        self._sessions: list[Session] = []
+        self._store: Store | None = None
+        self._opening_error: str | None = None
+
+    @property
+    def error(self) -> str | None:
+        errors = [self._opening_error, self._store.error if self._store else None]
+        return next(filter(None, errors + [reader.error for reader in self.readers]), None)
+
+    def abort(self) -> None:
+        self._stop.set()
+        for session in self._sessions:
+            session.abort()
+
+    def open(self) -> Intake:
+        """Find the kind, open the journal, and make the readers. Raise Interrupted after `abort`."""
+        settings, strict = self._settings, self._terms.strict
+        resource = self._insist(self._discover, lambda error: not (strict and isinstance(error, ConfigError)))
+        scopes = settings.namespaces if resource.namespaced else (ALL_NAMESPACES,)
+        selectors = (settings.label_selector, settings.field_selector)
+        subject = Subject(
+            self._site.credentials.server, str(resource), scopes, *selectors, settings.metadata_only
+        )
+        journal = self._insist(
+            lambda: self._open_journal(subject), lambda e: isinstance(e, JournalUnavailable)
+        )
+        intake = Intake(self._dispatcher, journal, resource.kind)
+        exact = None if journal.started else settings.resource_version
+        for namespace in scopes:
+            source = Source(self._site, settings, resource, namespace)
+            self._own(source.session)
+            state = first_state(journal.position(namespace), exact)
+            self.readers.append(
+                Reader(settings.name, source, intake, state, self._stop, self._dispatcher.clock)
+            )
+        return intake
+
+    def close(self) -> None:
+        if isinstance(self._store, MemoryStore) and self._dispatcher.spec._memory:
+            self._store.saved = self._dispatcher.journal.snapshot(self._dispatcher.backlog.entries())
+        if self._store:
+            self._store.close()
+
+    def _own(self, session: Session) -> Session:
+        self._sessions = [*self._sessions, session]
+        if self._stop.is_set():
+            session.abort()
+        return session
+
+    def _insist(self, call: Callable[[], T], passing: Callable[[BaseException], bool]) -> T:
+        def report(error: BaseException, delay: float) -> None:
+            self._opening_error = describe(error)
+            log = logger(watcher=self._settings.name)
+            log.warning("cannot start yet", error=self._opening_error, retry_in=round(delay, 1))
+
+        def should_retry(error: BaseException) -> bool:
+            return isinstance(error, Exception) and not isinstance(error, Interrupted) and passing(error)
+
+        result = retrying(self._stop, should_retry, report, longest=5)(call)
+        self._opening_error = None
+        return result
+
+    def _discover(self) -> Resource:
+        settings, session = self._settings, Session(self._site.credentials)
+        self._sessions = []
+        with contextlib.closing(self._own(session)):
+            resource = self._site.resource(session, settings.kind, settings.api_version, fresh=True)
+        if not {"list", "watch"} <= set(resource.verbs):
+            raise ConfigError(
+                f"{resource} cannot be watched: the server offers only {', '.join(resource.verbs)}.\n"
+                "See kubectl api-resources --verbs=list,watch."
+            )
+        return resource
+
+    def _open_journal(self, subject: Subject) -> Journal:
+        settings, terms, clock = self._settings, self._terms, self._dispatcher.clock
+        if self._stop.is_set() or not terms.may_run():
+            raise Interrupted("the watcher is stopping")
+        try:
+            with contextlib.ExitStack() as undo:
+                store: Store = self._dispatcher.spec._memory or MemoryStore()
+                if settings.journal:
+                    store = SqlStore(
+                        settings.journal, settings.name, terms.leased, self._stop, self._wake, clock
+                    )
+                undo.callback(store.close)
+                journal = Journal(store, settings, subject, clock)
+                if isinstance(store, SqlStore) and not journal.started and not settings.adopt_journal:
+                    self._warn_of(store.unused_names(terms.siblings))
+                undo.pop_all()
+        except JournalUnavailable as error:
+            if terms.hurried and settings.start_timeout is not None:
+                raise ConfigError(f"{error}.\nCheck the journal's address, and that it has room.") from None
+            raise
+        self._store = store
+        return journal
+
+    def _warn_of(self, unused: Collection[str]) -> None:
+        if unused:
+            logger(watcher=self._settings.name).warning(
+                "starting afresh, in a journal that holds unused names. If this watcher was one of them, "
+                "set its name to go on from there; `watcher journal reset` removes one",
+                unused=sorted(unused)[:20],
+            )

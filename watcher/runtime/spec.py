@@ -1,0 +1,102 @@
+"""A watcher class with its argument and options, checked and ready to start."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from watcher.cluster.client import Cluster
+from watcher.journal.store import MemoryStore
+from watcher.model.errors import ConfigError, suggestion
+from watcher.model.logs import logger
+from watcher.model.options import resolve
+from watcher.model.settings import Settings
+
+if TYPE_CHECKING:
+    from watcher.runtime.behaviour import Watcher
+
+Restart = Literal["permanent", "transient", "temporary"]
+
+HOOKS = {
+    "init": ("arg",),
+    "handle_event": ("event_type", "obj", "state"),
+    "handle_info": ("message", "state"),
+    "handle_continue": ("arg", "state"),
+    "terminate": ("reason", "state"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class ChildSpec:
+    """What `Watcher.child_spec` returns, for a Supervisor to start."""
+
+    cls: "type[Watcher[Any]]"
+    restart: Restart
+    cluster: Cluster = field(repr=False)
+    arg: Any = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+    settings: Settings = field(repr=False)
+    _memory: MemoryStore | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+
+def make_spec(
+    cls: "type[Watcher[Any]]", arg: Any, restart: Restart, cluster: Cluster | None, given: Mapping[str, Any]
+) -> ChildSpec:
+    if restart not in get_args(Restart):
+        cure = suggestion(str(restart), get_args(Restart))
+        raise ConfigError(f"restart is 'permanent', 'transient' or 'temporary'; got {restart!r}.{cure}")
+    if not isinstance(cluster, Cluster | None):
+        raise ConfigError("cluster must be a Cluster, as in cluster=Cluster(kubeconfig=...).")
+    _check_hooks(cls)
+    options = resolve(cls, given)
+    if options["name"] is None:
+        options["name"] = f"{cls.__module__}.{cls.__qualname__}"
+    _check_near_misses(cls, options)
+    return ChildSpec(cls, restart, cluster or Cluster(), arg, options, Settings.of(options))
+
+
+def with_memory(spec: ChildSpec, memory: MemoryStore) -> ChildSpec:
+    """Return a spec that, if it has no durable journal, goes on from the last one that used `memory`."""
+    return replace(spec, _memory=memory)
+
+
+def overrides(cls: type, hook: str) -> bool:
+    return sum(hook in vars(owner) for owner in cls.__mro__) > 1
+
+
+def _check_hooks(cls: type) -> None:
+    for hook, parameters in {**HOOKS, "__init__": ()}.items():
+        function = getattr(cls, hook)
+        wanted = f"def {hook}({', '.join(('self', *parameters))})"
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError(f"{cls.__name__}.{hook} has a yield, so it would never run. Use return.")
+        if not inspect.isfunction(inspect.getattr_static(cls, hook)):
+            continue
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(None, *parameters)
+        except TypeError:
+            cure = "\nSet things up in init(self, arg)." if hook == "__init__" else ""
+            raise ConfigError(
+                f"{cls.__name__}.{hook} has the wrong signature. Write {wanted}.{cure}"
+            ) from None
+
+
+def _check_near_misses(cls: type, options: Mapping[str, Any]) -> None:
+    base = next(owner for owner in reversed(cls.__mro__) if "handle_continue" in vars(owner))
+    unwritten = [hook for hook in HOOKS if not overrides(cls, hook)]
+    for name in set(dir(cls)) - set(dir(base)) - options.keys():
+        if name.startswith("_"):
+            continue
+        value = inspect.getattr_static(cls, name)
+        choices = unwritten if callable(value) else () if hasattr(value, "__get__") else options
+        for meant in get_close_matches(name.lower(), choices, n=1, cutoff=0.85):
+            what = "a hook" if callable(value) else "an option"
+            problem = f"{cls.__name__}.{name} is not {what}. Did you mean {meant}?"
+            if meant == "handle_event":
+                raise ConfigError(problem)
+            logger(watcher=options["name"]).warning(problem)

@@ -1,0 +1,1 @@
+"""`FunctionInvoker`: a watcher that POSTs each change to a function."""

@@ -1,0 +1,205 @@
+"""One worker's connections to its function."""
+
+import base64
+import contextlib
+import functools
+import ssl
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+
+from watcher.cluster.proxy import proxy_for
+from watcher.cluster.transport import Transport
+from watcher.invoker.signature import signature_headers, signing_key
+from watcher.model.errors import ConfigError
+
+CONNECT_TIMEOUT = 10.0
+STOP_GRACE = 2.0
+# A reply that is longer or slower than this costs its connection, and is not read.
+LONGEST_REPLY = 1 << 16
+_REPLY_PATIENCE = 2.0
+_HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "k8s-watcher"}
+
+_tls_lock = threading.Lock()
+
+Origin = tuple[str, bytes]
+
+
+class Reply(NamedTuple):
+    status: int
+    retry_after: str | None
+    start: str
+    """The start of a refusal's body."""
+
+
+def checked_url(name: str, text: str) -> httpx.URL:
+    with contextlib.suppress(httpx.InvalidURL, ValueError):
+        url = httpx.URL(text)
+        if (
+            url.scheme in ("http", "https")
+            and url.host
+            and b"%" not in url.raw_host
+            and 0 < (url.port or 1) < 65536
+        ):
+            return url
+    raise ConfigError(f"{name} must be a URL such as http://HOST:PORT/PATH or https://HOST/PATH.")
+
+
+@functools.lru_cache(maxsize=16)
+def _context(authority: str | None) -> ssl.SSLContext:
+    return httpx.create_ssl_context() if authority is None else ssl.create_default_context(cadata=authority)
+
+
+def _shared_context(ca_file: Path | None) -> ssl.SSLContext:
+    """A context with the public authorities takes about a megabyte, so all invokers share one."""
+    try:
+        with _tls_lock:
+            return _context(
+                None if ca_file is None else _read("ca_file", ca_file).encode("ascii", "ignore").decode()
+            )
+    except (ssl.SSLError, ValueError):
+        raise ConfigError(f"option 'ca_file': {ca_file} holds no certificate. Give a PEM file.") from None
+
+
+def _read(name: str, path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig", "replace").strip()
+    except OSError as error:
+        raise ConfigError(f"option {name!r}: cannot read {path}: {error.strerror}.") from None
+
+
+class Sender:
+    """`abort_soon` is safe from any thread. The rest belongs to the worker's."""
+
+    def __init__(
+        self,
+        url: httpx.URL,
+        timeout: float,
+        ca_file: Path | None,
+        token_file: Path | None,
+        secret: str | None,
+    ) -> None:
+        self.url = url
+        self._origin: Origin = (url.scheme, url.netloc)
+        self._timeout = timeout
+        self._limits = {
+            "timeout": {"connect": min(timeout, CONNECT_TIMEOUT), "read": timeout, "write": timeout}
+        }
+        self._ca_file = ca_file
+        self._token_file = token_file
+        self._token = ""
+        self._key = signing_key(secret) if secret else None
+        self._lock = threading.Lock()
+        self._transports: dict[Origin, Transport] = {}
+        self._abort: threading.Timer | None = None
+        self._calling = self._stopping = False
+        if ca_file:
+            _shared_context(ca_file)
+        if token_file:
+            self._bearer(token_file)
+        self._transport(url, self._origin)
+
+    def post(self, other_url: str | None, headers: Mapping[str, str], body: bytes) -> Reply:
+        """Raise httpx.TransportError if no status came."""
+        url = self.url if other_url is None else checked_url("a request's url", other_url)
+        origin = self._origin if other_url is None else (url.scheme, url.netloc)
+        credentials = self._credentials(url, origin == self._origin, body)
+        sent = {name.lower(): (name, value) for name, value in {**_HEADERS, **credentials, **headers}.items()}
+        request = httpx.Request(
+            "POST", url, headers=list(sent.values()), content=body, extensions=self._limits
+        )
+        transport = self._transport(url, origin)
+        transport.network.deadline = time.monotonic() + self._timeout
+        with self._lock:
+            self._calling = True
+            self._time_the_grace()
+        try:
+            with contextlib.closing(transport.handle_request(request)) as response:
+                transport.network.deadline = time.monotonic() + _REPLY_PATIENCE
+                start = _drain(response)
+        finally:
+            self._calling = False
+        if response.status_code < 400:
+            return Reply(response.status_code, None, "")
+        text = start.decode(errors="replace")
+        # Error pages like to echo the request.
+        for secret in (
+            url.raw_path.decode(),
+            url.path,
+            url.query.decode(),
+            *credentials.values(),
+            self._token,
+        ):
+            text = text.replace(secret, "[hidden]") if len(secret) > 1 else text
+        return Reply(response.status_code, response.headers.get("Retry-After"), text[:300])
+
+    def abort_soon(self) -> None:
+        with self._lock:
+            self._stopping = True
+            self._time_the_grace()
+
+    def close(self) -> None:
+        with self._lock:
+            timer, self._calling = self._abort, False
+        if timer:
+            timer.cancel()
+            timer.join()
+        for transport in self._transports.values():
+            transport.close()
+
+    def _time_the_grace(self) -> None:
+        if self._stopping and self._calling and self._abort is None:
+            self._abort = threading.Timer(STOP_GRACE, self._abort_now)
+            self._abort.name, self._abort.daemon = "watcher stop grace", True
+            self._abort.start()
+
+    def _abort_now(self) -> None:
+        for transport in self._transports.copy().values():
+            transport.network.abort()
+
+    def _transport(self, url: httpx.URL, origin: Origin) -> Transport:
+        if origin not in self._transports:
+            if len(self._transports) >= 16:
+                self._transports.pop(next(iter(self._transports))).close()
+            tls = _shared_context(self._ca_file) if url.scheme == "https" else None
+            self._transports[origin] = Transport(tls, proxy_for(str(url)))
+        return self._transports[origin]
+
+    def _credentials(self, url: httpx.URL, trusted: bool, body: bytes) -> dict[str, str]:
+        headers = {}
+        if url.userinfo:
+            login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+            headers["Authorization"] = f"Basic {login}"
+        if trusted and self._token_file:
+            headers["Authorization"] = self._bearer(self._token_file)
+        if trusted and self._key:
+            headers |= signature_headers(self._key, url.raw_path.decode(), body, int(time.time()))
+        return headers
+
+    def _bearer(self, path: Path) -> str:
+        """Read for each call, since it may rotate. While the file is unusable, the last token stands."""
+        try:
+            token = _read("token_file", path)
+            if not (token and token.isascii() and token.isprintable()):
+                raise ConfigError(f"option 'token_file': {path} must hold one line of ASCII.")
+            self._token = token
+        except ConfigError:
+            if not self._token:
+                raise
+        return f"Bearer {self._token}"
+
+
+def _drain(response: httpx.Response) -> bytes:
+    body = b""
+    give_up_at = time.monotonic() + _REPLY_PATIENCE
+    # The status has come, and that is the answer.
+    with contextlib.suppress(httpx.TransportError):
+        for piece in response.iter_raw():
+            body += piece
+            if len(body) > LONGEST_REPLY or time.monotonic() > give_up_at:
+                break
+    return body[:LONGEST_REPLY]

@@ -1,0 +1,1 @@
+"""Health, metrics and manifests, all read from status and options."""

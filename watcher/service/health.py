@@ -1,0 +1,31 @@
+"""Whether a process should be restarted, and whether it works. Each returns the reasons why not."""
+
+from watcher.runtime.status import Status, SupervisorStatus
+
+
+def liveness(status: SupervisorStatus) -> list[str]:
+    """Only what a restart cures. One would not bring a server or a database back."""
+    dead = [f"the supervisor is dead: {status.error}"] if status.phase == "failed" else []
+    return dead + [f"{watcher.name}: a hook is stuck" for watcher in status.watchers if watcher.stuck]
+
+
+def readiness(status: SupervisorStatus) -> list[str]:
+    if status.phase == "standby":
+        return [f"cannot read the Lease: {status.error}"] if status.error else []
+    # A temporary child is one of many, such as a trigger, and its trouble is its own.
+    reasons = [
+        f"{watcher.name}: {reason}"
+        for watcher in status.watchers
+        if not watcher.temporary and (reason := _unready(watcher))
+    ]
+    if status.phase != "running" and not reasons:
+        reasons.append(f"the supervisor is {status.phase}" + (f": {status.error}" if status.error else ""))
+    return reasons
+
+
+def _unready(watcher: Status) -> str | None:
+    if watcher.stream_error:
+        return watcher.stream_error
+    if watcher.phase in ("stopping", "stopped", "failed"):
+        return watcher.phase
+    return None if watcher.synced else "not synced yet"

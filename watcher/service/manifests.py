@@ -1,0 +1,145 @@
+"""The Kubernetes objects that run a watcher."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from watcher.service.access import Grant
+
+STATE_DIRECTORY = "/var/lib/watcher"
+_PORT = 8080
+_USER = 65532
+_RBAC = "rbac.authorization.k8s.io"
+
+Object = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    namespace: str
+    image: str
+    arguments: Sequence[str]
+    secret_variables: Sequence[str]
+    """Keys of the Secret that has the workload's name."""
+    optional_secret_variables: Sequence[str]
+    grants: Sequence[Grant]
+    replicas: int
+    volume: str | None
+    recreate: bool
+
+
+def manifests(workload: Workload) -> list[Object]:
+    objects = [_object("v1", "ServiceAccount", workload, workload.namespace), *_rbac(workload)]
+    if workload.volume:
+        spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "4Gi"}}}
+        objects.append(_object("v1", "PersistentVolumeClaim", workload, workload.namespace, spec=spec))
+    return [*objects, _deployment(workload)]
+
+
+def _labels(workload: Workload) -> Object:
+    return {"app.kubernetes.io/name": workload.name}
+
+
+def _object(api_version: str, kind: str, workload: Workload, namespace: str, **fields: Any) -> Object:
+    # Outside its own namespace, a name must not collide with that of a namesake from another.
+    name = workload.name if namespace == workload.namespace else f"{workload.namespace}:{workload.name}"
+    metadata = {"name": name, **({"namespace": namespace} if namespace else {}), "labels": _labels(workload)}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
+
+
+def _rbac(workload: Workload) -> Iterator[Object]:
+    scopes: dict[str, dict[Grant, set[str]]] = {}
+    for grant in workload.grants:
+        scopes.setdefault(grant.namespace, {}).setdefault(grant._replace(verbs=()), set()).update(grant.verbs)
+    for namespace, verbs in sorted(scopes.items()):
+        kind = "Role" if namespace else "ClusterRole"
+        rules = [_rule(grant._replace(verbs=sorted(allowed))) for grant, allowed in verbs.items()]
+        role = _object(f"{_RBAC}/v1", kind, workload, namespace, rules=rules)
+        reference = {"apiGroup": _RBAC, "kind": kind, "name": role["metadata"]["name"]}
+        account = {"kind": "ServiceAccount", "name": workload.name, "namespace": workload.namespace}
+        yield role
+        yield _object(
+            f"{_RBAC}/v1", f"{kind}Binding", workload, namespace, roleRef=reference, subjects=[account]
+        )
+
+
+def _rule(grant: Grant) -> Object:
+    if grant.group is None:
+        return {"nonResourceURLs": [grant.resource], "verbs": grant.verbs}
+    names = {"resourceNames": [grant.name]} if grant.name else {}
+    return {"apiGroups": [grant.group], "resources": [grant.resource], **names, "verbs": grant.verbs}
+
+
+def _deployment(workload: Workload) -> Object:
+    volumes: list[Object] = [{"name": "tmp", "emptyDir": {}}]
+    if workload.volume:
+        volumes.append({"name": "journal", "persistentVolumeClaim": {"claimName": workload.name}})
+    pod = {
+        "serviceAccountName": workload.name,
+        "terminationGracePeriodSeconds": 60,
+        # A Service whose name starts with "watcher" would otherwise set WATCHER_* variables.
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            # Otherwise each mount would make the journal readable by the group.
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [_container(workload)],
+        "volumes": volumes,
+    }
+    if workload.replicas > 1:
+        spread = {
+            "maxSkew": 1,
+            "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "ScheduleAnyway",
+        }
+        pod["topologySpreadConstraints"] = [{**spread, "labelSelector": {"matchLabels": _labels(workload)}}]
+    rolling = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}}
+    spec = {
+        "replicas": workload.replicas,
+        "strategy": {"type": "Recreate"} if workload.recreate else rolling,
+        "selector": {"matchLabels": _labels(workload)},
+        "template": {"metadata": {"labels": _labels(workload)}, "spec": pod},
+    }
+    return _object("apps/v1", "Deployment", workload, workload.namespace, spec=spec)
+
+
+def _container(workload: Workload) -> Object:
+    def probe(path: str, **timings: int) -> Object:
+        return {"httpGet": {"path": path, "port": "http"}, "timeoutSeconds": 5, **timings}
+
+    def from_secret(variable: str, **more: bool) -> Object:
+        return {
+            "name": variable,
+            "valueFrom": {"secretKeyRef": {"name": workload.name, "key": variable, **more}},
+        }
+
+    variables = [from_secret(variable) for variable in workload.secret_variables]
+    variables += [from_secret(variable, optional=True) for variable in workload.optional_secret_variables]
+    mounts = [] if workload.volume == "/tmp" else [{"name": "tmp", "mountPath": "/tmp"}]
+    if workload.volume:
+        mounts.append({"name": "journal", "mountPath": workload.volume})
+    return {
+        "name": "watcher",
+        "image": workload.image,
+        "command": ["python", "-m", "watcher"],
+        # The kubelet expands $(NAME) in arguments, and turns $$ into $.
+        "args": [argument.replace("$", "$$") for argument in (*workload.arguments, f"--listen=:{_PORT}")],
+        **({"env": variables} if variables else {}),
+        "ports": [{"name": "http", "containerPort": _PORT}],
+        "startupProbe": probe("/healthz", periodSeconds=2, failureThreshold=60),
+        "livenessProbe": probe("/healthz", periodSeconds=10, failureThreshold=3),
+        "readinessProbe": probe("/readyz", periodSeconds=5),
+        "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "volumeMounts": mounts,
+    }

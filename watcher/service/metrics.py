@@ -1,0 +1,89 @@
+"""Status as Prometheus metrics. They are worked out at each scrape, so an event costs nothing here."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from watcher.runtime.ref import WatcherRef
+from watcher.runtime.status import Status, SupervisorStatus
+from watcher.runtime.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from prometheus_client.metrics_core import Metric
+
+_GAUGES: dict[str, tuple[str, Callable[[Status], float | None]]] = {
+    "running": ("Whether it has started and not ended.", lambda s: s.phase in ("running", "restarting")),
+    "synced": ("Whether the objects that existed have been handled.", lambda s: s.synced),
+    "stream_failing": (
+        "Whether a fault of the server or journal stops reading.",
+        lambda s: bool(s.stream_error),
+    ),
+    "hook_stuck": ("Whether a hook has run for longer than stuck_after.", lambda s: s.stuck),
+    "objects": ("Objects known.", lambda s: s.objects),
+    "backlog_events": ("Events not handled yet.", lambda s: s.pending),
+    "backlog_oldest_age_seconds": ("The age of the oldest of them.", lambda s: s.oldest_pending or 0),
+    "last_heard_age_seconds": ("Time since the API server was last heard.", lambda s: s.last_heard),
+    "dead_letters": ("Dead letters kept, or without a journal, made so far.", lambda s: s.dead_letters),
+}
+_COUNTERS: dict[str, tuple[str, Callable[[Status], float | None]]] = {
+    "reconnects": ("Failures of the stream.", lambda s: s.reconnects),
+    "repairs": ("Lists made because the server had lost our position.", lambda s: s.repairs),
+    "restarts": ("Fresh instances after a crash or a Stop.", lambda s: s.restarts),
+}
+
+
+class Metrics:
+    """A Prometheus collector: `registry.register(Metrics(supervisor))`. It takes WatcherRefs too."""
+
+    def __init__(self, *sources: Supervisor | WatcherRef) -> None:
+        self._sources = sources
+
+    def collect(self) -> Iterator["Metric"]:
+        # Imported late, since most programs that import the package want no metrics.
+        from prometheus_client.metrics_core import Metric
+
+        families: dict[str, Metric] = {}
+
+        def add(name: str, kind: str, text: str, suffix: str, value: float | None, /, **labels: str) -> None:
+            name = f"watcher_{name}"
+            if name not in families:
+                families[name] = Metric(name, text, kind)
+            if value is not None and families[name].type == kind:
+                families[name].add_sample(name + suffix, labels, float(value))
+
+        statuses = [source.status for source in self._sources]
+        leaders = [s.leader for s in statuses if isinstance(s, SupervisorStatus) and s.leader is not None]
+        add("leader", "gauge", "Whether this process holds its Lease.", "", any(leaders) if leaders else None)
+        for status in statuses:
+            for watcher in status.watchers if isinstance(status, SupervisorStatus) else (status,):
+                _describe(watcher, add)
+        yield from families.values()
+
+
+def _describe(status: Status, add: Callable[..., None]) -> None:
+    watcher = status.name
+    for name, (text, read) in _GAUGES.items():
+        add(name, "gauge", text, "", read(status), watcher=watcher)
+    for name, (text, read) in _COUNTERS.items():
+        add(name, "counter", text, "_total", read(status), watcher=watcher)
+    # A series that appears with its first dead letter would show no increase to an alert.
+    zeros = {(type, "dead_letter"): 0 for type in ("created", "modified", "deleted")}
+    for (type, outcome), count in {**zeros, **status.events}.items():
+        add(
+            "events",
+            "counter",
+            "Events, by outcome.",
+            "_total",
+            count,
+            watcher=watcher,
+            type=type,
+            outcome=outcome,
+        )
+    hooks = ("hook_duration_seconds", "histogram", "Time spent on one event or message.")
+    for bound, count in status.hook_calls.items():
+        add(*hooks, "_bucket", count, watcher=watcher, le="+Inf" if bound == math.inf else str(bound))
+    if status.hook_calls:
+        add(*hooks, "_count", status.hook_calls[math.inf], watcher=watcher)
+        add(*hooks, "_sum", status.hook_seconds, watcher=watcher)
+    for (name, labels), count in status.tallies.items():
+        add(name, "counter", "Counted by hooks.", "_total", count, watcher=watcher, **dict(labels))

@@ -1,0 +1,27 @@
+"""Prints what changes in objects of any kind, field by field: readable on a terminal, JSON in a pipe.
+
+python -m watcher.run handlers.change_log --kind deployment
+"""
+
+import json
+import sys
+from typing import Any
+
+from watcher import EventType, Watcher
+
+
+class ChangeLog(Watcher[None]):
+    def handle_event(self, event_type: EventType, obj: dict[str, Any], state: None) -> None:
+        changes = self.event.redacted().changes if event_type == "modified" else []
+        if event_type == "modified" and not changes:
+            return
+        namespace, name = obj["metadata"].get("namespace"), obj["metadata"]["name"]
+        if sys.stdout.isatty():
+            lines = [f"{event_type} {obj['kind']} {'/'.join(filter(None, (namespace, name)))}"]
+            lines += [f"  {path}: {json.dumps(old)} -> {json.dumps(new)}" for path, old, new in changes]
+            # A key or a name can hold characters that steer a terminal.
+            text = "\n".join(line if line.isprintable() else ascii(line) for line in lines)
+        else:
+            about = {"change": event_type, "kind": obj["kind"], "namespace": namespace, "name": name}
+            text = json.dumps({**about, "changes": [change._asdict() for change in changes]})
+        print(f"{text}\n", end="", flush=True)

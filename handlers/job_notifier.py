@@ -1,0 +1,36 @@
+"""Prints a line of JSON for each Job that completes or fails.
+
+python -m watcher.run handlers.job_notifier --journal jobs.db
+
+With a journal, it also reports the Jobs that finish while it is down.
+"""
+
+import json
+from typing import Any
+
+from watcher import EventType, Watcher
+
+OUTCOMES = {"Complete": "completed", "Failed": "failed"}
+
+
+class JobNotifier(Watcher[None]):
+    kind = "jobs.batch"
+    fields = ["status.conditions"]
+
+    def handle_event(self, event_type: EventType, job: dict[str, Any], state: None) -> None:
+        end = final_condition(job)
+        if end and not final_condition(self.event.old or {}) and self.once("reported"):
+            report = {
+                "namespace": job["metadata"]["namespace"],
+                "name": job["metadata"]["name"],
+                "outcome": OUTCOMES[end["type"]],
+                "reason": end.get("reason"),
+                "message": end.get("message"),
+                "time": end.get("lastTransitionTime"),
+            }
+            print(f"{json.dumps(report)}\n", end="", flush=True)
+
+
+def final_condition(job: dict[str, Any]) -> dict[str, Any] | None:
+    conditions = job.get("status", {}).get("conditions") or []
+    return next((c for c in conditions if c["type"] in OUTCOMES and c["status"] == "True"), None)

@@ -1,0 +1,5 @@
+"""The `watcher` command."""
+
+from watcher.cli.app import main
+
+__all__ = ["main"]

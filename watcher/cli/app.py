@@ -1,0 +1,55 @@
+"""The commands, and how an error becomes a message and an exit status."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from watcher.cli.flags import version
+from watcher.model.errors import ConfigError, WatcherError
+from watcher.model.logs import format_traceback
+
+_COMMANDS = ("run", "serve", "install", "watch", "echo", "journal", "dead-letters", "manifests")
+
+
+class _Commands(click.Group):
+    """Imports only the command that is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"watcher.cli.{cmd_name.replace('-', '_')}").command
+        return command
+
+
+@click.group(cls=_Commands)
+@version
+def _watcher() -> None:
+    """React to changes in a Kubernetes cluster without losing any."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    execute(_watcher, "watcher", arguments)
+
+
+def execute(command: click.Command, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
+    try:
+        command.main(arguments, prog_name=name, help_option_names=["-h", "--help"], max_content_width=100)
+    except WatcherError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except Exception as error:
+        click.echo(format_traceback(error), err=True)
+        sys.exit(1)
+    finally:
+        try:
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # The interpreter flushes once more as it exits, and would change the status if that failed.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

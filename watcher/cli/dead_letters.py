@@ -1,0 +1,156 @@
+"""`watcher dead-letters list|show|replay|drop`."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+import yaml
+
+from watcher.cli.flags import together
+from watcher.cli.journal import check_name, journal_flags
+from watcher.cli.tables import age, print_json, print_table, timestamp
+from watcher.journal.admin import Admin, Filed
+from watcher.model.errors import ConfigError
+from watcher.model.events import decode, split_key
+from watcher.model.secrets import without_values
+
+_SHORT_ID = 12
+
+_flags = together(click.option("--name", metavar="WATCHER", help="Only this watcher's."), journal_flags)
+_choice = together(
+    click.argument("ids", nargs=-1, metavar="[ID]..."),
+    click.option("--all", "everything", is_flag=True, help="Every dead letter."),
+    _flags,
+)
+
+
+@click.group("dead-letters")
+def command() -> None:
+    """Events that could not be handled. The start of an ID will do."""
+
+
+@command.command("list")
+@_flags
+def list_(name: str | None, journal: str, output: str) -> None:
+    """List dead letters, oldest first."""
+    with Admin(journal) as admin:
+        letters = _choose(admin, name, (), True)
+    if output == "json":
+        print_json([_plain(filed) for filed in letters])
+    elif letters:
+        print_table(("ID", "WATCHER", "CHANGE", "OBJECT", "AGE", "STATE", "REASON"), [*map(_row, letters)])
+    else:
+        click.echo("no dead letters", err=True)
+
+
+@command.command()
+@click.argument("id")
+@_flags
+def show(id: str, name: str | None, journal: str, output: str) -> None:
+    """Show one with its object. A Secret's values are hidden."""
+    with Admin(journal) as admin:
+        (found,) = _choose(admin, name, (id,), False)
+        filed = next(iter(admin.letters(found.watcher, found.letter.id)), found)
+    shown = {**_plain(filed), "object": _object(filed.letter.body), "old": _object(filed.letter.old)}
+    if output == "json":
+        print_json(shown)
+    else:
+        click.echo(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), nl=False)
+
+
+@command.command()
+@_choice
+@click.option("--force", is_flag=True, help="Also where the object has changed since, so out of order.")
+def replay(
+    ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str, force: bool
+) -> None:
+    """Deliver them again: within seconds if their watcher runs, else when it starts.
+
+    Exits 1 if one that was named by its ID is skipped.
+    """
+    with Admin(journal) as admin:
+        letters = _choose(admin, name, ids, everything)
+        admin.replay([filed for filed in letters if force or not filed.outdated], force)
+    skipped = "skipped: the object has changed since; --force replays it anyway"
+    _report([(filed, "queued" if force or not filed.outdated else skipped) for filed in letters], output)
+    if ids and not force and any(filed.outdated for filed in letters):
+        sys.exit(1)
+
+
+@command.command()
+@_choice
+def drop(ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str) -> None:
+    """Remove them for good."""
+    with Admin(journal) as admin:
+        letters = _choose(admin, name, ids, everything)
+        admin.drop(letters)
+    _report([(filed, "dropped") for filed in letters], output)
+
+
+def _choose(admin: Admin, name: str | None, ids: Sequence[str], everything: bool) -> list[Filed]:
+    if bool(ids) == everything:
+        raise ConfigError("give either IDs from `watcher dead-letters list`, or --all.")
+    check_name(admin, name)
+    letters = admin.letters(name)
+    for id in ids:
+        matches = sum(filed.letter.id.startswith(id) for filed in letters) if id else 0
+        if matches != 1:
+            problem = (
+                f"{matches} dead letters have an ID that starts" if matches else "no dead letter has the ID"
+            )
+            raise ConfigError(f"{problem} {id!r}. See `watcher dead-letters list`.")
+    return [filed for filed in letters if everything or filed.letter.id.startswith(tuple(ids))]
+
+
+def _report(results: Sequence[tuple[Filed, str]], output: str) -> None:
+    if output == "json":
+        print_json([{**_plain(filed), "result": result.partition(":")[0]} for filed, result in results])
+    elif results:
+        print_table(("ID", "WATCHER", "CHANGE", "OBJECT", "RESULT"), [(*_row(f)[:4], r) for f, r in results])
+    else:
+        click.echo("no dead letters", err=True)
+
+
+def _row(filed: Filed) -> tuple[str, ...]:
+    letter = filed.letter
+    state = "replaying" if filed.replaying else "outdated" if filed.outdated else "current"
+    return (
+        letter.id[:_SHORT_ID],
+        filed.watcher,
+        letter.type,
+        letter.key,
+        age(letter.time),
+        state,
+        letter.reason[:100],
+    )
+
+
+def _plain(filed: Filed) -> dict[str, Any]:
+    letter = filed.letter
+    namespace, name = split_key(letter.key)
+    return {
+        "id": letter.id,
+        "watcher": filed.watcher,
+        "type": letter.type,
+        "namespace": namespace,
+        "name": name,
+        "uid": letter.uid,
+        "resource_version": letter.version,
+        "origin": letter.origin,
+        "attempts": letter.attempts,
+        "time": timestamp(letter.time),
+        "reason": letter.reason,
+        "outdated": filed.outdated,
+        "replaying": filed.replaying,
+    }
+
+
+def _object(raw: bytes | None) -> Any:
+    try:
+        obj = without_values(decode(raw)) if raw else None
+        # Printing recurses more deeply than decoding does.
+        yaml.safe_dump(obj)
+    except (RecursionError, ValueError):
+        return f"({len(raw or b'')} bytes that cannot be shown)"
+    return obj

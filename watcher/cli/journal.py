@@ -1,0 +1,89 @@
+"""`watcher journal status|reset`."""
+
+from typing import Any
+
+import click
+import msgspec
+
+from watcher.cli.flags import flag, together
+from watcher.cli.tables import age, output_flag, print_json, print_table, timestamp
+from watcher.journal.admin import Admin, Summary
+from watcher.model.errors import ConfigError, suggestion
+
+journal_flags = together(
+    flag("--journal", required=True, metavar="PATH|URL", help="The journal that the watcher uses."),
+    output_flag,
+)
+
+
+def check_name(admin: Admin, name: str | None) -> None:
+    names = admin.names()
+    if name is not None and name not in names:
+        cure = suggestion(name, names) or " See `watcher journal status`."
+        raise ConfigError(f"the journal has no watcher named {name}.{cure}")
+
+
+@click.group("journal")
+def command() -> None:
+    """Look into a journal, or make a watcher start afresh."""
+
+
+@command.command()
+@journal_flags
+def status(journal: str, output: str) -> None:
+    """Show each watcher in the journal, and what it has left to do."""
+    with Admin(journal) as admin:
+        summaries = admin.summaries()
+    if output == "json":
+        print_json([_plain(summary) for summary in summaries])
+        return
+    header = ("NAME", "RUNNING", "KIND", "NAMESPACES", "OBJECTS", "PENDING", "OLDEST", "DEAD LETTERS")
+    print_table(header, [_row(summary) for summary in summaries])
+
+
+@command.command()
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option("--all", "everything", is_flag=True, help="Every watcher in the journal.")
+@journal_flags
+def reset(names: tuple[str, ...], everything: bool, journal: str, output: str) -> None:
+    """Remove a stopped watcher's position, known objects, backlog and dead letters."""
+    with Admin(journal) as admin:
+        if bool(names) == everything:
+            raise ConfigError(
+                f"name the watchers to reset, or pass --all. There are: {', '.join(admin.names())}."
+            )
+        for name in names:
+            check_name(admin, name)
+        chosen = [summary for summary in admin.summaries() if everything or summary.name in names]
+        if running := [summary.name for summary in chosen if summary.running]:
+            raise ConfigError(f"{', '.join(running)} is in use, so nothing was reset. Stop it first.")
+        for summary in chosen:
+            admin.reset(summary.name)
+            if output == "table":
+                click.echo(
+                    f"reset {summary.name}: removed {summary.objects} known objects, "
+                    f"{summary.pending} pending events and {summary.dead_letters} dead letters"
+                )
+    if output == "json":
+        print_json([_plain(summary) for summary in chosen])
+
+
+def _row(summary: Summary) -> tuple[object, ...]:
+    subject = summary.progress.subject if summary.progress else None
+    watched = (subject.kind, ",".join(subject.namespaces) or "(all)") if subject else ("-", "-")
+    counts = (summary.objects, summary.pending, age(summary.oldest_pending), summary.dead_letters)
+    return (summary.name, "yes" if summary.running else "no", *watched, *counts)
+
+
+def _plain(summary: Summary) -> dict[str, Any]:
+    progress = summary.progress
+    return {
+        "name": summary.name,
+        "running": summary.running,
+        **(msgspec.to_builtins(progress.subject) if progress else {}),
+        "positions": progress.positions if progress else {},
+        "objects": summary.objects,
+        "pending": summary.pending,
+        "oldest_pending": timestamp(summary.oldest_pending),
+        "dead_letters": summary.dead_letters,
+    }

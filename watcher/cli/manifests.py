@@ -1,0 +1,181 @@
+"""`watcher manifests`."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+import yaml
+
+from watcher.cli.flags import (
+    SET_PREFIX,
+    Flags,
+    cluster_flags,
+    cluster_of,
+    lease_flag,
+    options_of,
+    watcher_flags,
+)
+from watcher.cli.serve import allowed_kinds, lease_of, plan_of, trigger_flags
+from watcher.cli.targets import specs_of
+from watcher.cluster.client import Cluster
+from watcher.cluster.lease import split_lease_name
+from watcher.journal.shared import is_url
+from watcher.model.errors import ConfigError
+from watcher.model.secrets import looks_secret
+from watcher.model.settings import DNS_LABEL
+from watcher.runtime.supervisor import HANDOVER_WARNING
+from watcher.service.access import Grant, find_kind, grants_for, lease_grants
+from watcher.service.manifests import STATE_DIRECTORY, Workload, manifests
+from watcher.triggers.definition import GROUP, PLURAL
+
+_WATCH = ("list", "watch")
+
+
+@click.command("manifests")
+@click.argument("targets", nargs=-1, required=True, metavar="TARGET...|serve")
+@click.option("--image", required=True, help="An image that has k8s-watcher and the targets.")
+@click.option(
+    "--name", help="The name of the Deployment and all that goes with it. Default: from the target."
+)
+@click.option(
+    "--deploy-namespace", metavar="NAME", help="Where it runs. Default: the one watched, else default."
+)
+@click.option("--replicas", type=click.IntRange(1), help="Default: 2 with --lease, else 1.")
+@watcher_flags
+@lease_flag
+@trigger_flags
+@cluster_flags
+def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags: Any) -> None:
+    """Print a ServiceAccount, the least RBAC, and a Deployment that runs the targets, or `serve`.
+
+    Give the flags that `run` or `serve` would get. A cluster is asked only about kinds that are not built in.
+    """
+    options, serving = options_of(flags), targets == ("serve",)
+    name = flags["name"] or _name_for(targets[0])
+    with cluster_of(flags) as cluster:
+        describe = _for_serve if serving else _for_run
+        arguments, grants, journals, scopes = describe(targets, flags, options, cluster)
+    home = flags["deploy_namespace"] or (min(scopes) if len(scopes) == 1 else "") or "default"
+    for what, value in (("--name", name), ("--deploy-namespace", home)):
+        if not DNS_LABEL.fullmatch(value):
+            raise ConfigError(f"{what} must be lower-case letters, digits and '-'; got {value!r}.")
+    volume = _place_journal(journals, options)
+    if lease := lease_of(flags) if serving else flags["lease"]:
+        namespace, lease_name = split_lease_name(lease)
+        arguments["--lease"] = lease
+        grants += lease_grants(namespace or home, lease_name)
+        if not all(is_url(journal or "") for journal in journals):
+            click.echo(f"warning: {HANDOVER_WARNING}", err=True)
+    if (replicas or 1) > 1 and (volume or not lease):
+        raise ConfigError("several replicas need --lease, and cannot share a SQLite journal. Use PostgreSQL.")
+    plain, secret = _split(arguments, options)
+    workload = Workload(
+        name,
+        home,
+        image,
+        ["serve", *plain] if serving else ["run", *targets, *plain],
+        secret,
+        ["FISSION_INTERNAL_AUTH_SECRET"] if "--router" in arguments else [],
+        grants,
+        replicas or (2 if lease and not volume else 1),
+        volume,
+        # Only one process at a time can use a journal, unless a Lease decides which.
+        recreate=bool(volume) or (any(journals) and not lease),
+    )
+    click.echo(yaml.safe_dump_all(manifests(workload), sort_keys=False), nl=False)
+    if secret:
+        literals = " ".join(f"--from-literal={variable}=..." for variable in secret)
+        click.echo(f"It needs a Secret: kubectl -n {home} create secret generic {name} {literals}", err=True)
+
+
+Described = tuple[dict[str, str], list[Grant], set[str | None], set[str]]
+"""Flags beside the options, the access needed, the journals, and the namespaces watched."""
+
+
+def _for_run(targets: Sequence[str], flags: Flags, options: dict[str, Any], cluster: Cluster) -> Described:
+    if flags["router"] or flags["url_template"] or flags["allow_type"]:
+        raise ConfigError("--router, --url-template and --allow-type are for `watcher manifests serve`.")
+    settings = [spec.settings for spec in specs_of(targets, options, None)]
+    grants = []
+    for each in settings:
+        grants += grants_for(find_kind(cluster, each.kind, each.api_version), "", _WATCH, each.namespaces)
+        for what, verbs in each.permissions.items():
+            kind, _, subresource = what.partition("/")
+            if kind:
+                grants += grants_for(find_kind(cluster, kind), subresource, verbs, each.namespaces)
+            else:
+                grants.append(Grant("", None, what, verbs))
+    return {}, grants, {each.journal for each in settings}, {n for each in settings for n in each.namespaces}
+
+
+def _for_serve(targets: Sequence[str], flags: Flags, options: dict[str, Any], cluster: Cluster) -> Described:
+    plan, namespaces = plan_of(flags, options)
+    options["namespace"] = None if namespaces is None else ",".join(namespaces)
+    scopes, extra = namespaces or [""], allowed_kinds(flags["allow_type"])
+    grants = [Grant(scope, GROUP, PLURAL, _WATCH) for scope in scopes]
+    grants += [Grant(scope, GROUP, f"{PLURAL}/status", ("patch",)) for scope in scopes]
+    for resource in (find_kind(cluster, kind) for kind in (*plan.types.values(), *extra)):
+        if not resource.namespaced:
+            raise ConfigError(f"--allow-type takes only namespaced kinds, and {resource} is not one.")
+        grants += grants_for(resource, "", _WATCH, scopes)
+    given = {
+        "--router": plan.router,
+        "--url-template": plan.url_template,
+        "--allow-type": ",".join(extra),
+        "--name": flags["name"],
+    }
+    return (
+        {flag: value for flag, value in given.items() if value},
+        grants,
+        {options.get("journal")},
+        set(scopes),
+    )
+
+
+def _name_for(target: str) -> str:
+    if target == "serve":
+        return "watcher-serve"
+    module = target.partition(":")[0].removesuffix(".py")
+    return re.sub(r"[^a-z0-9]+", "-", re.split(r"[./]", module)[-1].lower()).strip("-")
+
+
+def _place_journal(journals: set[str | None], options: dict[str, Any]) -> str | None:
+    """Return the directory that needs a volume. A relative path is moved into one."""
+    files = {journal for journal in journals if journal and not is_url(journal)}
+    if len(journals) == 1 and files and not posixpath.isabs(min(files)):
+        options["journal"] = posixpath.join(STATE_DIRECTORY, posixpath.basename(min(files)))
+        return STATE_DIRECTORY
+    directories = {posixpath.dirname(posixpath.normpath(file)) for file in files}
+    if len(directories) > 1 or directories & {"/"} or not all(map(posixpath.isabs, directories)):
+        raise ConfigError(
+            f"SQLite journals need one directory of their own. Pass --journal {STATE_DIRECTORY}/journal.db."
+        )
+    return min(directories, default=None)
+
+
+def _split(arguments: Mapping[str, str], options: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Return the command's arguments, and the variables that a Secret must supply in place of others."""
+    plain, secret = [], []
+    for argument, variable, name, value in _spellings(arguments, options):
+        if looks_secret(name, value) or is_url(value):
+            secret.append(variable)
+        else:
+            plain.append(argument)
+    return plain, secret
+
+
+def _spellings(
+    arguments: Mapping[str, str], options: Mapping[str, Any]
+) -> Iterator[tuple[str, str, str, str]]:
+    flags = dict(arguments)
+    for name, value in options.items():
+        if name == "namespace" and value is None:
+            yield "--all-namespaces", "", "", ""
+        elif name in ("namespace", "journal"):
+            flags[f"--{name}"] = value
+        else:
+            yield f"--set={name}={value}", SET_PREFIX + name.upper(), name, str(value)
+    for flag, value in flags.items():
+        yield f"{flag}={value}", f"WATCHER_{flag[2:].replace('-', '_').upper()}", flag, value

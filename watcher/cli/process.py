@@ -1,0 +1,72 @@
+"""Running a supervisor as the whole process: probes, signals and the end."""
+
+import contextlib
+import gc
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from watcher.model.logs import logger
+from watcher.runtime.supervisor import Supervisor
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_FINISHED = 0
+
+
+@contextlib.contextmanager
+def signal_pipe() -> Iterator[tuple[int, int]]:
+    """Yield a pipe into which each stop signal writes its number, whichever thread the kernel picks."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    signal.set_wakeup_fd(writing)
+    try:
+        yield reading, writing
+    finally:
+        signal.set_wakeup_fd(-1)
+        for number in STOP_SIGNALS:
+            # Threads that a hook has left behind can keep the process alive.
+            signal.signal(number, signal.SIG_DFL)
+
+
+def run_until_stopped(supervisor: Supervisor, listen: str | None) -> None:
+    """Return after a signal or a clean end. Raise what made it fail."""
+    # What has been imported lives for ever, so the collector need not walk it again and again.
+    gc.freeze()
+    with contextlib.ExitStack() as stack:
+        if listen:
+            from watcher.service.listener import listening
+            from watcher.service.probes import probes
+
+            url = stack.enter_context(listening(listen, probes(supervisor)))
+            logger().info("listening", url=url)
+        reading, writing = stack.enter_context(signal_pipe())
+        outcome: Future[None] = Future()
+
+        def supervise() -> None:
+            try:
+                with supervisor:
+                    supervisor.wait()
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+            os.write(writing, bytes([_FINISHED]))
+
+        thread = threading.Thread(target=supervise, name="watcher main", daemon=True)
+        thread.start()
+        asked = False
+        while (number := os.read(reading, 1)[0]) != _FINISHED:
+            if number in STOP_SIGNALS:
+                if asked:
+                    os._exit(128 + number)
+                asked = True
+                with contextlib.suppress(TimeoutError):
+                    supervisor.stop(timeout=0)
+                logger().info("stopping once running hooks finish; a second signal exits at once")
+        thread.join()
+        # A signal that came before the start makes the start itself an error.
+        if not (asked and supervisor.status.phase == "stopped"):
+            outcome.result()

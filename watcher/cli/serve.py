@@ -1,0 +1,129 @@
+"""`watcher serve`."""
+
+import contextlib
+import os
+import resource
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import click
+import tenacity
+
+from watcher.cli.flags import (
+    Flags,
+    cluster_flags,
+    cluster_of,
+    flag,
+    option_flags,
+    options_of,
+    process_flags,
+    scope_flags,
+    together,
+)
+from watcher.cli.logs import configure_logs
+from watcher.cli.process import run_until_stopped
+from watcher.cluster.client import Cluster, resource_of
+from watcher.journal.shared import is_url, opener
+from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable
+from watcher.model.logs import logger
+from watcher.runtime.supervisor import HANDOVER_WARNING, Supervisor
+from watcher.triggers.controller import Controller, Fleet
+from watcher.triggers.definition import NOT_INSTALLED
+from watcher.triggers.plan import FISSION_TYPES, Plan
+from watcher.triggers.runner import TriggerInvoker
+
+DEFAULT_NAME = "trigger"
+
+trigger_flags = together(
+    flag("--router", metavar="URL", help="Fission's router. Default: ROUTER_INTERNAL_URL."),
+    flag("--url-template", metavar="URL", help="Instead of a router: 'http://{function}.{namespace}.svc'."),
+    flag(
+        "--allow-type",
+        multiple=True,
+        metavar="KIND",
+        help="Another kind that triggers may watch. Repeatable.",
+    ),
+)
+
+
+@click.command("serve")
+@trigger_flags
+@scope_flags
+@option_flags
+@flag("--name", default=DEFAULT_NAME, help="Begins each trigger's name in the journal. Default: trigger.")
+@cluster_flags
+@process_flags
+def command(**flags: Any) -> None:
+    """Call a function for each change that a KubernetesWatchTrigger asks for.
+
+    Without -n or -A, triggers are read from FISSION_DEFAULT_NAMESPACE (or default) and
+    FISSION_RESOURCE_NAMESPACES. --set gives an option to every trigger's FunctionInvoker.
+    """
+    configure_logs(flags["log_level"], flags["log_format"])
+    plan, namespaces = plan_of(flags, options_of(flags))
+    cluster, lease = cluster_of(flags), lease_of(flags)
+    journal = plan.options.get("journal")
+    if journal:
+        opener(journal)
+    if lease and not is_url(journal or ""):
+        logger().warning(HANDOVER_WARNING)
+    plan = replace(plan, types={**plan.types, **_allowed(cluster, flags["allow_type"])})
+    _raise_file_limit()
+    supervisor = Supervisor(lease=lease)
+    fleet = Fleet(plan, supervisor, cluster)
+    name = f"{plan.prefix}-controller"
+    supervisor.start_child(Controller.child_spec(fleet, cluster=cluster, name=name, namespace=namespaces))
+    try:
+        run_until_stopped(supervisor, flags["listen"])
+    except UnknownKind:
+        raise ConfigError(NOT_INSTALLED) from None
+
+
+def plan_of(flags: Flags, options: dict[str, Any]) -> tuple[Plan, list[str] | None]:
+    """Return the plan, and the namespaces to read triggers from. None is all."""
+    options = dict(options)
+    fission = f"{os.environ.get('FISSION_DEFAULT_NAMESPACE') or 'default'},"
+    given = options.pop("namespace", fission + os.environ.get("FISSION_RESOURCE_NAMESPACES", ""))
+    namespaces = None if given is None else sorted({name.strip() for name in given.split(",")} - {""})
+    router = flags["router"] or (None if flags["url_template"] else os.environ.get("ROUTER_INTERNAL_URL"))
+    plan = Plan(flags["name"] or DEFAULT_NAME, router, flags["url_template"], FISSION_TYPES, options)
+    # A wrong option is the operator's to see now, and not each tenant's later.
+    TriggerInvoker.child_spec(kind="pods", **options)
+    return plan, namespaces
+
+
+def lease_of(flags: Flags) -> str | None:
+    elected = os.environ.get("LEADER_ELECTION_ENABLED", "").strip().lower() in ("1", "t", "true")
+    return flags["lease"] or ("fission-kubewatcher" if elected else None)
+
+
+def allowed_kinds(values: Sequence[str]) -> list[str]:
+    return [kind.strip() for value in values for kind in value.split(",") if kind.strip()]
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type((Unreachable, ApiError)),
+    stop=tenacity.stop_after_delay(30),
+    wait=tenacity.wait_fixed(1),
+    reraise=True,
+)
+def _allowed(cluster: Cluster, kinds: Sequence[str]) -> dict[str, str]:
+    types: dict[str, str] = {}
+    for kind in allowed_kinds(kinds):
+        with cluster:
+            found = resource_of(cluster, kind)
+        if not found.namespaced:
+            raise ConfigError(f"--allow-type takes only namespaced kinds, and {found} is not one.")
+        # A kind of another group must not take the name of one of Fission's.
+        types |= {name: str(found) for name in {kind.lower(), found.kind.lower()} - FISSION_TYPES.keys()}
+    return types
+
+
+def _raise_file_limit() -> None:
+    """Each trigger holds a watch and a few connections, and the usual soft limit is 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if 0 < soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,109 @@
+"""From what was typed to the watchers that it names."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from watcher.cluster.client import Cluster
+from watcher.model.errors import ConfigError, suggestion
+from watcher.model.options import declared
+from watcher.runtime.behaviour import Watcher
+from watcher.runtime.spec import HOOKS, ChildSpec, overrides
+
+BUNDLED = Path(__file__).resolve().parents[2] / "handlers"
+
+
+def specs_of(targets: Sequence[str], options: Mapping[str, Any], cluster: Cluster | None) -> list[ChildSpec]:
+    """An option goes to each watcher that has it. One that none has is an error."""
+    if os.getcwd() not in sys.path[:1]:
+        sys.path.insert(0, os.getcwd())
+    classes = list(dict.fromkeys(cls for target in targets for cls in _watchers(target)))
+    known = {name for cls in classes for name in declared(cls)}
+    specs = []
+    for cls in classes:
+        own = declared(cls)
+        given = {name: value for name, value in options.items() if name in own or name not in known}
+        specs.append(cls.child_spec(cluster=cluster, **_without_keywords(cls, given)))
+    return specs
+
+
+def _without_keywords(cls: type, given: dict[str, Any]) -> dict[str, Any]:
+    for name in given.keys() & {"arg", "cluster", "restart", "cls"}:
+        raise ConfigError(f"{cls.__name__} has no option {name!r}.")
+    return given
+
+
+def _watchers(target: str) -> list[type[Watcher[Any]]]:
+    where, _, name = target.partition(":")
+    module = _load_file(Path(where)) if where.endswith(".py") or os.sep in where else _import(where)
+    found = {key: value for key, value in vars(module).items() if _is_watcher(value)}
+    if name:
+        if name not in found:
+            raise ConfigError(f"{where} has no Watcher subclass named {name}.{suggestion(name, found)}")
+        return [found[name]]
+    own = [cls for cls in found.values() if cls.__module__ == module.__name__]
+    concrete = [cls for cls in own if _is_concrete(cls, own)]
+    if not concrete:
+        raise ConfigError(
+            f"{where} defines no watcher.\nSubclass watcher.Watcher in it, or name a class as {where}:Class."
+        )
+    return concrete
+
+
+def _is_watcher(value: object) -> bool:
+    return inspect.isclass(value) and issubclass(value, Watcher) and value is not Watcher
+
+
+def _is_concrete(cls: type[Watcher[Any]], neighbours: Sequence[type]) -> bool:
+    if cls.__name__.startswith("_") or inspect.isabstract(cls):
+        return False
+    is_base = any(other is not cls and issubclass(other, cls) for other in neighbours)
+    complete = cls.kind is not None and any(overrides(cls, hook) for hook in HOOKS)
+    return complete or not is_base
+
+
+def _import(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
+        raise ConfigError(f"{name!r} is not a module's name. Give package.module, module:Class or file.py.")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        # Any other name is one that the user's module imports, and its traceback is theirs.
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+    bundled = {f"handlers.{path.stem}": path for path in BUNDLED.glob("*.py")}
+    if name in bundled:
+        return _execute(name, bundled[name])
+    nearby = [*bundled, *(path.stem for path in Path().glob("*.py"))]
+    raise ConfigError(
+        f"there is no module {name}.{suggestion(name, nearby)}\n"
+        "Run this from the directory that holds it, or install it."
+    )
+
+
+def _load_file(path: Path) -> ModuleType:
+    if path.suffix != ".py" or not path.is_file():
+        raise ConfigError(f"there is no Python file {path}. Give package.module, module:Class or file.py.")
+    path = path.resolve()
+    name = path.stem
+    if loaded := sys.modules.get(name):
+        if getattr(loaded, "__file__", None) == str(path):
+            return loaded
+        raise ConfigError(f"{path.name} has the name of a module that is loaded already. Rename the file.")
+    # As for a script, the files beside it can be imported.
+    sys.path.insert(1, str(path.parent))
+    return _execute(name, path)
+
+
+def _execute(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,205 @@
+"""`watcher watch create|list|delete|wait`, with the flags of Fission's commands."""
+
+import contextlib
+import threading
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import yaml
+
+from watcher.cli.flags import Flags, cluster_flags, cluster_of, together
+from watcher.cli.logs import configure_logs
+from watcher.cli.refusals import explained
+from watcher.cli.tables import print_json, print_table
+from watcher.cluster.client import Cluster, resource_of
+from watcher.cluster.discovery import resource_path
+from watcher.model.durations import seconds
+from watcher.model.errors import ApiError, ConfigError, UnknownKind, WatcherError
+from watcher.model.observations import Resource
+from watcher.model.settings import DNS_LABEL, selector_text
+from watcher.runtime.connect import connect
+from watcher.triggers.definition import API_VERSION, GROUP, KIND, NOT_INSTALLED, PLURAL, RESOURCE
+
+_TRIGGERS = Resource(GROUP, "v1", PLURAL, KIND, namespaced=True)
+
+_flags = together(
+    click.option("--ns", "-n", "--namespace", "ns", metavar="NAME", help="Default: the context's namespace."),
+    cluster_flags,
+)
+_name = together(click.option("--name", required=True, help="The trigger's name."))
+
+
+@click.group("watch")
+def command() -> None:
+    """Manage watch triggers."""
+
+
+@command.command()
+@click.option("--name", help="The trigger's name. Default: a random one.")
+@click.option("--function", required=True, help="The function to call.")
+@click.option(
+    "--type", default="pod", help="pod (default), service, replicationcontroller, job, or an allowed kind."
+)
+@click.option("--labels", multiple=True, metavar="KEY=VALUE,...", help="Only objects with these labels.")
+@click.option("--dry", is_flag=True, help="Print the trigger, and touch no cluster.")
+@_flags
+def create(
+    name: str | None, function: str, type: str, labels: tuple[str, ...], dry: bool, **flags: Any
+) -> None:
+    """Create a trigger. It watches the namespace that it is in."""
+    if not DNS_LABEL.fullmatch(function):
+        raise ConfigError(f"--function must be lower-case letters, digits and '-'; got {function!r}.")
+    pairs = [pair.strip().partition("=") for text in labels for pair in text.split(",")]
+    if not all(key and equals and "=" not in value and "!" not in key for key, equals, value in pairs):
+        raise ConfigError("--labels takes KEY=VALUE pairs, as in --labels app=web,tier=front.")
+
+    def trigger(namespace: str) -> dict[str, Any]:
+        selector = {"labelselector": {key: value for key, _, value in pairs}} if pairs else {}
+        return {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "metadata": {"name": name or str(uuid.uuid4()), "namespace": namespace},
+            "spec": {
+                "type": type,
+                "namespace": namespace,
+                **selector,
+                "functionref": {"type": "name", "name": function},
+            },
+        }
+
+    if dry:
+        namespace = "default"
+        with contextlib.suppress(ConfigError):
+            namespace = flags["ns"] or cluster_of(flags).namespace
+        click.echo(yaml.safe_dump(trigger(namespace), sort_keys=False), nl=False)
+        return
+    with _opened(flags, "create") as (cluster, namespace):
+        made = cluster.request("POST", resource_path(_TRIGGERS, namespace), trigger(namespace))
+    click.echo(f"trigger '{made['metadata']['name']}' created")
+
+
+@command.command("list")
+@click.option("-A", "--all-namespaces", is_flag=True, help="In all namespaces.")
+@click.option("-o", "--output", type=click.Choice(["table", "wide", "json", "yaml"]), default="table")
+@_flags
+def list_(all_namespaces: bool, output: str, **flags: Any) -> None:
+    """List triggers. `-o wide` adds what their conditions say."""
+    with _opened(flags, "list") as (cluster, namespace):
+        triggers = cluster.list(RESOURCE, None if all_namespaces else namespace)
+    if output == "json":
+        print_json(triggers)
+    elif output == "yaml":
+        click.echo(yaml.safe_dump(triggers, sort_keys=False), nl=False)
+    else:
+        header = ("NAME", "NAMESPACE", "OBJTYPE", "LABELS", "FUNCTION_NAME", "READY", "DELIVERING", "MESSAGE")
+        width = len(header) if output == "wide" else 6
+        print_table(header[:width], [_row(trigger)[:width] for trigger in triggers])
+
+
+@command.command()
+@_name
+@click.option("--ignorenotfound", is_flag=True, help="Succeed if there is no such trigger.")
+@_flags
+def delete(name: str, ignorenotfound: bool, **flags: Any) -> None:
+    """Delete a trigger."""
+    with _opened(flags, "delete", name) as (cluster, namespace):
+        try:
+            cluster.request("DELETE", resource_path(_TRIGGERS, namespace, name))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            if ignorenotfound:
+                return
+            raise _missing(name, namespace) from None
+    click.echo(f"trigger '{name}' deleted")
+
+
+@command.command()
+@_name
+@click.option(
+    "--for", "wanted", default="condition=Ready", metavar="condition=TYPE[=STATUS]", show_default=True
+)
+@click.option("--timeout", default="60s", metavar="DURATION", show_default=True)
+@_flags
+def wait(name: str, wanted: str, timeout: str, **flags: Any) -> None:
+    """Wait until a trigger's condition holds for its present spec. Exits 1 if the time runs out."""
+    word, type, status, *rest = [*wanted.split("="), "True", "True"]
+    if word != "condition" or "=" not in wanted or not type or len(rest) > 2:
+        raise ConfigError("--for takes condition=TYPE or condition=TYPE=STATUS, as in condition=Ready.")
+    try:
+        limit = seconds(timeout)
+    except ValueError as expected:
+        raise ConfigError(f"--timeout must be {expected}; got {timeout!r}.") from None
+
+    def holds(trigger: dict[str, Any]) -> bool:
+        return str(_condition(trigger, type).get("status")).lower() == status.lower()
+
+    configure_logs("error", None)
+    with _opened(flags, "watch", name) as (cluster, namespace):
+        selector = {"metadata.name": name}
+        with connect(RESOURCE, namespace, cluster=cluster, field_selector=selector) as events:
+            # After the watch has begun, so that no change falls between the two.
+            found = cluster.list(RESOURCE, namespace, field_selector=selector)
+            if not found:
+                raise _missing(name, namespace)
+            trigger, timer = found[0], threading.Timer(limit, events.stop)
+            timer.daemon = True
+            timer.start()
+            while not holds(trigger):
+                if (event := next(events, None)) is None:
+                    said = _condition(trigger, type).get("message") or "nothing. Is `watcher serve` running?"
+                    raise WatcherError(
+                        f"trigger '{name}' is not {type}={status} after {timeout}. It says: {said}"
+                    )
+                if event.type == "deleted":
+                    raise WatcherError(f"trigger '{name}' has been deleted")
+                trigger = event.obj
+    click.echo(f"trigger '{name}' condition met")
+
+
+@contextlib.contextmanager
+def _opened(flags: Flags, verb: str, name: str = "any") -> Iterator[tuple[Cluster, str]]:
+    if name in ("", ".", "..") or "/" in name:
+        raise ConfigError(f"{name!r} is not a trigger's name.")
+    with cluster_of(flags) as cluster, explained(cluster, RESOURCE, verb):
+        namespace = flags["ns"] or cluster.namespace
+        if not DNS_LABEL.fullmatch(namespace):
+            raise ConfigError(f"{namespace!r} is not a namespace's name.")
+        try:
+            resource_of(cluster, RESOURCE)
+        except UnknownKind:
+            raise ConfigError(NOT_INSTALLED) from None
+        yield cluster, namespace
+
+
+def _missing(name: str, namespace: str) -> ConfigError:
+    return ConfigError(f"there is no trigger '{name}' in namespace {namespace}. See `watcher watch list -A`.")
+
+
+def _condition(trigger: dict[str, Any], type: str) -> dict[str, Any]:
+    """One that was written for an earlier spec says nothing of this one."""
+    generation = trigger["metadata"].get("generation")
+    for condition in (trigger.get("status") or {}).get("conditions") or ():
+        if (
+            condition["type"].lower() == type.lower()
+            and condition.get("observedGeneration", generation) == generation
+        ):
+            return dict(condition)
+    return {}
+
+
+def _row(trigger: dict[str, Any]) -> tuple[str, ...]:
+    metadata, spec = trigger["metadata"], trigger.get("spec") or {}
+    ready, delivering = _condition(trigger, "Ready"), _condition(trigger, "Delivering")
+    return (
+        metadata["name"],
+        metadata["namespace"],
+        spec.get("type", ""),
+        selector_text(spec.get("labelselector")) or "<none>",
+        (spec.get("functionref") or {}).get("name", ""),
+        ready.get("status", "<none>"),
+        delivering.get("status", "<none>"),
+        (delivering if ready.get("status") == "True" else ready).get("message", ""),
+    )

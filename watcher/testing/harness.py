@@ -1,0 +1,211 @@
+"""`Harness`: a watcher on the real dispatch code, with no cluster, thread or sleep."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import Any, Generic, Self, cast
+
+from watcher.cluster.client import Cluster
+from watcher.journal.journal import Journal
+from watcher.journal.records import Entry, Letter, Marks, Subject
+from watcher.journal.store import MemoryStore
+from watcher.model.clock import Clock
+from watcher.model.durations import Duration
+from watcher.model.errors import WatcherError
+from watcher.model.events import EventType, decode
+from watcher.model.observations import Observation
+from watcher.model.outcomes import checked_seconds
+from watcher.model.settings import ALL_NAMESPACES
+from watcher.runtime.behaviour import S, Watcher
+from watcher.runtime.dispatcher import Dispatcher, Surroundings
+from watcher.runtime.intake import Intake
+from watcher.runtime.spec import Restart
+from watcher.runtime.status import Status
+from watcher.runtime.supervisor import MAX_RESTARTS
+from watcher.testing.objects import Object, Objects
+
+_MOST_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    id: str
+    type: EventType
+    obj: Object
+    reason: str
+    attempts: int
+
+
+class _FakeClock(Clock):
+    def __init__(self) -> None:
+        self.time = 0.0
+
+    def now(self) -> float:
+        return self.time
+
+    def wall(self) -> float:
+        return 1_800_000_000 + self.time
+
+    def spread(self, delay: float) -> float:
+        return delay
+
+
+class _KeepingStore(MemoryStore):
+    def __init__(self) -> None:
+        super().__init__()
+        self.letters: list[DeadLetter] = []
+
+    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None:
+        super().finish(entry, marks, letter)
+        if letter:
+            self.letters.append(
+                DeadLetter(letter.id, entry.type, decode(letter.body), letter.reason, letter.attempts)
+            )
+
+
+class _NoCluster:
+    def __getattr__(self, name: str) -> Any:
+        raise WatcherError(f"a hook used self.cluster.{name}. Give the Harness a stand-in, as cluster=...")
+
+
+class Harness(Generic[S]):
+    """Starts at once. Each call returns when all that is due is handled, and raises if the watcher fails.
+
+    `objects` exist before the start. `cluster` is what hooks get as `self.cluster`. Selectors are the
+    server's work, so they are not applied here.
+    """
+
+    def __init__(
+        self,
+        cls: type[Watcher[S]],
+        arg: Any = None,
+        *,
+        objects: Iterable[Mapping[str, Any] | str] = (),
+        cluster: Any = None,
+        restart: Restart = "transient",
+        max_restarts: int = MAX_RESTARTS,
+        **options: Any,
+    ) -> None:
+        spec = cls.child_spec(arg, restart=restart, **options)
+        self._clock = _FakeClock()
+        self._objects = Objects(spec.settings)
+        self._store = _KeepingStore()
+        self._last_states: dict[int, Any] = {}
+        stand_in = cast(Cluster, _NoCluster() if cluster is None else cluster)
+        around = Surroundings(
+            stand_in, self._clock, max_restarts, True, lambda: True, lambda _: None, lambda: None
+        )
+        self._dispatcher = Dispatcher(spec, around)
+        self._intake: Intake | None = None
+        self._dispatcher.begin()
+        self._settle()
+        subject = Subject("", self._objects.kind, self._objects.scopes, "", "", False)
+        journal = Journal(self._store, spec.settings, subject, self._clock)
+        self._intake = intake = Intake(self._dispatcher, journal, self._objects.kind)
+        existing = [seen for obj in objects for seen in self._objects.create(obj)[1]]
+        for namespace in subject.namespaces:
+            page = [seen for seen in existing if namespace in (ALL_NAMESPACES, seen.key.partition("/")[0])]
+            intake.listed(namespace, page, True, "1")
+        intake.fix_start()
+        self._dispatcher.deliver()
+        self._settle()
+
+    @property
+    def state(self) -> S:
+        """The first worker's state. After the end, the last that it had."""
+        return cast(S, self._last_states.get(0))
+
+    @property
+    def states(self) -> list[S]:
+        """The state of each worker that has started."""
+        return [state for _, state in sorted(self._last_states.items())]
+
+    @property
+    def dead_letters(self) -> list[DeadLetter]:
+        return list(self._store.letters)
+
+    @property
+    def status(self) -> Status:
+        status, ending = self._dispatcher.status(), self._dispatcher.ending
+        if ending and ending.final:
+            return replace(status, phase="failed" if ending.error else "stopped")
+        return status
+
+    @property
+    def reason(self) -> Any:
+        """Why the watcher has ended, or None while it runs."""
+        ending = self._dispatcher.ending
+        return ending.reason if ending and ending.final else None
+
+    def create(self, obj: Mapping[str, Any] | str, /, **fields: Any) -> Object:
+        """Create an object from a dict, a name or "namespace/name". Return it with its metadata."""
+        return self._observe(*self._objects.create(obj, fields))
+
+    def modify(self, obj: Mapping[str, Any] | str, /, **patch: Any) -> Object:
+        """Replace an object with a dict, or name one, and then apply the keywords as a merge patch."""
+        return self._observe(*self._objects.modify(obj, patch))
+
+    def delete(self, obj: Mapping[str, Any] | str, /) -> Object:
+        return self._observe(*self._objects.delete(obj))
+
+    def send(self, message: Any) -> None:
+        self._dispatcher.send(message)
+        self._settle()
+
+    def advance(self, seconds: Duration) -> None:
+        """Move the clock on, and handle each timer, retry and resync at its own time."""
+        end = self._clock.time + checked_seconds("seconds", seconds)
+        while (due := self._settle()) is not None and due <= end:
+            self._clock.time = max(self._clock.time, due)
+        self._clock.time = end
+        self._settle()
+
+    def stop(self) -> None:
+        running = not self._dispatcher.ended
+        self._dispatcher.stop()
+        if running:
+            self._settle()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.stop()
+
+    def _observe(self, obj: Object, observations: list[Observation]) -> Object:
+        if self._intake is None or self._dispatcher.ended:
+            raise WatcherError(f"the watcher has ended, with the reason {self.reason!r}")
+        self._intake.watched(ALL_NAMESPACES, observations, "1")
+        self._settle()
+        return copy.deepcopy(obj)
+
+    def _settle(self) -> float | None:
+        """Run every job that is due, and return when the next will be."""
+        dispatcher = self._dispatcher
+        tick = self._intake.tick() if self._intake and not dispatcher.ended else None
+        for _ in range(_MOST_STEPS):
+            if not self._step():
+                break
+        else:
+            raise WatcherError("the watcher never rests: a hook keeps sending to itself, or retrying at once")
+        if dispatcher.ending and dispatcher.ending.error:
+            raise dispatcher.ending.error
+        times = (tick, *(worker.next_due() for worker in dispatcher.workers.values()))
+        return min((due for due in times if due is not None), default=None)
+
+    def _step(self) -> bool:
+        dispatcher, busy = self._dispatcher, False
+        for worker in list(dispatcher.workers.values()):
+            dispatcher.run_stop_callbacks()
+            with dispatcher.lock:
+                job = worker.next_job(self._clock.time)
+                instance = worker.instance
+            if job is not None:
+                worker.do(job)
+                busy = True
+            if instance and instance.initialised:
+                self._last_states[worker.index] = instance.state
+        return busy

@@ -1,0 +1,1 @@
+"""The trigger controller: a watcher that starts and stops a FunctionInvoker for each trigger."""

@@ -1,0 +1,191 @@
+"""The watcher of triggers. It keeps a runner for each, writes their status, and clears up after them."""
+
+import contextlib
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from watcher.cluster.client import Cluster, site_of
+from watcher.cluster.session import Session
+from watcher.journal.admin import Admin
+from watcher.model.errors import ApiError, ConfigError, Interrupted, JournalUnavailable, WatcherError
+from watcher.model.events import EventType
+from watcher.model.logs import describe
+from watcher.model.outcomes import SYNCED
+from watcher.runtime.behaviour import Watcher
+from watcher.runtime.supervisor import Supervisor
+from watcher.triggers import conditions
+from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, triggers_path
+from watcher.triggers.plan import Plan
+from watcher.triggers.runner import Runner
+
+_TICK = 0.25
+_SWEEP = 5.0
+_AFTER_FAILURE = 5.0
+# A function that fails for one object and works for the rest would otherwise cause a write at each tick.
+_BETWEEN_WRITES = 1.0
+
+
+@dataclass
+class _Tracked:
+    runner: Runner
+    metadata: dict[str, Any] | None = None
+    """None once the trigger has been deleted."""
+    stored: list[dict[str, Any]] = field(default_factory=list)
+    write_at: float = 0.0
+
+
+@dataclass
+class Fleet:
+    """The controller's argument. It outlasts a crash of the controller, as the invokers do."""
+
+    plan: Plan
+    supervisor: Supervisor
+    cluster: Cluster
+    tracked: dict[str, _Tracked] = field(default_factory=dict)
+
+    def track(self, name: str) -> _Tracked:
+        if name not in self.tracked:
+            self.tracked[name] = _Tracked(Runner(name, self.plan, self.supervisor, self.cluster))
+        return self.tracked[name]
+
+
+class Controller(Watcher[Fleet]):
+    """Its own journal is always in memory. From a stored one it would start triggers deleted meanwhile."""
+
+    kind = RESOURCE
+    fields = ["metadata.generation", "spec"]
+
+    def init(self, fleet: Fleet, /) -> Fleet:
+        self._journal: str | None = fleet.plan.options.get("journal")
+        self._resources = contextlib.ExitStack()
+        self._session = self._resources.enter_context(
+            contextlib.closing(Session(site_of(fleet.cluster).credentials))
+        )
+        self.at_stop(self._session.abort)
+        self._sweep_at = self._calm_at = 0.0
+        self._orphans_sought = False
+        status = fleet.supervisor.status
+        if self._journal and status.phase == "starting":
+            self._check_journal(self._journal, alone=status.leader is None)
+        return fleet
+
+    def _check_journal(self, journal: str, alone: bool) -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                admin = stack.enter_context(Admin(journal, create=True))
+                if alone:
+                    admin.hold(self.name)
+                    self._resources.enter_context(stack.pop_all())
+        except JournalUnavailable as error:
+            raise ConfigError(f"{error}.\nCheck the journal's address, and that it has room.") from None
+
+    def handle_event(self, event_type: EventType, trigger: dict[str, Any], fleet: Fleet, /) -> None:
+        # The cache may be ahead of this event, and SYNCED has acted on the cache.
+        metadata = trigger["metadata"]
+        newest = self.cache.get(metadata["name"], metadata["namespace"])
+        if newest and newest["metadata"]["uid"] != metadata["uid"]:
+            newest = None
+        self._step(fleet, self._follow(fleet, fleet.plan.name_of(trigger), newest))
+
+    def handle_info(self, message: Any, fleet: Fleet, /) -> None:
+        if message is SYNCED:
+            triggers = {fleet.plan.name_of(trigger): trigger for trigger in self.cache}
+            for name in {*fleet.tracked, *triggers}:
+                self._follow(fleet, name, triggers.get(name), afresh=True)
+        if sweep := time.monotonic() >= self._sweep_at:
+            self._sweep_at = time.monotonic() + _SWEEP
+            self._seek_orphans(fleet)
+        for name, tracked in list(fleet.tracked.items()):
+            if (sweep or not tracked.runner.settled) and not self.stopping.is_set():
+                self._step(fleet, name)
+        self.send_after(_TICK, "tick")
+
+    def terminate(self, reason: Any, fleet: Fleet, /) -> None:
+        self._resources.close()
+
+    def _follow(self, fleet: Fleet, name: str, trigger: dict[str, Any] | None, afresh: bool = False) -> str:
+        tracked = fleet.track(name)
+        if trigger and (afresh or tracked.metadata is None):
+            # From here on the replies to our writes are newer than the cache.
+            tracked.stored = (trigger.get("status") or {}).get("conditions") or []
+        keys = ("name", "namespace", "uid", "generation")
+        tracked.metadata = {key: trigger["metadata"].get(key) for key in keys} if trigger else None
+        tracked.write_at = 0.0
+        tracked.runner.follow(trigger)
+        return name
+
+    def _step(self, fleet: Fleet, name: str) -> None:
+        tracked = fleet.tracked[name]
+        verdicts = tracked.runner.step()
+        if tracked.metadata is None:
+            if tracked.runner.idle and self._erase(name):
+                del fleet.tracked[name]
+        elif verdicts and not self._write(tracked, tracked.metadata, verdicts):
+            tracked.runner.settled = False
+
+    def _write(
+        self, tracked: _Tracked, metadata: dict[str, Any], verdicts: dict[str, conditions.Verdict]
+    ) -> bool:
+        """Return whether the trigger's status is up to date."""
+        generation, stamp = metadata["generation"], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        changed = conditions.updated(tracked.stored, verdicts, generation, stamp)
+        if changed is None:
+            return True
+        if time.monotonic() < max(tracked.write_at, self._calm_at):
+            return False
+        # The UID keeps this from landing on a new trigger of the same name.
+        identity = {key: metadata[key] for key in ("name", "namespace", "uid")}
+        status = {"observedGeneration": generation, "conditions": changed}
+        try:
+            self._session.read(
+                "PATCH",
+                f"{triggers_path(metadata['namespace'])}/{metadata['name']}/status",
+                params={"fieldManager": "k8s-watcher", "force": "true"},
+                headers={"Content-Type": "application/apply-patch+yaml"},
+                body={"apiVersion": API_VERSION, "kind": KIND, "metadata": identity, "status": status},
+                timeout=10,
+            )
+        except Interrupted:
+            return False
+        except WatcherError as error:
+            # It has just been deleted, or an old CRD has no status.
+            if not (isinstance(error, ApiError) and error.status in (404, 409)):
+                self.log.warning("cannot write a trigger's status", **identity, error=describe(error))
+                tracked.write_at = time.monotonic() + 6 * _AFTER_FAILURE
+                if not isinstance(error, ApiError) or error.status >= 429:
+                    self._calm_at = tracked.write_at = time.monotonic() + _AFTER_FAILURE
+                return False
+        tracked.stored, tracked.write_at = changed, time.monotonic() + _BETWEEN_WRITES
+        return True
+
+    def _seek_orphans(self, fleet: Fleet) -> None:
+        """Find the rows of triggers that were deleted while no controller ran."""
+        if self._orphans_sought or not self._journal:
+            return
+        with contextlib.suppress(WatcherError), Admin(self._journal, create=True) as admin:
+            for summary in admin.summaries():
+                home = fleet.plan.namespace_in(summary.name)
+                # Other controllers may share the database.
+                server = summary.progress.subject.server if summary.progress else self._session.server
+                if (
+                    home
+                    and (self.namespace is None or home in self.namespace)
+                    and server == self._session.server
+                ):
+                    fleet.track(summary.name)
+            self._orphans_sought = True
+
+    def _erase(self, name: str) -> bool:
+        try:
+            if self._journal:
+                with Admin(self._journal, create=True) as admin:
+                    admin.reset(name)
+        except WatcherError as error:
+            self.log.warning(
+                "cannot remove a deleted trigger's rows yet", trigger=name, error=describe(error)
+            )
+            return False
+        self.log.info("the trigger has been deleted", trigger=name)
+        return True

@@ -1,0 +1,140 @@
+"""One trigger's invoker, kept running as the trigger says. No method blocks."""
+
+import contextlib
+import time
+from typing import Any
+
+from watcher.cluster.client import Cluster
+from watcher.invoker.invoker import FunctionInvoker
+from watcher.journal.store import MemoryStore
+from watcher.model.clock import Clock
+from watcher.model.errors import ConfigError, WatcherError
+from watcher.model.logs import describe, logger
+from watcher.runtime.behaviour import HookResult
+from watcher.runtime.ref import WatcherRef
+from watcher.runtime.spec import with_memory
+from watcher.runtime.supervisor import Supervisor
+from watcher.triggers.conditions import Verdict, not_watching, watching
+from watcher.triggers.plan import Plan
+
+# A fault that passes sooner is not worth two writes to every trigger.
+_PATIENCE = 4.0
+
+
+class TriggerInvoker(FunctionInvoker[None]):
+    existing = True
+    adopt_journal = True
+    timeout = 3600
+    start_timeout = None
+
+    def init(self, runner: "Runner", /) -> HookResult[None]:
+        self._runner = runner
+        return super().init(None)
+
+    def after_call(self, status: str, delivered: bool) -> None:
+        runner, error = self._runner, None if delivered else status
+        if (runner.called, runner.call_error) != (True, error):
+            runner.called, runner.call_error, runner.settled = True, error, False
+
+
+class Runner:
+    """Belongs to the controller's thread. Its invoker's workers only set what `after_call` sets."""
+
+    def __init__(self, name: str, plan: Plan, supervisor: Supervisor, cluster: Cluster) -> None:
+        self.settled = False
+        """Whether nothing is under way, so that it need be looked at only now and then."""
+        self.called = False
+        self.call_error: str | None = None
+        self._name = name
+        self._plan = plan
+        self._supervisor = supervisor
+        self._cluster = cluster
+        self._memory = MemoryStore()
+        self._wanted: dict[str, Any] | None = None
+        self._running: dict[str, Any] | None = None
+        self._ref: WatcherRef | None = None
+        self._problem: str | None = None
+        self._failures = 0
+        self._start_at = 0.0
+        self._failing_since: float | None = None
+
+    def follow(self, trigger: dict[str, Any] | None) -> None:
+        """Take the trigger as it is now. None says that it has been deleted."""
+        wanted, self.settled = None, False
+        try:
+            wanted = None if trigger is None else self._plan.options_for(trigger)
+        except ConfigError as error:
+            self._complain(error)
+        if wanted != self._wanted:
+            self._wanted, self._failures, self._start_at = wanted, 0, 0.0
+            self._problem = None if wanted else self._problem
+
+    @property
+    def idle(self) -> bool:
+        return self._ref is None
+
+    def step(self) -> dict[str, Verdict] | None:
+        """Move towards what is wanted. Return how things stand, or None while that is changing."""
+        if self._ref:
+            self._reap(self._ref)
+        if self._ref is None and self._wanted and time.monotonic() >= self._start_at:
+            self._start(self._wanted)
+        if self._ref is None:
+            self.settled = self._wanted is None
+            return not_watching(self._problem) if self._problem else None
+        self.settled = self._running == self._wanted
+        status = self._ref.status
+        if self._running != self._wanted or status.phase not in ("starting", "running", "restarting"):
+            self.settled = False
+            return None
+        fault = self._lasting(status.stream_error)
+        if status.phase == "starting":
+            self.settled = False
+            return not_watching(fault) if fault else None
+        self._problem, self._failures = None, 0
+        verdicts = watching(fault, self.call_error)
+        if status.pending and not self.called:
+            # The function may have been failing since before we started.
+            verdicts["Delivering"] = verdicts["Delivering"]._replace(provisional=True)
+        return verdicts
+
+    def _lasting(self, error: str | None) -> str | None:
+        now = time.monotonic()
+        self._failing_since = (self._failing_since or now) if error else None
+        return error if now - (self._failing_since or now) >= _PATIENCE else None
+
+    def _reap(self, ref: WatcherRef) -> None:
+        if self._running != self._wanted:
+            with contextlib.suppress(TimeoutError):
+                ref.stop(timeout=0)
+        try:
+            ref.wait(timeout=0)
+        except Exception as error:
+            if type(error) is TimeoutError:
+                return
+            if self._running == self._wanted:
+                self._set_back(error)
+        self._ref = None
+
+    def _start(self, options: dict[str, Any]) -> None:
+        if options != self._running:
+            self.called, self.call_error = False, None
+        try:
+            spec = TriggerInvoker.child_spec(self, restart="temporary", cluster=self._cluster, **options)
+        except ConfigError as error:
+            self._set_back(error)
+            return
+        # It refuses once it is stopping, and then we are next.
+        with contextlib.suppress(WatcherError):
+            self._ref = self._supervisor.start_child(with_memory(spec, self._memory), wait=False)
+            self._running = options
+
+    def _set_back(self, error: Exception) -> None:
+        self._failures += 1
+        self._start_at = time.monotonic() + Clock().delay(self._failures)
+        self._complain(error)
+
+    def _complain(self, error: Exception) -> None:
+        if self._problem != describe(error):
+            self._problem = describe(error)
+            logger(watcher=self._name).warning("the trigger cannot start", error=self._problem)

@@ -30,12 +30,12 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands)
 @version
-def _watcher() -> None:
+def commands() -> None:
     """React to changes in a Kubernetes cluster without losing any."""
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    execute(_watcher, "watcher", arguments)
+    execute(commands, "watcher", arguments)
 
 
 def execute(command: click.Command, name: str, arguments: Sequence[str] | None = None) -> NoReturn:

@@ -121,6 +121,10 @@ class Watcher(Generic[S]):
         """Send a message later, unless the timer is cancelled or this instance ends. Safe from any thread."""
         return self._watcher_instance.send_after(checked_seconds("seconds", seconds), message)
 
+    def now(self) -> float:
+        """Seconds on the watcher's monotonic clock, which a test's Harness moves."""
+        return self._watcher_instance.host.clock.now()
+
     def once(self, key: str, within: Duration | None = None) -> bool:
         """Return True the first time for this key on the object in hand, and again only after `within`.
 

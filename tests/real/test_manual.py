@@ -1,0 +1,67 @@
+"""Runs the code that the manual shows."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.support.manual import ROOT, blocks, write_examples
+from tests.support.objects import manifest
+from tests.support.waiting import wait_for
+from watcher.triggers.plan import FISSION_TYPES, Plan
+
+
+@pytest.fixture
+def example(tmp_path, python, cluster):
+    write_examples(tmp_path)
+    return lambda *arguments, **env: python(
+        *arguments, cwd=tmp_path, env={"KUBECONFIG": str(cluster.kubeconfig), **env}
+    )
+
+
+def test_the_watchers_of_the_readme_guide_and_recipes_do_what_they_say(example, api, namespace, receiver):
+    targets = ("pod_events", "phases", "scaling", "owners", "evictions")
+    options = ("--set", "warn_of=Pending", "--set", f"url={receiver.url}", "--journal", "state.db")
+    api.label(manifest("v1", "Namespace", None, namespace), team="blue")
+    process = example("-m", "watcher.run", *targets, "-n", namespace, *options)
+    process.wait_for_stderr('"watching"', count=len(targets))
+
+    pod = api.create_pod(namespace, "web")
+    process.wait_for_stderr("pod changed")
+    process.wait_for_stderr("phase reached")
+    wait_for(lambda: api.get(pod)["metadata"].get("labels") == {"team": "blue"})
+
+    api.set_status(pod, reason="Evicted")
+    assert json.loads(receiver.wait_for(1)[0].body) == {"text": "web was evicted"}
+
+    template = {"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "c", "image": "i"}]}}
+    spec = {"selector": {"matchLabels": {"a": "b"}}, "template": template}
+    deployment = api.create(manifest("apps/v1", "Deployment", namespace, "web", spec=spec))
+    api.patch(deployment, {"spec": {"replicas": 3}})
+    (line,) = process.wait_for_stderr("spec.replicas")
+    assert json.loads(line).items() >= {"old": 1, "new": 3}.items()
+    assert process.stop() == 0
+    assert "crashed" not in process.output
+
+
+def test_the_embedded_example_runs(example):
+    process = example("embedded.py")
+    assert process.wait() == 0
+    assert process.stdout == ["running", "created default"]
+
+
+def test_the_example_tests_pass(example, control_plane_programs):
+    assets = str(control_plane_programs["kube-apiserver"].parent)
+    process = example("-m", "pytest", "-q", "-p", "no:cacheprovider", KUBEBUILDER_ASSETS=assets)
+    assert process.wait(120) == 0
+    assert "2 passed" in process.stdout[-1]
+
+
+def test_the_example_trigger_is_one_that_the_controller_runs():
+    (trigger,) = map(yaml.safe_load, blocks(ROOT / "docs" / "functions.md", "yaml"))
+    trigger["metadata"]["uid"] = "1"
+    options = Plan("trigger", "http://router", None, FISSION_TYPES, {}).options_for(trigger)
+    assert (
+        options.items()
+        >= {"kind": "pods", "function": "pod-logger", "label_selector": {"app": "web"}}.items()
+    )

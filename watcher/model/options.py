@@ -74,7 +74,7 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
                 f"{cls.__name__} needs the option {name!r}. Set it in the class, pass {name}=..., "
                 f"or use --set {name}=... or WATCHER_SET_{name.upper()}."
             )
-        if value is None and default is None:
+        if value is None and _is_declared_none(cls, name):
             values[name] = None
             continue
         try:
@@ -87,6 +87,12 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
 def wrong_value(name: str, expected: object, value: object) -> ConfigError:
     got = "something else" if looks_secret(name, "") else hide_urls(repr(value))[:100]
     return ConfigError(f"option {name!r} must be {expected}; got {got}.")
+
+
+def _is_declared_none(cls: type, name: str) -> bool:
+    """Whether it is `option(None)`, which takes None whatever its annotation says."""
+    values = (vars(owner).get(name) for owner in cls.__mro__)
+    return any(isinstance(value, _Declared) and value.default is None for value in values)
 
 
 def _annotation(owner: type, name: str, inherited: Any) -> Any:

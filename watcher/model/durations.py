@@ -18,7 +18,7 @@ def seconds(value: object) -> float:
     if isinstance(value, timedelta):
         number = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
-        number = float(value)
+        number = value
     elif isinstance(value, str):
         if re.fullmatch(f"(?:{_PART})+", value):
             number = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_PART, value))
@@ -26,4 +26,4 @@ def seconds(value: object) -> float:
             number = float(value)
     if not 0 <= number <= _LONGEST:
         raise ValueError("a duration: seconds, a timedelta, or text such as 500ms, 30s, 5m or 1h")
-    return number
+    return float(number)

@@ -1,5 +1,6 @@
 """The one mechanism by which options are declared, overridden and checked."""
 
+import contextlib
 import enum
 import inspect
 import sys
@@ -18,6 +19,7 @@ from watcher.model.errors import ConfigError, suggestion
 from watcher.model.secrets import hide_urls, looks_secret
 
 _REQUIRED: Any = object()
+_REFUSALS = (TypeError, ValueError, ArithmeticError)
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _WORDS: dict[Any, str] = {
     str: "text",
@@ -79,7 +81,7 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
             continue
         try:
             values[name] = _convert(value, annotation)
-        except (TypeError, ValueError):
+        except _REFUSALS:
             raise wrong_value(name, _describe(annotation), value) from None
     return values
 
@@ -146,10 +148,11 @@ def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
     if isinstance(value, Text) and type(None) in members and value.lower() in ("", "none", "null"):
         return None
     for member in members:
-        try:
-            return _convert(value, member)
-        except (TypeError, ValueError):
-            continue
+        with contextlib.suppress(*_REFUSALS):
+            converted = _convert(value, member)
+            if member is float and timedelta in members:
+                seconds(converted)
+            return converted
     raise TypeError
 
 
@@ -191,6 +194,9 @@ def _parse(text: str, kind: Any) -> Any:
         return text.encode()
     if kind is float and text[-1:].isalpha():
         return seconds(text)
+    if isinstance(kind, enum.EnumType):
+        members: list[enum.Enum] = list(kind)
+        return kind({str(member.value): member.value for member in members}.get(text, text))
     return kind(text)
 
 

@@ -63,8 +63,8 @@ class Settings:
             kind=options["kind"].strip(),
             api_version=options["api_version"] or None,
             namespaces=_namespaces(options["namespace"]),
-            label_selector=_selector(options["label_selector"]),
-            field_selector=_selector(options["field_selector"]),
+            label_selector=_selector(options, "label_selector"),
+            field_selector=_selector(options, "field_selector"),
             metadata_only=options["metadata_only"],
             existing=options["existing"],
             resource_version=_version(options["resource_version"]),
@@ -132,11 +132,10 @@ def selector_text(selector: str | Mapping[str, str] | None) -> str:
     return (selector or "").strip()
 
 
-def _selector(value: str | Mapping[str, str] | None) -> str:
+def _selector(options: Mapping[str, Any], name: str) -> str:
+    value = options[name]
     if isinstance(value, Mapping) and any(re.search(r"[,=!]", key + item) for key, item in value.items()):
-        raise ConfigError(
-            f"the selector {value!r} has ',', '=' or '!' in a key or a value. Write it as text."
-        )
+        raise wrong_value(name, "text, or a mapping with no ',', '=' or '!' in its keys and values", value)
     return selector_text(value)
 
 

@@ -41,7 +41,9 @@ def format_path(path: Path) -> str:
     def step(part: str | int) -> str:
         if isinstance(part, int):
             return f"[{part}]"
-        return f".{part}" if re.fullmatch(f"{_PLAIN}+", part) else f'["{part}"]'
+        if re.fullmatch(f"{_PLAIN}+", part):
+            return f".{part}"
+        return f"['{part}']" if '"' in part else f'["{part}"]'
 
     return "".join(map(step, path)).removeprefix(".")
 

@@ -80,7 +80,8 @@ class Event:
 
         Its `changes` still name the keys that changed, with "[hidden]" for their values.
         """
-        if not is_secret(self.obj):
+        # Asked of `raw`, since the hook may have changed `obj`.
+        if b'"Secret"' not in self.raw or not is_secret(decode(self.raw)):
             return self
         before = self._before()
         raw = msgspec.json.encode(without_values(decode(self.raw)))

@@ -41,7 +41,9 @@ def describe(error: BaseException) -> str:
     """One line for a log or a status."""
     if isinstance(error, WatcherError) and str(error):
         return str(error)
-    return hide_urls(traceback.format_exception_only(error)[-1].strip())
+    # A SyntaxError has indented lines before its message, and notes come after any.
+    lines = traceback.format_exception_only(error)
+    return hide_urls(next(line for line in lines if not line.startswith(" ")).strip())
 
 
 def format_traceback(error: BaseException) -> str:

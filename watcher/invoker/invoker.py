@@ -29,7 +29,8 @@ from watcher.runtime.behaviour import HookResult, S, Watcher
 _PASSING = frozenset({401, 403, 404, 408, 429})
 _LONGEST_RETRY_AFTER = 3600.0
 
-_gates: weakref.WeakValueDictionary[tuple[str, str], Gate] = weakref.WeakValueDictionary()
+# The cache is what the workers of one running watcher share, and no other watcher.
+_gates: weakref.WeakKeyDictionary[object, Gate] = weakref.WeakKeyDictionary()
 _gates_lock = threading.Lock()
 
 
@@ -82,7 +83,7 @@ class FunctionInvoker(Watcher[S]):
 
     def _deliver(self, request: Request, id: str) -> None:
         gate = self._gate
-        if not gate.admits(id, time.monotonic()):
+        if not gate.admits(id, self._watcher_instance.host.clock.now()):
             raise Retry(why=f"the function is failing: {gate.fault}", counted=gate.refuses(id))
         body = request.body if isinstance(request.body, bytes) else msgspec.json.encode(request.body)
         try:
@@ -123,7 +124,7 @@ class FunctionInvoker(Watcher[S]):
     @cached_property
     def _gate(self) -> Gate:
         with _gates_lock:
-            return _gates.setdefault((self.name, str(self._sender.url)), Gate())
+            return _gates.setdefault(self.cache, Gate())
 
     @cached_property
     def _sender(self) -> Sender:

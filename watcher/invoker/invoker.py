@@ -88,7 +88,7 @@ class FunctionInvoker(Watcher[S]):
         body = request.body if isinstance(request.body, bytes) else msgspec.json.encode(request.body)
         try:
             reply = self._sender.post(request.url, {**request.headers, "X-Watcher-Event-Id": id}, body)
-        except httpx.LocalProtocolError:
+        except (httpx.LocalProtocolError, UnicodeEncodeError):
             # Its text quotes the header.
             raise Reject("a header of the request holds a character that HTTP cannot carry") from None
         except httpx.TransportError as error:

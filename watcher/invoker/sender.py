@@ -43,7 +43,7 @@ def checked_url(name: str, text: str) -> httpx.URL:
             url.scheme in ("http", "https")
             and url.host
             and b"%" not in url.raw_host
-            and 0 < (url.port or 1) < 65536
+            and (url.port is None or 0 < url.port < 65536)
         ):
             return url
     raise ConfigError(f"{name} must be a URL such as http://HOST:PORT/PATH or https://HOST/PATH.")

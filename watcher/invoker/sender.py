@@ -127,13 +127,9 @@ class Sender:
             return Reply(response.status_code, None, "")
         text = start.decode(errors="replace")
         # Error pages like to echo the request.
-        for secret in (
-            url.raw_path.decode(),
-            url.path,
-            url.query.decode(),
-            *credentials.values(),
-            self._token,
-        ):
+        login = request.headers.get("Authorization", "").rpartition(" ")[2]
+        address = (url.raw_path.decode(), url.path, url.query.decode(), url.password)
+        for secret in (*address, *credentials.values(), login):
             text = text.replace(secret, "[hidden]") if len(secret) > 1 else text
         return Reply(response.status_code, response.headers.get("Retry-After"), text[:300])
 

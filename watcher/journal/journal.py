@@ -234,11 +234,15 @@ class Journal:
         if entry.type is DELETED:
             if self._marks.pop(entry.uid, None):
                 marks = {}
-        elif used and (entry.origin != "replay" or entry.key in self._index):
+        elif used and (entry.origin != "replay" or self._exists(entry)):
             now = self._clock.wall()
             live = {key: free for key, free in self.marks(entry.uid).items() if free is None or free > now}
             marks = self._marks[entry.uid] = live | used
         self.store.finish(entry, marks, letter)
+
+    def _exists(self, entry: Entry) -> bool:
+        known = self._index.get(entry.key)
+        return known is not None and known.uid == entry.uid
 
     def letter(self, entry: Entry, reason: str) -> Letter:
         about = (

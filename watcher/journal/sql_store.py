@@ -83,8 +83,8 @@ class SqlStore:
                 "DO UPDATE SET epoch = watcher_names.epoch + 1 RETURNING id, epoch, progress, horizon",
                 self._name,
             )
-        with self._checked():
-            saved = self._read_saved(self._id, progress, horizon or 0)
+            with self._checked():
+                saved = self._read_saved(self._id, progress, horizon or 0)
         self._loaded = True
         self._shared.add(self)
         return saved
@@ -100,11 +100,15 @@ class SqlStore:
             ) from None
 
     def _read_saved(self, watcher: int, progress: str | None, horizon: int) -> Saved:
-        def rows(columns: str, table: str, order: str = "") -> list[Any]:
+        def rows(columns: str, table: str, rest: str = "") -> list[Any]:
             return self._database.query(
-                f"SELECT {columns} FROM watcher_{table} WHERE watcher = ? {order}", watcher
+                f"SELECT {columns} FROM watcher_{table} t WHERE watcher = ? {rest}", watcher
             )
 
+        for table, column in (("objects", "body"), ("events", "body"), ("events", "old")):
+            held = f"SELECT 1 FROM watcher_bodies b WHERE (b.watcher, id) = (t.watcher, {column})"
+            if rows("key", table, f"AND {column} IS NOT NULL AND NOT EXISTS ({held}) LIMIT 1"):
+                raise ValueError("a body is missing")
         saved = Saved(msgspec.json.decode(progress, type=Progress) if progress else None)
         saved.objects = {key: Known(*rest) for key, *rest in rows("key, uid, version, body, size", "objects")}
         saved.marks = {

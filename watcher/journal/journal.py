@@ -32,6 +32,7 @@ class Journal:
         self._clock = clock
         if not settings.adopt_journal and (was := store.subject()):
             self._refuse(was, subject)
+        self._reshaped: set[str] = set()
         saved = self._adopt(store.load(), subject)
         self._progress = saved.progress or Progress(subject)
         self._index = saved.objects
@@ -63,6 +64,9 @@ class Journal:
                 log.warning("the kind has changed; starting afresh", dropped_events=len(saved.entries))
             self.store.clear()
             return Saved()
+        if saved.progress.subject.metadata_only != subject.metadata_only:
+            # The same version now has another body.
+            self._reshaped = set(saved.objects)
         if saved.progress.subject != subject:
             saved.progress = Progress(subject, {}, True, saved.progress.rewinds + 1)
         return saved
@@ -164,7 +168,7 @@ class Journal:
                 known = None
             if known is None:
                 change, uid, old = CREATED, seen.uid, None
-            elif known.version == seen.version and not seen.gone:
+            elif known.version == seen.version and not seen.gone and key not in self._reshaped:
                 continue
             else:
                 change, uid, old = MODIFIED, known.uid, known.body
@@ -194,6 +198,8 @@ class Journal:
                 self._index.pop(key, None)
             else:
                 self._index[key] = known
+        if self._reshaped:
+            self._reshaped.difference_update(batch.objects)
         self._progress = batch.progress or self._progress
         return batch.entries
 

@@ -62,7 +62,7 @@ def parse_url(url: str) -> dict[str, Any]:
             "the journal's URL is malformed.\n"
             "Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode the password."
         ) from None
-    return {**_DEFAULTS, **parameters}
+    return {**_DEFAULTS, **parameters, "client_encoding": "UTF8"}
 
 
 class Postgres(Database):
@@ -88,7 +88,12 @@ class Postgres(Database):
         exists = (
             "SELECT 1 FROM pg_tables WHERE tablename = 'watcher_format' AND schemaname = current_schema()"
         )
-        ((self._schema,),) = self.query("SELECT current_schema()")
+        ((self._schema, encoding),) = self.query("SELECT current_schema(), getdatabaseencoding()")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise ConfigError(
+                f"the database {self.label} has the encoding {encoding}, which cannot hold all text.\n"
+                "Give the journal a database with the encoding UTF8."
+            )
         if not self.query(exists):
             if not create:
                 raise ConfigError(

@@ -55,7 +55,8 @@ def parse_url(url: str) -> dict[str, Any]:
         if "@" in before_host or "/" in before_host:
             raise psycopg.ProgrammingError
         parameters = conninfo_to_dict(url)
-        if not str(parameters.get("port") or "0").replace(",", "").isdigit():
+        host, port = str(parameters.get("host", "")), str(parameters.get("port") or "0")
+        if "@" in host[1:] or not port.replace(",", "").isdigit():
             raise psycopg.ProgrammingError
     except (psycopg.Error, ValueError):
         raise ConfigError(

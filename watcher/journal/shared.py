@@ -31,9 +31,12 @@ def is_url(location: str) -> bool:
 def opener(location: str) -> Callable[[str, bool], Database]:
     """Return the class for a location. Raise what can be known to be wrong without opening it."""
     if not is_url(location):
-        if re.match(r"[\w+]+:/", location):
-            scheme = location.partition(":")[0]
-            raise ConfigError(f"a journal is a file's path or a postgresql:// URL, and not {scheme}://.")
+        # Taken for a path, it would put its password into errors, or into the name of a file.
+        if re.search(r"^[\w+]+:/|://|(^|\s)(host|dbname|password)\s*=", location):
+            raise ConfigError(
+                "a journal is a file's path or a postgresql:// URL, and this is neither.\n"
+                "Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with nothing before it."
+            )
         from watcher.journal.sqlite import Sqlite
 
         return Sqlite

@@ -6,6 +6,7 @@ import fcntl
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from watcher.journal.database import Database, lock_number
@@ -18,6 +19,7 @@ class Sqlite(Database):
     def __init__(self, path: str, create: bool) -> None:
         super().__init__(path)
         self._locks: int | None = None
+        self._committed = False
         if not create and not os.path.exists(path):
             raise ConfigError(f"there is no journal at {path}. Pass the --journal that the watcher uses.")
         try:
@@ -102,6 +104,7 @@ class Sqlite(Database):
             try:
                 yield
                 connection.execute("COMMIT")
+                self._committed = True
             finally:
                 connection.rollback()
 
@@ -130,9 +133,23 @@ class Sqlite(Database):
             return True
         return False
 
+    @contextlib.contextmanager
+    def _sparing_the_wal(self) -> Iterator[None]:
+        """The last connection to close moves the WAL into the file, unless it is read-only.
+
+        So if we have committed nothing, as after a refusal, a read-only one outlasts ours.
+        """
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, ValueError, sqlite3.Error):
+                if not self._committed and os.path.getsize(f"{self.label}-wal"):
+                    reader = sqlite3.connect(f"{Path(self.label).as_uri()}?mode=ro", uri=True)
+                    stack.enter_context(contextlib.closing(reader)).execute("PRAGMA schema_version")
+            yield
+
     def close(self) -> None:
         with self._lock:
-            self._connection.close()
+            with self._sparing_the_wal():
+                self._connection.close()
             if self._locks is not None:
                 os.close(self._locks)
                 self._locks = None

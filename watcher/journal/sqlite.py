@@ -20,7 +20,7 @@ class Sqlite(Database):
         super().__init__(path)
         self._locks: int | None = None
         self._committed = False
-        if not create and not os.path.exists(path):
+        if not create and not (os.path.isfile(path) and os.path.getsize(path)):
             raise ConfigError(f"there is no journal at {path}. Pass the --journal that the watcher uses.")
         try:
             # Only a new file is opened here: closing a descriptor drops all of a process's locks on a file.

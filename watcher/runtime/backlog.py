@@ -24,6 +24,8 @@ _ROUNDING = 1e-6
 class _Lane:
     entries: list[Entry]
     due: float = 0.0
+    changed_at: float = 0.0
+    """When its newest event arrived. That event itself has the time at which its burst began."""
     ticket: tuple[float, int] | None = None
     """Its place among the timers, which is never later than `due`."""
     failed: bool = False
@@ -157,7 +159,7 @@ class Backlog:
             lane.failed, lane.retried_at = False, None
             self._spare(lane)
             if lane.entries:
-                self._schedule(queue, lane, self._first_try(lane, lane.entries[-1].arrived))
+                self._schedule(queue, lane, self._first_try(lane))
             else:
                 del self._lanes[entry.key]
                 self._crowded.discard(lane)
@@ -205,7 +207,7 @@ class Backlog:
 
     def _join_lane(self, queue: _Queue, entry: Entry) -> None:
         lane = self._lanes.get(entry.key) or self._lanes.setdefault(entry.key, _Lane([]))
-        arrived = entry.arrived
+        lane.changed_at = arrived = entry.arrived
         if self._settings.debounce and lane.entries and self._supersedes(entry, lane):
             earlier = lane.entries.pop()
             if not lane.entries and lane.failed:
@@ -219,7 +221,7 @@ class Backlog:
         self._count_in_lanes(entry, 1)
         self._spare(lane)
         if not lane.failed:
-            self._schedule(queue, lane, self._first_try(lane, arrived))
+            self._schedule(queue, lane, self._first_try(lane))
         elif lane.retried_at is not None:
             self._stop_awaiting(queue, entry)
             self._make_room(queue, lane)
@@ -233,11 +235,11 @@ class Backlog:
             return lane.retried_at is not None
         return entry.type is EventType.MODIFIED
 
-    def _first_try(self, lane: _Lane, last_change: float) -> float:
+    def _first_try(self, lane: _Lane) -> float:
         first, debounce = lane.entries[0], self._settings.debounce
         in_burst = first.type is EventType.MODIFIED and first.origin in ("watch", "relist")
         if debounce and in_burst and len(lane.entries) == 1:
-            return min(last_change + debounce, first.arrived + self._settings.debounce_max)
+            return min(lane.changed_at + debounce, first.arrived + self._settings.debounce_max)
         return first.arrived
 
     def _schedule(self, queue: _Queue, lane: _Lane, due: float) -> None:

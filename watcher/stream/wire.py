@@ -1,5 +1,6 @@
 """The server's bytes as observations. Objects are sliced out, and only their identity is decoded."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -51,6 +52,12 @@ class _List(msgspec.Struct):
 
 
 _head = msgspec.json.Decoder(_Head).decode
+# How the server begins an object of a built-in kind. Reading just this saves a pass over the rest.
+_usual_start = re.compile(
+    rb'\{("kind":"\w+","apiVersion":"[\w./-]+",)?"metadata":\{"name":"([\w.:-]+)",'
+    rb'(?:"generateName":"[\w.:-]+",)?(?:"namespace":"([\w-]+)",)?"uid":"([\w-]+)",'
+    rb'"resourceVersion":"(\w+)","(?:generation|creationTimestamp)"'
+).match
 _line = msgspec.json.Decoder(_Line).decode
 
 
@@ -99,6 +106,11 @@ class Parser:
         raise Unreadable("a line of the watch is not a watch event")
 
     def _observe(self, item: Raw, gone: bool) -> Observation:
+        if not self._metadata_only and (start := _usual_start(item)):
+            has_kind, name, namespace, uid, version = start.groups()
+            raw = bytes(item) if has_kind else b"".join((self._opening, memoryview(item)[1:]))
+            key = b"%s/%s" % (namespace, name) if namespace else name
+            return Observation(key.decode(), uid.decode(), version.decode(), raw, gone)
         try:
             head = _head(item)
             metadata = msgspec.json.decode(item, type=_RawMetadata).metadata if self._metadata_only else None

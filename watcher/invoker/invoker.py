@@ -83,7 +83,7 @@ class FunctionInvoker(Watcher[S]):
 
     def _deliver(self, request: Request, id: str) -> None:
         gate = self._gate
-        if not gate.admits(id, self._watcher_instance.host.clock.now()):
+        if not gate.admits(id, self.now()):
             raise Retry(why=f"the function is failing: {gate.fault}", counted=gate.refuses(id))
         body = request.body if isinstance(request.body, bytes) else msgspec.json.encode(request.body)
         try:

@@ -89,6 +89,9 @@ def _group_versions(session: Session, qualifier: str, api_version: str | None) -
     if api_version == "v1":
         return
     groups = session.json("GET", "/apis", timeout=_TIMEOUT)["groups"]
+    if any(g["name"] == qualifier for g in groups):
+        # A group's own name can begin like a version.
+        version, group = "", qualifier
     # kubectl also takes the start of a group's name, as in storageclass.storage.
     groups = [g for g in groups if g["name"] == group] or [g for g in groups if g["name"].startswith(group)]
     preferred = [g["preferredVersion"] for g in groups if g.get("preferredVersion")]

@@ -1,13 +1,14 @@
 """Finding the resource that a name such as `po` or `deployments.apps` stands for."""
 
 import re
+import time
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
 from watcher.cluster.advice import unauthorized
 from watcher.cluster.session import Session
-from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreadable, suggestion
+from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable, Unreadable, suggestion
 from watcher.model.observations import Resource
 
 _TIMEOUT = 15.0
@@ -48,14 +49,14 @@ def _search(session: Session, kind: str, api_version: str | None) -> Resource:
     name, _, qualifier = kind.lower().partition(".")
     by_short_name: Resource | None = None
     seen: set[str] = set()
-    failed: dict[str, ApiError] = {}
+    failed: dict[str, Exception] = {}
     for group_version in _group_versions(session, qualifier, api_version):
+        began = time.monotonic()
         try:
             listed = session.json("GET", _root(group_version), timeout=_TIMEOUT)["resources"]
-        except ApiError as error:
-            if group_version == "v1" or error.status in (401, 429):
+        except (ApiError, Unreachable, Unreadable) as error:
+            if group_version == "v1" or not _group_is_down(error, time.monotonic() - began):
                 raise
-            # An aggregated group can be down while the rest works.
             failed[group_version] = error
             continue
         for entry in listed or ():
@@ -77,6 +78,13 @@ def _search(session: Session, kind: str, api_version: str | None) -> Resource:
     cure = suggestion(kind.partition(".")[0], seen, 3) or " See kubectl api-resources."
     unasked = f"\nDiscovery failed for {', '.join(failed)}, which may have it." if failed else ""
     raise UnknownKind(f"the server has no kind {kind!r}{where}.{cure}{unasked}")
+
+
+def _group_is_down(error: Exception, waited: float) -> bool:
+    """Whether the fault can be one group's alone. An aggregated one can be down while the rest works."""
+    if isinstance(error, Unreachable):
+        return waited >= _TIMEOUT
+    return not (isinstance(error, ApiError) and error.status in (401, 429))
 
 
 def _group_versions(session: Session, qualifier: str, api_version: str | None) -> Iterator[str]:

@@ -63,7 +63,7 @@ class Session:
             **({} if body is None else {"Content-Type": "application/json"}),
             **(headers or {}),
         }
-        content = None if body is None else msgspec.json.encode(body)
+        content = None if body is None else msgspec.json.encode(body, enc_hook=_as_dict)
         limits = {"connect": min(CONNECT_TIMEOUT, timeout), "read": timeout, "write": timeout}
         for may_refresh in (True, False):
             access = self._credentials.current(self._aborted)
@@ -142,6 +142,12 @@ class Session:
         made = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
         problem = "lost the connection to" if made else "cannot reach"
         return Unreachable(f"{problem} {self.server}: {str(error)[:200] or type(error).__name__}")
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
+    return dict(value)
 
 
 def read_body(response: httpx.Response, limit: int) -> bytearray:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Literal, Self
 
+import httpx
 import msgspec
 
 from watcher.cluster.credentials import Credentials, load_credentials
@@ -161,6 +162,9 @@ class Cluster:
         """Call any path on the API server. `body` is sent as JSON; the reply is decoded if it is JSON."""
         if not path.startswith("/"):
             raise ValueError("the path must start with a slash, as in /apis/metrics.k8s.io/v1beta1/nodes")
+        if params and "?" in path:
+            # httpx would replace the path's query.
+            path, params = f"{path}&{httpx.QueryParams(params)}", None
         sent = {
             "Accept": "application/json, */*",
             **{key.title(): value for key, value in (headers or {}).items()},

@@ -14,7 +14,7 @@ import msgspec
 from watcher.cluster.credentials import Credentials, load_credentials
 from watcher.cluster.discovery import discover, resource_path
 from watcher.cluster.session import LONGEST_REPLY, Session, read_body
-from watcher.model.errors import ApiError
+from watcher.model.errors import ApiError, Unreadable
 from watcher.model.observations import Resource
 from watcher.model.settings import selector_text
 
@@ -172,7 +172,10 @@ class Cluster:
         with self._session.open(method, path, params=params, headers=sent, body=body) as (response, _):
             reply = read_body(response, LONGEST_REPLY)
         if reply and "json" in response.headers.get("Content-Type", ""):
-            return msgspec.json.decode(reply)
+            try:
+                return msgspec.json.decode(reply)
+            except (ValueError, RecursionError):
+                raise Unreadable(f"the JSON from {self._session.server} cannot be decoded") from None
         return reply.decode(errors="replace")
 
     def api_client(self) -> Any:

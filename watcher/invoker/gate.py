@@ -1,10 +1,22 @@
 """Sparing a destination that fails everything. It takes the time as an argument."""
 
 import threading
+import zlib
+
+from watcher.model.clock import LONGEST_DELAY
 
 CLOSES_AFTER = 3
 PROBE_INTERVAL = 0.45
 _REMEMBERED = 200_000
+
+
+def pause(event: str, attempt: int) -> float:
+    """How long an event that is held back waits. It grows, and differs from one event and try to the next.
+
+    Events that came back together would get one probe between them, and always for the first in line.
+    """
+    longest: float = min(0.5 * 2 ** min(attempt - 1, 16), LONGEST_DELAY)
+    return longest * (0.5 + zlib.crc32(f"{attempt} {event}".encode()) / 2**33)
 
 
 class Gate:

@@ -13,7 +13,7 @@ import httpx
 import msgspec
 
 from watcher.invoker import request as formats
-from watcher.invoker.gate import Gate
+from watcher.invoker.gate import Gate, pause
 from watcher.invoker.request import Request, function_path
 from watcher.invoker.sender import Sender, checked_url
 from watcher.model.backoff import parse_retry_after
@@ -84,7 +84,8 @@ class FunctionInvoker(Watcher[S]):
     def _deliver(self, request: Request, id: str) -> None:
         gate = self._gate
         if not gate.admits(id, self.now()):
-            raise Retry(why=f"the function is failing: {gate.fault}", counted=gate.refuses(id))
+            after = pause(id, self.event.attempt)
+            raise Retry(after, why=f"the function is failing: {gate.fault}", counted=gate.refuses(id))
         body = request.body if isinstance(request.body, bytes) else msgspec.json.encode(request.body)
         try:
             reply = self._sender.post(request.url, {**request.headers, "X-Watcher-Event-Id": id}, body)

@@ -1,6 +1,6 @@
 """From a trigger to the options of its invoker, or to the reason why it gets none. Pure."""
 
-import string
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ FISSION_TYPES = {
     "job": "jobs.batch",
 }
 _PLACEHOLDERS = ("function", "namespace", "alias", "version")
+_PLACEHOLDER = re.compile(rf"\{{({'|'.join(_PLACEHOLDERS)})\}}")
 _NOT_FOR_ALL = frozenset(
     ("name", "kind", "api_version", "namespace", "label_selector", "resource_version", "adopt_journal"),
 ) | {
@@ -54,11 +55,10 @@ class Plan:
             self._check_template()
 
     def _check_template(self) -> None:
-        try:
-            sample = (self.url_template or "").format(**dict.fromkeys(_PLACEHOLDERS, "a"))
-        except (LookupError, ValueError, AttributeError):
+        sample = _PLACEHOLDER.sub("a", self.url_template or "")
+        if "{" in sample or "}" in sample:
             names = ", ".join(f"{{{name}}}" for name in _PLACEHOLDERS)
-            raise ConfigError(f"--url-template takes only the placeholders {names}.") from None
+            raise ConfigError(f"--url-template takes only the placeholders {names}.")
         login = checked_url("--url-template", sample).userinfo
         if login or self.options.get("token_file") or self.options.get("hmac_secret"):
             raise ConfigError(
@@ -107,7 +107,7 @@ class Plan:
         if not self.url_template:
             tags = {"function_alias": alias or None, "function_version": version or None}
             return {"router": self.router, "function": name, "function_namespace": home, **tags}
-        used = {placeholder for _, placeholder, _, _ in string.Formatter().parse(self.url_template)}
+        used = _PLACEHOLDER.findall(self.url_template)
         for part, value in (("alias", alias), ("version", version)):
             if value and part not in used:
                 raise ConfigError(f"spec.functionref.{part} is set, but the URL template has no {{{part}}}.")

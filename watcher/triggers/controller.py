@@ -44,6 +44,8 @@ class Fleet:
     supervisor: Supervisor
     cluster: Cluster
     tracked: dict[str, _Tracked] = field(default_factory=dict)
+    claim: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """Keeps a second controller off the journal."""
 
     def track(self, name: str) -> _Tracked:
         if name not in self.tracked:
@@ -59,25 +61,22 @@ class Controller(Watcher[Fleet]):
 
     def init(self, fleet: Fleet, /) -> Fleet:
         self._journal: str | None = fleet.plan.options.get("journal")
-        self._resources = contextlib.ExitStack()
-        self._session = self._resources.enter_context(
-            contextlib.closing(Session(site_of(fleet.cluster).credentials))
-        )
+        self._session = Session(site_of(fleet.cluster).credentials)
         self.at_stop(self._session.abort)
         self._sweep_at = self._calm_at = 0.0
         self._orphans_sought = False
         status = fleet.supervisor.status
         if self._journal and status.phase == "starting":
-            self._check_journal(self._journal, alone=status.leader is None)
+            self._check_journal(self._journal, fleet, alone=status.leader is None)
         return fleet
 
-    def _check_journal(self, journal: str, alone: bool) -> None:
+    def _check_journal(self, journal: str, fleet: Fleet, alone: bool) -> None:
         try:
             with contextlib.ExitStack() as stack:
                 admin = stack.enter_context(Admin(journal, create=True))
                 if alone:
                     admin.hold(self.name)
-                    self._resources.enter_context(stack.pop_all())
+                    fleet.claim = stack.pop_all()
         except JournalUnavailable as error:
             raise ConfigError(f"{error}.\nCheck the journal's address, and that it has room.") from None
 
@@ -103,7 +102,9 @@ class Controller(Watcher[Fleet]):
         self.send_after(_TICK, "tick")
 
     def terminate(self, reason: Any, fleet: Fleet, /) -> None:
-        self._resources.close()
+        self._session.close()
+        if not isinstance(reason, Exception):
+            fleet.claim.close()
 
     def _follow(self, fleet: Fleet, name: str, trigger: dict[str, Any] | None, afresh: bool = False) -> str:
         tracked = fleet.track(name)

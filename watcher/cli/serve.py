@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import click
+import httpx
 import tenacity
 
 from watcher.cli.flags import (
@@ -24,6 +25,7 @@ from watcher.cli.flags import (
 from watcher.cli.logs import configure_logs
 from watcher.cli.process import run_until_stopped
 from watcher.cluster.client import Cluster, resource_of
+from watcher.invoker.invoker import sender_for
 from watcher.journal.shared import is_url, opener
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable
 from watcher.model.logs import logger
@@ -62,6 +64,7 @@ def command(**flags: Any) -> None:
     """
     configure_logs(flags["log_level"], flags["log_format"])
     plan, namespaces = plan_of(flags, options_of(flags))
+    _check_call_options(plan)
     cluster, lease = cluster_of(flags), lease_of(flags)
     journal = plan.options.get("journal")
     if journal:
@@ -91,6 +94,12 @@ def plan_of(flags: Flags, options: dict[str, Any]) -> tuple[Plan, list[str] | No
     # A wrong option is the operator's to see now, and not each tenant's later.
     TriggerInvoker.child_spec(kind="pods", **options)
     return plan, namespaces
+
+
+def _check_call_options(plan: Plan) -> None:
+    """Not in `plan_of`: the files need exist only where the controller runs."""
+    options = TriggerInvoker.child_spec(kind="pods", **plan.options).options
+    sender_for(httpx.URL(plan.router or "http://localhost"), options).close()
 
 
 def lease_of(flags: Flags) -> str | None:

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +33,18 @@ _LONGEST_RETRY_AFTER = 3600.0
 # The cache is what the workers of one running watcher share, and no other watcher.
 _gates: weakref.WeakKeyDictionary[object, Gate] = weakref.WeakKeyDictionary()
 _gates_lock = threading.Lock()
+
+
+def sender_for(url: httpx.URL, options: Mapping[str, Any], secret: str | None = None) -> Sender:
+    """Raise ConfigError if `timeout`, `ca_file` or `token_file` is wrong. This connects to nothing."""
+    given = options["timeout"]
+    timeout = given.total_seconds() if isinstance(given, timedelta) else given
+    if not timeout > 0:
+        raise wrong_value("timeout", "a duration longer than zero", given)
+    ca_file, token_file = (
+        Path(path) if path else None for path in (options["ca_file"], options["token_file"])
+    )
+    return Sender(url, timeout, ca_file, token_file, secret)
 
 
 class FunctionInvoker(Watcher[S]):
@@ -129,12 +142,8 @@ class FunctionInvoker(Watcher[S]):
 
     @cached_property
     def _sender(self) -> Sender:
-        timeout = self.timeout.total_seconds() if isinstance(self.timeout, timedelta) else self.timeout
-        if not timeout > 0:
-            raise wrong_value("timeout", "a duration longer than zero", self.timeout)
         secret = self.hmac_secret or (None if self.url else os.environ.get("FISSION_INTERNAL_AUTH_SECRET"))
-        ca_file, token_file = (Path(path) if path else None for path in (self.ca_file, self.token_file))
-        sender = Sender(self._destination(), timeout, ca_file, token_file, secret)
+        sender = sender_for(self._destination(), vars(self), secret)
         self.at_stop(sender.abort_soon)
         return sender
 

@@ -73,6 +73,8 @@ class Postgres(Database):
         super().__init__(f"{given.get('host', 'localhost')}{port}/{given.get('dbname', '')}")
         self._connection: psycopg.Connection[Any] | None = None
         self._schema = ""
+        self._unlocked: set[str] = set()
+        """Names that we use, but whose lock this connection does not hold."""
         self._depth = 0
         self._busy_since: float | None = None
         with self._closed_on_error():
@@ -117,10 +119,14 @@ class Postgres(Database):
     def _connect(self) -> psycopg.Connection[Any]:
         self._connection = connection = psycopg.connect(**self._parameters, autocommit=True)
         connection.execute(_SESSION)
-        for name in self._claims:
-            # If another has it by now, our next write fails on the epoch.
-            connection.execute("SELECT pg_try_advisory_lock(%s)", [self._number(name)])
+        self._unlocked = set(self._claims)
         return connection
+
+    def _lock_again(self, connection: psycopg.Connection[Any]) -> None:
+        """The holder may be our own last connection. If it is a new owner, our writes fail on the epoch."""
+        for name in sorted(self._unlocked):
+            if connection.execute("SELECT pg_try_advisory_lock(%s)", [self._number(name)]).fetchall()[0][0]:
+                self._unlocked.remove(name)
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[psycopg.Connection[Any]]:
@@ -132,11 +138,11 @@ class Postgres(Database):
         try:
             connection = self._connection
             # A new connection in mid-transaction would commit the rest of it alone.
-            yield (
-                self._connect()
-                if connection is None or (connection.closed and self._depth == 1)
-                else connection
-            )
+            if connection is None or (connection.closed and self._depth == 1):
+                connection = self._connect()
+            if self._unlocked and self._depth == 1:
+                self._lock_again(connection)
+            yield connection
         except psycopg.Error as error:
             # Later lines can quote a row.
             text = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -173,10 +179,15 @@ class Postgres(Database):
                 # Without the right to end it, the server's own timeout does so a little later.
                 with contextlib.suppress(JournalUnavailable):
                     self.query("SELECT pg_terminate_backend(?, 2000)", pid)
-        return bool(self.query("SELECT pg_try_advisory_lock(?)", number)[0][0]) or evict
+        ((locked,),) = self.query("SELECT pg_try_advisory_lock(?)", number)
+        if evict and not locked:
+            self._unlocked.add(name)
+        return bool(locked) or evict
 
     def _unlock_name(self, name: str) -> None:
-        if self._connection is not None and not self._connection.closed:
+        if name in self._unlocked:
+            self._unlocked.remove(name)
+        elif self._connection is not None and not self._connection.closed:
             with contextlib.suppress(JournalUnavailable):
                 self.query("SELECT pg_advisory_unlock(?)", self._number(name))
 

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -57,7 +58,9 @@ def hide_change(change: Change) -> Change:
 def hide_values(text: str, obj: Mapping[str, Any]) -> str:
     """Remove a Secret's values from the text of an exception, which may quote what a hook was reading."""
     if is_secret(obj):
-        for value in sorted(_spellings(obj), key=len, reverse=True):
+        spellings = set(_spellings(obj))
+        # The URLs inside a value may have been cut already, which leaves the rest of it in the text.
+        for value in sorted(spellings | set(map(hide_urls, spellings)), key=len, reverse=True):
             # Shorter values would match all over a traceback, and give themselves away by doing so.
             if len(value) >= 4:
                 text = text.replace(value, "[hidden]")
@@ -72,4 +75,4 @@ def _spellings(secret: Mapping[str, Any]) -> Iterator[str]:
         with contextlib.suppress(ValueError, TypeError):
             value = base64.b64decode(encoded)
             text = value.decode(errors="replace")
-            yield from (text.strip(), repr(text)[1:-1], repr(value)[2:-1])
+            yield from (text.strip(), repr(text)[1:-1], repr(value)[2:-1], json.dumps(text)[1:-1])

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import tenacity
+
 from watcher.cluster import advice
 from watcher.cluster.client import Cluster, site_of
 from watcher.cluster.election import Candidate, Spec, Term
@@ -166,6 +168,12 @@ class Elector:
             self._log().info("leading")
         return 0.0
 
+    # The renewal that `stop` aborted can still land between the read and the write.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.status == 409),
+        stop=tenacity.stop_after_attempt(2),
+        reraise=True,
+    )
     def _release(self) -> None:
         with contextlib.closing(Session(self._site.credentials)) as session:
             record = self._read(session, _RELEASE_TIMEOUT)

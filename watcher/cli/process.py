@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -15,6 +16,12 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _FINISHED = 0
 
 
+def exit_on_signal() -> None:
+    """For the time before anything runs. A container's first process ignores a signal that has no handler."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: sys.exit(0))
+
+
 @contextlib.contextmanager
 def signal_pipe() -> Iterator[tuple[int, int]]:
     """Yield a pipe into which each stop signal writes its number, whichever thread the kernel picks."""
@@ -23,13 +30,24 @@ def signal_pipe() -> Iterator[tuple[int, int]]:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.set_wakeup_fd(writing)
+    # A process that a hook forks would ignore its own signals, and pass them to us through the pipe.
+    os.register_at_fork(
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
+        after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
+        after_in_child=_restore_signals,
+    )
     try:
         yield reading, writing
     finally:
-        signal.set_wakeup_fd(-1)
-        for number in STOP_SIGNALS:
-            # Threads that a hook has left behind can keep the process alive.
-            signal.signal(number, signal.SIG_DFL)
+        # Threads that a hook has left behind can keep the process alive.
+        _restore_signals()
+
+
+def _restore_signals() -> None:
+    signal.set_wakeup_fd(-1)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def run_until_stopped(supervisor: Supervisor, listen: str | None) -> None:

@@ -6,7 +6,7 @@ import click
 
 from watcher.cli.flags import cluster_flags, cluster_of, options_of, process_flags, version, watcher_flags
 from watcher.cli.logs import configure_logs
-from watcher.cli.process import run_until_stopped
+from watcher.cli.process import exit_on_signal, run_until_stopped
 from watcher.cli.targets import specs_of
 from watcher.runtime.supervisor import Supervisor
 
@@ -22,6 +22,7 @@ def command(targets: tuple[str, ...], **flags: Any) -> None:
 
     A TARGET is a module, module:Class or a .py file. Try handlers.pod_logger.
     """
+    exit_on_signal()
     configure_logs(flags["log_level"], flags["log_format"])
     specs = specs_of(targets, options_of(flags), cluster_of(flags))
     run_until_stopped(Supervisor(specs, lease=flags["lease"]), flags["listen"])

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -13,6 +13,7 @@ from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.logs import format_traceback
 
 _COMMANDS = ("run", "serve", "install", "watch", "echo", "journal", "dead-letters", "manifests")
+_CALLERS = ("watcher", "click", "importlib", "concurrent")
 
 
 class _Commands(click.Group):
@@ -40,12 +41,21 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def execute(command: click.Command, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
     try:
-        command.main(arguments, prog_name=name, help_option_names=["-h", "--help"], max_content_width=100)
+        looks: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+        sys.exit(command.main(arguments, prog_name=name, standalone_mode=False, **looks))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort as error:
+        # click takes any EOFError for the end of a prompt, even one from the user's code.
+        cause = error.__cause__
+        click.echo(_traceback(cause) if isinstance(cause, EOFError) else "Aborted!", err=True)
+        sys.exit(1)
     except WatcherError as error:
         click.echo(f"error: {error}", err=True)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except Exception as error:
-        click.echo(format_traceback(error), err=True)
+        click.echo(_traceback(error), err=True)
         sys.exit(1)
     finally:
         try:
@@ -53,3 +63,12 @@ def execute(command: click.Command, name: str, arguments: Sequence[str] | None =
         except BrokenPipeError:
             # The interpreter flushes once more as it exits, and would change the status if that failed.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _traceback(error: BaseException) -> str:
+    """Begin at the user's own code, if the error passed through any."""
+    step = error.__traceback__
+    while step and step.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _CALLERS:
+        step = step.tb_next
+    # A syntax error has no frame in the user's file, and names the place itself.
+    return format_traceback(error.with_traceback(step) if step or isinstance(error, SyntaxError) else error)

@@ -126,7 +126,8 @@ def _named(flags: Flags) -> dict[str, Any]:
     if flags.get("namespace") and flags.get("all_namespaces"):
         raise ConfigError("give either --namespace or --all-namespaces, and not both.")
     if flags.get("namespace"):
-        options["namespace"] = ",".join(flags["namespace"])
+        # click splits the variable at spaces, so "a, b" comes as "a," and "b".
+        options["namespace"] = ",".join(name.strip(",") for name in flags["namespace"])
     elif flags.get("all_namespaces"):
         options["namespace"] = None
     return options

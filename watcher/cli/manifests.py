@@ -21,7 +21,7 @@ from watcher.cli.serve import allowed_kinds, lease_of, plan_of, trigger_flags
 from watcher.cli.targets import specs_of
 from watcher.cluster.client import Cluster
 from watcher.cluster.lease import split_lease_name
-from watcher.journal.shared import is_url
+from watcher.journal.shared import is_url, opener
 from watcher.model.errors import ConfigError
 from watcher.model.secrets import looks_secret
 from watcher.model.settings import DNS_LABEL
@@ -31,6 +31,7 @@ from watcher.service.manifests import STATE_DIRECTORY, Workload, manifests
 from watcher.triggers.definition import GROUP, PLURAL
 
 _WATCH = ("list", "watch")
+_CONNECTION_STRING = re.compile(r"(password|pwd)\s*=", re.IGNORECASE)
 
 
 @click.command("manifests")
@@ -144,6 +145,9 @@ def _name_for(target: str) -> str:
 def _place_journal(journals: set[str | None], options: dict[str, Any]) -> str | None:
     """Return the directory that needs a volume. A relative path is moved into one."""
     files = {journal for journal in journals if journal and not is_url(journal)}
+    for file in files:
+        # It refuses a URL of another scheme, which would pass for a relative path.
+        opener(file)
     if len(journals) == 1 and files and not posixpath.isabs(min(files)):
         options["journal"] = posixpath.join(STATE_DIRECTORY, posixpath.basename(min(files)))
         return STATE_DIRECTORY
@@ -159,7 +163,7 @@ def _split(arguments: Mapping[str, str], options: Mapping[str, Any]) -> tuple[li
     """Return the command's arguments, and the variables that a Secret must supply in place of others."""
     plain, secret = [], []
     for argument, variable, name, value in _spellings(arguments, options):
-        if looks_secret(name, value) or is_url(value):
+        if looks_secret(name, value) or is_url(value) or _CONNECTION_STRING.search(value):
             secret.append(variable)
         else:
             plain.append(argument)

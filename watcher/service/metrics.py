@@ -30,6 +30,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[Status], float | None]]] = {
     "repairs": ("Lists made because the server had lost our position.", lambda s: s.repairs),
     "restarts": ("Fresh instances after a crash or a Stop.", lambda s: s.restarts),
 }
+_OWN_NAMES = {*_GAUGES, *_COUNTERS, "leader", "events", "hook_duration_seconds"}
 
 
 class Metrics:
@@ -48,7 +49,7 @@ class Metrics:
             name = f"watcher_{name}"
             if name not in families:
                 families[name] = Metric(name, text, kind)
-            if value is not None and families[name].type == kind:
+            if value is not None:
                 families[name].add_sample(name + suffix, labels, float(value))
 
         statuses = [source.status for source in self._sources]
@@ -86,4 +87,6 @@ def _describe(status: Status, add: Callable[..., None]) -> None:
         add(*hooks, "_count", status.hook_calls[math.inf], watcher=watcher)
         add(*hooks, "_sum", status.hook_seconds, watcher=watcher)
     for (name, labels), count in status.tallies.items():
+        # Prometheus drops one of two series that have the same name and labels.
+        name = f"tally_{name}" if name in _OWN_NAMES else name
         add(name, "counter", "Counted by hooks.", "_total", count, watcher=watcher, **dict(labels))

@@ -1,0 +1,148 @@
+"""What `watcher manifests` prints. It needs no cluster for a built-in kind."""
+
+import os
+import sys
+
+import pytest
+import yaml
+
+from tests.support.objects import rule
+from tests.support.service import REPORTER
+from watcher import ConfigError
+from watcher.cli.manifests import command
+
+DATABASE = "postgresql://me:hunter2@127.0.0.1/db"
+LEASES = "coordination.k8s.io"
+
+
+class Printed:
+    def __init__(self, out, err):
+        self.text, self.advice = out + err, err
+        self.objects = list(yaml.safe_load_all(out))
+        self.deployment = self.objects[-1]["spec"]
+        (self.container,) = self.deployment["template"]["spec"]["containers"]
+        self.rules = {
+            obj["metadata"].get("namespace"): obj["rules"] for obj in self.objects if "rules" in obj
+        }
+
+
+@pytest.fixture
+def manifests(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        command.main([*arguments, "--image=example"], standalone_mode=False)
+        return Printed(*capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "rules"),
+    [
+        ("", {None: [rule("configmaps")]}),
+        ("-n a -n b --kind deploy", {name: [rule("deployments", group="apps")] for name in "ab"}),
+        ("-n a --kind nodes", {None: [rule("nodes")]}),
+        (
+            '-n a --set permissions={"pods/log":["get"]}',
+            {"a": [rule("configmaps"), rule("pods/log", ["get"])]},
+        ),
+        (
+            "-n a --lease b/one",
+            {
+                "a": [rule("configmaps")],
+                "b": [
+                    rule("leases", ["create"], LEASES),
+                    {**rule("leases", ["get", "update"], LEASES), "resourceNames": ["one"]},
+                ],
+            },
+        ),
+    ],
+)
+def test_rights_are_the_least_that_will_do(manifests, flags, rules):
+    assert manifests(REPORTER, *flags.split()).rules == rules
+
+
+def test_serve_may_read_triggers_and_their_kinds_and_write_only_status(manifests):
+    printed = manifests("serve", "-n", "a", "--router=http://router", "--allow-type=cm")
+
+    assert printed.rules == {
+        "a": [
+            rule("kuberneteswatchtriggers", group="fission.io"),
+            rule("kuberneteswatchtriggers/status", ["patch"], "fission.io"),
+            *map(rule, ("pods", "services", "replicationcontrollers")),
+            rule("jobs", group="batch"),
+            rule("configmaps"),
+        ]
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "replicas", "strategy", "volume", "warned"),
+    [
+        ("", 1, "RollingUpdate", False, False),
+        ("--journal=a.db", 1, "Recreate", True, False),
+        ("--journal=/data/a.db --lease=one", 1, "Recreate", True, True),
+        (f"--journal={DATABASE}", 1, "Recreate", False, False),
+        (f"--journal={DATABASE} --lease=one", 2, "RollingUpdate", False, False),
+        ("--lease=one --replicas=3", 3, "RollingUpdate", False, True),
+    ],
+)
+def test_two_processes_never_share_a_journal_without_a_lease(
+    manifests, flags, replicas, strategy, volume, warned
+):
+    printed = manifests(REPORTER, *flags.split())
+
+    assert (printed.deployment["replicas"], printed.deployment["strategy"]["type"]) == (replicas, strategy)
+    assert any(obj["kind"] == "PersistentVolumeClaim" for obj in printed.objects) == volume
+    assert ("handover" in printed.advice) == warned
+
+
+def test_command_carries_the_flags_and_variables_that_were_given(manifests):
+    os.environ["WATCHER_SET_NOTE"] = "$(HOME)"
+    printed = manifests(REPORTER, "-n", "a", "--journal=a.db")
+
+    assert printed.container["args"] == [
+        "run",
+        REPORTER,
+        "--set=note=$$(HOME)",
+        "--journal=/var/lib/watcher/a.db",
+        "--namespace=a",
+        "--listen=:8080",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variable"),
+    [
+        ([REPORTER, f"--journal={DATABASE}"], "WATCHER_JOURNAL"),
+        ([REPORTER, "--journal=postgresql://127.0.0.1?password=hunter2"], "WATCHER_JOURNAL"),
+        ([REPORTER, "--set=note=https://example.com/hook/hunter2"], "WATCHER_SET_NOTE"),
+        ([REPORTER, "--set=note=host=db password=hunter2"], "WATCHER_SET_NOTE"),
+        (["serve", "--router=http://me:hunter2@router"], "WATCHER_ROUTER"),
+        (["serve", "--router=http://router", "--set=hmac_secret=hunter2"], "WATCHER_SET_HMAC_SECRET"),
+    ],
+)
+def test_password_comes_from_a_secret_and_is_never_printed(manifests, arguments, variable):
+    printed = manifests(*arguments)
+
+    assert "hunter2" not in printed.text
+    assert printed.container["env"][0]["valueFrom"]["secretKeyRef"]["key"] == variable
+    assert f"--from-literal={variable}=..." in printed.advice
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--replicas=2", "need --lease"),
+        ("--replicas=2 --lease=one --journal=a.db", "cannot share a SQLite journal"),
+        ("--journal=/a.db", "directory of their own"),
+        ("--journal=postgresql+psycopg://me:hunter2@127.0.0.1/db", "a postgresql:// URL"),
+        ("--name=Mine", "--name must be"),
+        ("--router=http://router", "manifests serve"),
+        ("--kind=widgets", "cannot look up"),
+    ],
+)
+def test_what_could_not_run_is_refused(manifests, flags, message):
+    with pytest.raises(ConfigError, match=message):
+        manifests(REPORTER, *flags.split())

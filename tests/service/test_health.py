@@ -1,0 +1,44 @@
+"""Liveness and readiness, as functions of status."""
+
+from dataclasses import replace
+
+import pytest
+
+from watcher import Status, SupervisorStatus
+from watcher.service.health import liveness, readiness
+
+WELL = Status("a", "running", synced=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "dead", "unready"),
+    [
+        ({}, [], []),
+        ({"phase": "restarting", "error": "a crash", "dead_letters": 3}, [], []),
+        ({"synced": False}, [], ["a: not synced yet"]),
+        ({"stream_error": "refused"}, [], ["a: refused"]),
+        ({"phase": "stopping"}, [], ["a: stopping"]),
+        ({"stuck": True}, ["a: a hook is stuck"], []),
+        ({"temporary": True, "synced": False, "stream_error": "403"}, [], []),
+    ],
+)
+def test_watcher_fails_only_the_check_that_its_trouble_concerns(changes, dead, unready):
+    status = SupervisorStatus("running", (replace(WELL, name="b"), replace(WELL, **changes)), None, None)
+
+    assert (liveness(status), readiness(status)) == (dead, unready)
+
+
+@pytest.mark.parametrize(
+    ("phase", "error", "dead", "unready"),
+    [
+        ("starting", None, [], ["the supervisor is starting"]),
+        ("standby", None, [], []),
+        ("standby", "refused", [], ["cannot read the Lease: refused"]),
+        ("stopping", None, [], ["the supervisor is stopping"]),
+        ("failed", "why", ["the supervisor is dead: why"], ["the supervisor is failed: why"]),
+    ],
+)
+def test_only_a_failed_supervisor_is_dead(phase, error, dead, unready):
+    status = SupervisorStatus(phase, (), False, error)
+
+    assert (liveness(status), readiness(status)) == (dead, unready)

@@ -49,8 +49,10 @@ class Source:
 
     def rediscover(self) -> None:
         """Look the kind up again. Its definition may have come back with another version."""
-        kind = str(self._resource)
-        self._use(self._site.resource(self.session, kind, self._settings.api_version, fresh=True))
+        was, settings = self._resource, self._settings
+        found = self._site.resource(self.session, settings.kind, settings.api_version, fresh=True)
+        if (str(found), found.namespaced) == (str(was), was.namespaced):
+            self._use(found)
 
     def page(self, token: str | None, exact: str | None) -> Page:
         params: dict[str, Any] = {**self._selectors, "limit": PAGE}

@@ -1,0 +1,19 @@
+"""An invoker for tests, and what a receiver got from one."""
+
+from collections.abc import Iterable
+
+from tests.support.receiver import Request
+from watcher import FunctionInvoker
+
+
+class Invoker(FunctionInvoker):
+    kind = "ConfigMap"
+
+
+def name_in(request: Request) -> str:
+    return request.json()["metadata"]["name"]
+
+
+def calls(requests: Iterable[Request]) -> list[tuple[str, str]]:
+    """Return each request's event type and the name of its object."""
+    return [(request.headers["X-Kubernetes-Event-Type"], name_in(request)) for request in list(requests)]

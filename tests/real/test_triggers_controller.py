@@ -1,0 +1,239 @@
+"""The controller: conditions, keeping triggers apart, its own crash, and where it sends."""
+
+import threading
+from contextlib import contextmanager
+
+import pytest
+from structlog.testing import capture_logs
+
+from tests.support.objects import custom, manifest, rule
+from tests.support.receiver import Reply
+from tests.support.triggers import Triggers
+from tests.support.waiting import wait_for
+from watcher import Stop, Supervisor
+from watcher.triggers import controller, runner
+from watcher.triggers.controller import Controller, Fleet
+from watcher.triggers.plan import FISSION_TYPES, Plan
+
+
+@pytest.fixture
+def triggers(cluster, api, receiver, python):
+    return Triggers(cluster, api, receiver, python)
+
+
+@contextmanager
+def in_process(cls, cluster, triggers, receiver, types=FISSION_TYPES, **options):
+    supervisor = Supervisor()
+    fleet = Fleet(Plan("trigger", receiver.url, None, types, options), supervisor, cluster)
+    ref = supervisor.start_child(cls.child_spec(fleet, cluster=cluster, namespace=triggers.namespace))
+    with supervisor:
+        yield ref, supervisor
+
+
+def test_delivering_follows_the_function_and_nothing_else_writes_or_restarts(triggers, api, receiver):
+    home, process = triggers.namespace, triggers.serve("--workers", 1)
+    created = triggers.create("f", namespace=None)
+    ready = triggers.condition(created)
+    receiver.default = Reply(503, b"what the function said")
+    api.create_pod(home, "a")
+    assert triggers.condition(created, "Delivering", "False")["message"] == "the last call failed: 503"
+    receiver.default = 200
+    triggers.condition(created, "Delivering")
+    assert triggers.condition(created) == ready
+
+    labelled, count = api.label(created, team="a"), len(receiver.requests)
+    api.create_pod(home, "b")
+    triggers.condition(triggers.create("sentinel", type="Job", namespace=""))
+    assert triggers.calls("f", count + 1)[count:] == [("ADDED", "b")]
+    assert process.stop() == 0
+    assert api.get(created) == labelled
+    assert len([line for line in process.stderr if '"watching"' in line and f"{home}/f/" in line]) == 1
+
+
+def test_unchanged_status_causes_no_request(cluster, triggers, api, receiver, monkeypatch):
+    writes, steps, read, step = [], [], controller.Session.read, runner.Runner.step
+
+    def counted(self, method, path, **options):
+        writes.extend([path] if method == "PATCH" else [])
+        return read(self, method, path, **options)
+
+    monkeypatch.setattr(controller.Session, "read", counted)
+    monkeypatch.setattr(runner.Runner, "step", lambda self: steps.append(self) or step(self))
+    for name in ("_TICK", "_SWEEP", "_BETWEEN_WRITES"):
+        monkeypatch.setattr(controller, name, 0.01)
+    api.create_pod(triggers.namespace, "a")
+    good, bad = triggers.create("good"), triggers.create("bad", type="Node")
+    for _run in ("first start", "restart"):
+        with in_process(Controller, cluster, triggers, receiver) as (_, supervisor):
+            triggers.condition(good)
+            triggers.condition(bad, status="False")
+            wait_for(lambda: [status.synced for status in supervisor.status.watchers] == [True, True])
+            steps.clear()
+            wait_for(lambda: len(steps) > 20)
+    assert sorted(path.split("/")[-2] for path in writes) == ["bad", "good"]
+
+
+def test_broken_hanging_and_failing_triggers_affect_no_other(triggers, api, receiver):
+    home, never = triggers.namespace, threading.Event()
+    answers = {"hangs": Reply(hold=never), "fails": 500, "refuses": 400}
+    receiver.default = lambda request: answers.get(request.path.rpartition("/")[2], 200)
+    process = triggers.serve()
+    triggers.create("broken", labelselector={"not a key": "x"})
+    created = {name: triggers.create(name) for name in (*answers, "good")}
+    names = [f"pod-{number:02}" for number in range(20)]
+    for name in names:
+        api.create_pod(home, name)
+    assert sorted(triggers.calls("good", 20)) == [("ADDED", name) for name in names]
+    triggers.requests("hangs", 1)
+
+    api.delete(created["hangs"])
+    triggers.create("late")
+    assert sorted(triggers.calls("late", 20)) == [("ADDED", name) for name in names]
+    process.wait_for_stderr("the trigger has been deleted")
+    triggers.condition(created["good"], "Delivering")
+    assert triggers.condition(created["refuses"], "Delivering", "False")["message"].endswith(": 400")
+    assert process.stop() == 0
+
+
+def test_trigger_without_the_right_to_watch_says_so_and_starts_once_it_is_granted(triggers, api):
+    home, resource = triggers.namespace, "kuberneteswatchtriggers"
+    rules = [rule(resource, group="fission.io"), rule(f"{resource}/status", ["patch"], "fission.io")]
+    account = api.create_account(home, rules)
+    api.create_pod(home, "a")
+    triggers.serve(KUBECONFIG=account.kubeconfig)
+    created = triggers.create("f")
+    assert "may not list pods" in triggers.condition(created, status="False")["message"]
+    api.patch(account.role, {"rules": [*rules, rule("pods")]})
+    triggers.condition(created)
+    assert triggers.calls("f", 1) == [("ADDED", "a")]
+
+
+@pytest.mark.parametrize("durable", [False, True], ids=["memory", "journal"])
+def test_crash_of_the_controller_leaves_triggers_running_and_misses_no_change_to_them(
+    cluster, triggers, api, receiver, python, tmp_path, durable
+):
+    crashed, resume = threading.Event(), threading.Event()
+
+    class Crashing(Controller):
+        name = "trigger-controller"
+
+        def init(self, fleet):
+            assert not crashed.is_set() or resume.wait(60)
+            return super().init(fleet)
+
+        def handle_info(self, message, fleet):
+            if message == "crash":
+                crashed.set()
+                raise RuntimeError
+            super().handle_info(message, fleet)
+
+    home, options = triggers.namespace, {"journal": str(tmp_path / "db")} if durable else {}
+    api.create_pod(home, "a")
+    triggers.create("kept")
+    doomed = triggers.create("doomed")
+    with in_process(Crashing, cluster, triggers, receiver, workers=1, **options) as (ref, supervisor):
+        receiver.wait_for(2)
+        ref.send("crash")
+        wait_for(crashed.is_set)
+        api.delete(doomed)
+        new = triggers.create("new")
+        api.create_pod(home, "b")
+        triggers.calls("kept", 2)
+        resume.set()
+
+        triggers.condition(new)
+        wait_for(lambda: not any("/doomed/" in status.name for status in supervisor.status.watchers))
+        api.create_pod(home, "c")
+        expected = [("ADDED", name) for name in "abc"]
+        assert triggers.calls("kept", 3) == triggers.calls("new", 3) == expected
+        assert ref.status.restarts == 1
+        if durable:
+            assert triggers.serve("--journal", options["journal"]).wait() == 2
+    assert ("ADDED", "c") not in triggers.calls("doomed")
+
+
+def test_trigger_whose_invoker_fails_is_started_again_with_its_backlog(
+    cluster, triggers, api, receiver, monkeypatch
+):
+    def fail_after(self, status, delivered):
+        if len(receiver.requests) == 1:
+            self.send("fail")
+
+    def handle_info(self, message, state):
+        return Stop("broken", state) if message == "fail" else None
+
+    monkeypatch.setattr(runner.TriggerInvoker, "after_call", fail_after)
+    monkeypatch.setattr(runner.TriggerInvoker, "handle_info", handle_info, raising=False)
+    for name in "ab":
+        api.create_pod(triggers.namespace, name)
+    created = triggers.create("f")
+    with capture_logs() as logs, in_process(Controller, cluster, triggers, receiver, workers=1):
+        assert triggers.calls("f", 2) == [("ADDED", "a"), ("ADDED", "b")]
+        triggers.condition(created)
+    assert [log["event"] for log in logs].count("the watcher has failed") == 1
+
+
+def test_ready_is_false_while_the_watch_fails(cluster, triggers, api, receiver, monkeypatch):
+    monkeypatch.setattr(controller, "_SWEEP", 0)
+    monkeypatch.setattr(runner, "_PATIENCE", 0)
+    definition, created = api.create_crd(), triggers.create("f", type="Widget")
+    with in_process(Controller, cluster, triggers, receiver, {"widget": definition["metadata"]["name"]}):
+        triggers.condition(created)
+        api.delete(definition)
+        assert triggers.condition(created, status="False")["reason"] == "WatchFailing"
+        triggers.condition(created, "Subscribed")
+
+
+def test_trigger_is_delivered_though_its_status_may_not_be_written(triggers, api):
+    home = triggers.namespace
+    account = api.create_account(home, [rule("pods"), rule("kuberneteswatchtriggers", group="fission.io")])
+    triggers.create("f")
+    triggers.serve(KUBECONFIG=account.kubeconfig).wait_for_stderr("cannot write a trigger's status")
+    api.create_pod(home, "a")
+    assert triggers.calls("f", 1) == [("ADDED", "a")]
+
+
+def test_url_template_sends_to_any_service_with_no_shared_signature(triggers, api, receiver):
+    home = triggers.namespace
+    api.create_pod(home, "a")
+    fission = {"FISSION_INTERNAL_AUTH_SECRET": "s3cr3t", "ROUTER_INTERNAL_URL": f"{receiver.url}/router"}
+    triggers.serve_with("--url-template", receiver.url + "/{namespace}/{function}", "-A", **fission)
+    triggers.create("f")
+    (request,) = triggers.requests("f", 1)
+    assert request.path == f"/{home}/f"
+    assert {"Authorization", "X-Fission-Auth-Signature"} & set(request.headers) == set()
+
+
+def test_fissions_variables_name_the_router_the_namespaces_the_secret_and_the_lease(triggers, api, receiver):
+    home, second, unlisted = triggers.namespace, api.create_namespace(), api.create_namespace()
+    ignored = triggers.create("unlisted", unlisted)
+    for namespace in (home, second, unlisted):
+        api.create_pod(namespace, "a")
+    process = triggers.serve_with(
+        ROUTER_INTERNAL_URL=receiver.url,
+        FISSION_DEFAULT_NAMESPACE=home,
+        FISSION_RESOURCE_NAMESPACES=f" {second}, {home},",
+        FISSION_INTERNAL_AUTH_SECRET="s3cr3t",
+        LEADER_ELECTION_ENABLED="true",
+    )
+    for namespace in (home, second):
+        triggers.condition(triggers.create("f", namespace))
+    requests = triggers.requests("f", 2)
+    assert process.stop() == 0
+    api.delete(manifest("coordination.k8s.io/v1", "Lease", "default", "fission-kubewatcher"))
+    assert {each.path for each in receiver.requests} == {f"/fission-function/{n}/f" for n in (home, second)}
+    assert all(request.headers["X-Fission-Auth-Signature"] for request in requests)
+    assert "status" not in api.get(ignored)
+
+
+def test_allow_type_admits_other_kinds_and_a_secret_goes_without_its_values(triggers, api):
+    home, definition = triggers.namespace, api.create_crd()
+    api.create(manifest("v1", "Secret", home, "login", stringData={"password": "hunter2"}))
+    api.create(custom(definition, home, "gear"))
+    triggers.serve("--allow-type", "secrets", "--allow-type", definition["metadata"]["name"])
+    triggers.create("secret", type="SECRET")
+    triggers.create("widget", type="Widget")
+    refused = triggers.create("other", type="ConfigMap")
+    assert triggers.requests("secret", 1)[0].json()["data"] == {"password": ""}
+    assert triggers.calls("widget", 1) == [("ADDED", "gear")]
+    assert "is not allowed" in triggers.condition(refused, status="False")["message"]

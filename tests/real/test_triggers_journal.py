@@ -1,0 +1,178 @@
+"""What a trigger keeps across an edit, a restart and a kill, and what it leaves behind."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.support.invoking import name_in
+from tests.support.receiver import Reply
+from tests.support.triggers import Triggers
+from tests.support.waiting import wait_for
+from watcher.journal.admin import Admin
+
+
+@pytest.fixture
+def triggers(cluster, api, receiver, python):
+    return Triggers(cluster, api, receiver, python)
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return str(tmp_path / "journal.db")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def journal(request):
+    location = request.getfixturevalue(request.param)
+    return getattr(location, "url", location)
+
+
+def backlogs(journal):
+    with Admin(journal) as admin:
+        return {summary.name: summary.pending for summary in admin.summaries()}
+
+
+def journal_name(trigger):
+    return "trigger/{namespace}/{name}/{uid}".format(**trigger["metadata"])
+
+
+def test_every_change_arrives_in_order_through_an_outage_503_429_and_two_kills(
+    triggers, api, receiver, journal
+):
+    home, flags = triggers.namespace, ("--journal", journal, "--allow-type", "configmap")
+    written = {"a": [], "b": []}
+
+    def change(step):
+        for name, history in written.items():
+            obj = api.label(history[-1], step=step) if history else api.create_configmap(home, name)
+            history.append(obj)
+
+    receiver.stop()
+    controller = triggers.serve(*flags)
+    created = triggers.create("f", type="ConfigMap")
+    triggers.condition(created)
+    change("down")
+    assert "ConnectError" in triggers.condition(created, "Delivering", "False")["message"]
+    controller.kill()
+    change("no-controller")
+
+    receiver.default = 503
+    receiver.start()
+    controller = triggers.serve(*flags)
+    receiver.wait_for(1)
+    change("503")
+    controller.kill()
+
+    accepted, refusals = [], [Reply(429, headers={"Retry-After": "1"})] * 2
+
+    def answer(request):
+        if refusals:
+            return refusals.pop()
+        accepted.append(request)
+        return 200
+
+    receiver.stop()
+    receiver.default = answer
+    receiver.start()
+    triggers.serve(*flags)
+    change("429")
+    for history in written.values():
+        api.delete(history[-1])
+    wait_for(lambda: len(accepted) >= 10)
+    for name, history in written.items():
+        got = [request for request in accepted if name_in(request) == name]
+        changes = [request.headers["X-Kubernetes-Event-Type"] for request in got]
+        assert changes == ["ADDED", "MODIFIED", "MODIFIED", "MODIFIED", "DELETED"]
+        assert [request.json() for request in got[:-1]] == history
+    triggers.condition(created, "Delivering")
+
+
+@pytest.mark.parametrize("durable", [False, True], ids=["memory", "journal"])
+def test_new_function_keeps_the_backlog_new_selector_repairs_and_new_type_starts_afresh(
+    triggers, api, receiver, sqlite, durable
+):
+    home = triggers.namespace
+    triggers.serve("--workers", 1, "--allow-type", "cm", *(("--journal", sqlite) if durable else ()))
+    created = triggers.create("f", labelselector={"app": "web"})
+    triggers.condition(created)
+    api.create_pod(home, "stays", labels={"app": "web", "tier": "front"})
+    api.create_pod(home, "enters", labels={"tier": "front"})
+    api.create_configmap(home, "stays", labels={"tier": "front"})
+    assert triggers.calls("f", 1) == [("ADDED", "stays")]
+
+    receiver.default = lambda request: 503 if request.path.endswith("/f") else 200
+    api.label(api.create_pod(home, "leaves", labels={"app": "web"}), step="two")
+    triggers.calls("f", 2)
+    triggers.edit(created, functionref={"name": "g"})
+    expected = [("ADDED", "leaves"), ("MODIFIED", "leaves")]
+    assert triggers.calls("g", 2) == expected
+
+    triggers.edit(created, labelselector={"app": None, "tier": "front"})
+    expected += [("DELETED", "leaves"), ("ADDED", "enters")]
+    assert triggers.calls("g", 4) == expected
+
+    receiver.default = lambda request: 503 if name_in(request) == "dropped" else 200
+    api.create_pod(home, "dropped", labels={"tier": "front"})
+    triggers.calls("g", 5)
+    triggers.edit(created, type="ConfigMap", functionref={"name": "h"})
+    api.create_configmap(home, "sentinel", labels={"tier": "front"})
+    assert triggers.calls("h", 2) == [("ADDED", "stays"), ("ADDED", "sentinel")]
+    assert {request.json()["kind"] for request in triggers.requests("h")} == {"ConfigMap"}
+
+
+def test_clean_restart_repeats_nothing_and_removes_the_rows_of_deleted_triggers(triggers, api, journal):
+    home, flags = triggers.namespace, ("--journal", journal, "--workers", 1)
+    api.create_pod(home, "a")
+    kept, live, down, again = map(triggers.create, ("kept", "live", "down", "again"))
+    controller = triggers.serve(*flags)
+    for function in ("kept", "live", "down", "again"):
+        triggers.calls(function, 1)
+    api.delete(live)
+    wait_for(lambda: backlogs(journal) == {journal_name(each): 0 for each in (kept, down, again)})
+    triggers.condition(kept, "Delivering")
+    assert controller.stop() == 0
+    version = api.get(kept)["metadata"]["resourceVersion"]
+
+    api.delete(down)
+    api.delete(again)
+    again = triggers.create("again")
+    api.create_pod(home, "b")
+    controller = triggers.serve(*flags)
+    assert triggers.calls("kept", 2) == [("ADDED", "a"), ("ADDED", "b")]
+    assert triggers.calls("again", 3) == [("ADDED", "a"), ("ADDED", "a"), ("ADDED", "b")]
+    wait_for(lambda: backlogs(journal) == {journal_name(each): 0 for each in (kept, again)})
+    triggers.condition(again)
+    assert controller.stop() == 0
+    assert triggers.calls("down") == [("ADDED", "a")]
+    assert api.get(kept)["metadata"]["resourceVersion"] == version
+
+
+def test_deleted_trigger_leaves_no_backlog_or_dead_letter(triggers, api, receiver, sqlite):
+    receiver.default = lambda request: int(name_in(request))
+    for status in ("200", "400", "503"):
+        api.create_pod(triggers.namespace, status)
+    created, controller = triggers.create("f"), triggers.serve("--journal", sqlite)
+    controller.wait_for_stderr("dead letter")
+    api.delete(created)
+    controller.wait_for_stderr("the trigger has been deleted")
+    assert controller.stop() == 0
+    with closing(sqlite3.connect(sqlite)) as database:
+        for table in ("names", "bodies", "objects", "events", "letters"):
+            assert database.execute(f"SELECT * FROM watcher_{table}").fetchall() == []
+
+
+def test_controller_spares_the_rows_of_other_namespaces_and_refuses_a_twin(triggers, api, receiver, sqlite):
+    other = api.create_namespace()
+    foreign = triggers.create("foreign", other)
+    controller = triggers.serve("--journal", sqlite, "-n", other)
+    triggers.condition(foreign)
+    twin = triggers.serve("--journal", sqlite)
+    assert twin.wait() == 2
+    assert "trigger-controller" in twin.stderr[-1] + twin.stderr[-2]
+    assert controller.stop() == 0
+
+    own = triggers.create("own")
+    triggers.serve("--journal", sqlite)
+    triggers.condition(own)
+    assert set(backlogs(sqlite)) == {journal_name(foreign), journal_name(own)}

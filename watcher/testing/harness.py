@@ -14,6 +14,7 @@ from watcher.model.clock import Clock
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
 from watcher.model.events import EventType, decode
+from watcher.model.logs import describe
 from watcher.model.observations import Observation
 from watcher.model.outcomes import checked_seconds
 from watcher.model.settings import ALL_NAMESPACES
@@ -129,7 +130,8 @@ class Harness(Generic[S]):
     def status(self) -> Status:
         status, ending = self._dispatcher.status(), self._dispatcher.ending
         if ending and ending.final:
-            return replace(status, phase="failed" if ending.error else "stopped")
+            failure = describe(ending.error) if ending.error else None
+            return replace(status, phase="failed" if failure else "stopped", error=failure)
         return status
 
     @property

@@ -1,5 +1,6 @@
 """`Harness`: a watcher on the real dispatch code, with no cluster, thread or sleep."""
 
+import asyncio
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ from watcher.runtime.supervisor import MAX_RESTARTS
 from watcher.testing.objects import Object, Objects
 
 _MOST_STEPS = 100_000
+# A loop cannot be asked whether all of its tasks are waiting.
+_TURNS_FOR_TASKS = 100
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,17 @@ class _NoCluster:
         raise WatcherError(f"a hook used self.cluster.{name}. Give the Harness a stand-in, as cluster=...")
 
 
+async def _give_way() -> None:
+    for _ in range(_TURNS_FOR_TASKS if len(asyncio.all_tasks()) > 1 else 0):
+        await asyncio.sleep(0)
+
+
 class Harness(Generic[S]):
     """Starts at once. Each call returns when all that is due is handled, and raises if the watcher fails.
 
     `objects` exist before the start. `cluster` is what hooks get as `self.cluster`. Selectors are the
-    server's work, so they are not applied here.
+    server's work, so they are not applied here. An instance's own asyncio tasks run until they wait, but
+    `advance` does not move asyncio's clock.
     """
 
     def __init__(
@@ -190,13 +199,20 @@ class Harness(Generic[S]):
         tick = self._intake.tick() if self._intake and not dispatcher.ended else None
         for _ in range(_MOST_STEPS):
             if not self._step():
-                break
+                self._run_tasks()
+                if not self._step():
+                    break
         else:
             raise WatcherError("the watcher never rests: a hook keeps sending to itself, or retrying at once")
         if dispatcher.ending and dispatcher.ending.error:
             raise dispatcher.ending.error
         times = (tick, *(worker.next_due() for worker in dispatcher.workers.values()))
         return min((due for due in times if due is not None), default=None)
+
+    def _run_tasks(self) -> None:
+        for worker in self._dispatcher.workers.values():
+            if worker.instance and worker.instance.loop:
+                worker.instance.loop.run(_give_way())
 
     def _step(self) -> bool:
         dispatcher, busy = self._dispatcher, False

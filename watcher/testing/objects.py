@@ -43,7 +43,9 @@ class Objects:
         before = self._existing(given)
         obj = _merged(before if isinstance(given, str) else self._filled(given), patch)
         identity = {field: before["metadata"][field] for field in ("uid", "resourceVersion")}
-        obj = _merged(obj, {"metadata": identity})
+        obj = decode(msgspec.json.encode(_merged(obj, {"metadata": identity})))
+        if _key(obj) != _key(before):
+            raise WatcherError(f"{_key(before)} cannot be renamed. Delete it, and create another.")
         # The server, too, reports nothing for a write that changes nothing.
         return (obj, []) if obj == before else self._write(obj, gone=False)
 

@@ -7,14 +7,14 @@ import json
 import sys
 from typing import Any
 
-from watcher import EventType, Watcher
+from watcher import EventType, Stop, Watcher
 
 
 class ChangeLog(Watcher[None]):
-    def handle_event(self, event_type: EventType, obj: dict[str, Any], state: None) -> None:
+    def handle_event(self, event_type: EventType, obj: dict[str, Any], state: None) -> Stop[None] | None:
         changes = self.event.redacted().changes if event_type == "modified" else []
         if event_type == "modified" and not changes:
-            return
+            return None
         namespace, name = obj["metadata"].get("namespace"), obj["metadata"]["name"]
         if sys.stdout.isatty():
             lines = [f"{event_type} {obj['kind']} {'/'.join(filter(None, (namespace, name)))}"]
@@ -24,4 +24,9 @@ class ChangeLog(Watcher[None]):
         else:
             about = {"change": event_type, "kind": obj["kind"], "namespace": namespace, "name": name}
             text = json.dumps({**about, "changes": [change._asdict() for change in changes]})
-        print(f"{text}\n", end="", flush=True)
+        try:
+            print(f"{text}\n", end="", flush=True)
+        except BrokenPipeError:
+            # Whoever was reading has gone, as `head` does.
+            return Stop("normal", state)
+        return None

@@ -10,7 +10,7 @@ from watcher.journal.records import Batch, Entry, Known, Letter, Marks, Progress
 from watcher.journal.store import Store
 from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, JournalTaken
-from watcher.model.events import EventType, Origin, event_id, split_key
+from watcher.model.events import EventType, Origin, decode, event_id, split_key
 from watcher.model.logs import logger
 from watcher.model.observations import Observation
 from watcher.model.settings import ALL_NAMESPACES, Settings
@@ -32,7 +32,6 @@ class Journal:
         self._clock = clock
         if not settings.adopt_journal and (was := store.subject()):
             self._refuse(was, subject)
-        self._reshaped: set[str] = set()
         saved = self._adopt(store.load(), subject)
         self._progress = saved.progress or Progress(subject)
         self._index = saved.objects
@@ -64,9 +63,6 @@ class Journal:
                 log.warning("the kind has changed; starting afresh", dropped_events=len(saved.entries))
             self.store.clear()
             return Saved()
-        if saved.progress.subject.metadata_only != subject.metadata_only:
-            # The same version now has another body.
-            self._reshaped = set(saved.objects)
         if saved.progress.subject != subject:
             saved.progress = Progress(subject, {}, True, saved.progress.rewinds + 1)
         return saved
@@ -168,7 +164,7 @@ class Journal:
                 known = None
             if known is None:
                 change, uid, old = CREATED, seen.uid, None
-            elif known.version == seen.version and not seen.gone and key not in self._reshaped:
+            elif known.version == seen.version and not seen.gone and not self._reused(known, seen):
                 continue
             else:
                 change, uid, old = MODIFIED, known.uid, known.body
@@ -180,6 +176,17 @@ class Journal:
             batch.entries.append(
                 Entry(next(self._seqs), key, uid, seen.version, change, origin, body, old, size, now, salt)
             )
+
+    def _reused(self, known: Known, seen: Observation) -> bool:
+        """Whether a version that we know now stands for another state, after a restore or an adoption."""
+        raw = self.store.read(known.body) if self._progress.rewinds else None
+        if raw is None or raw == seen.raw:
+            return False
+        try:
+            # A list and a watch need not spell one object alike.
+            return decode(raw) != decode(seen.raw)
+        except (RecursionError, ValueError):
+            return False
 
     def _vanish(self, key: str, known: Known, origin: Origin, batch: Batch) -> None:
         batch.objects[key] = None
@@ -198,8 +205,6 @@ class Journal:
                 self._index.pop(key, None)
             else:
                 self._index[key] = known
-        if self._reshaped:
-            self._reshaped.difference_update(batch.objects)
         self._progress = batch.progress or self._progress
         return batch.entries
 

@@ -1,11 +1,11 @@
-"""Reading the top of JSON that is nested too deep for a decoder, which recurses."""
+"""Reading the top of JSON whose inside a decoder refuses."""
 
+import json
 import re
 from typing import Any
 
-import msgspec
-
-_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
+# The closing quote is optional, or a string that is cut short would be scanned once for each quote in it.
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
 
 
 def top_level(data: bytes) -> Any:
@@ -27,7 +27,7 @@ def top_level(data: bytes) -> Any:
                 start = token.end()
     if depth:
         raise ValueError("the JSON is cut short")
-    top = msgspec.json.decode(outline + data[start:])
+    top = json.loads(outline + data[start:])
 
     def restore(value: Any) -> Any:
         return inner[value[0]] if isinstance(value, list) else value

@@ -16,6 +16,8 @@ from watcher.stream.shallow import top_level
 # etcd stores 1.5 MiB by default and advises 8 MiB at most. JSON can take six bytes for one.
 LONGEST_LINE = 64 << 20
 
+# The server can store what the decoder will not even skip: deep nesting, or half of a surrogate pair.
+_UNDECODABLE = (RecursionError, msgspec.DecodeError)
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
@@ -78,9 +80,9 @@ class Parser:
         try:
             try:
                 page = msgspec.json.decode(body, type=_List)
-            except RecursionError:
+            except _UNDECODABLE:
                 top = top_level(bytes(body))
-                items = [Raw(item) for item in top_level(top["items"])]
+                items = [Raw(item) for item in msgspec.convert(top_level(top["items"]), list[bytes])]
                 page = _List(msgspec.json.decode(top["metadata"], type=_ListMetadata), items)
             observations = [self._observe(item, False) for item in page.items or ()]
         except _MALFORMED:
@@ -92,7 +94,7 @@ class Parser:
         try:
             try:
                 line = _line(data)
-            except RecursionError:
+            except _UNDECODABLE:
                 top = top_level(bytes(data))
                 line = _Line(top["type"], Raw(top["object"]))
             if line.type in ("MODIFIED", "ADDED", "DELETED"):
@@ -114,7 +116,7 @@ class Parser:
         try:
             head = _head(item)
             metadata = msgspec.json.decode(item, type=_RawMetadata).metadata if self._metadata_only else None
-        except RecursionError:
+        except _UNDECODABLE:
             top = top_level(bytes(item))
             head = _Head(msgspec.convert(top_level(top["metadata"]), _Metadata), top.get("kind", ""))
             metadata = Raw(top["metadata"]) if self._metadata_only else None

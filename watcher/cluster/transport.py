@@ -191,6 +191,9 @@ class _Stream(httpcore.NetworkStream):
 
 class _Plain(_Stream):
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        # A peer that never stops sending would never make us wait.
+        if self._network.deadline is not None and time.monotonic() > self._network.deadline:
+            raise httpcore.ReadTimeout("no answer in time")
         while True:
             try:
                 return self._sock.recv(max_bytes)

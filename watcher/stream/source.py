@@ -119,26 +119,29 @@ class Source:
                 # What came before an error is good.
                 if reached:
                     on_batch(batch, reached)
-
-        def before_blocking() -> None:
-            hand_over()
-            on_idle()
             # Time that we spent paused is not the server's silence.
             network.deadline = max(end, time.monotonic()) + GRACE
+
+        def pause(idle: bool = True) -> None:
+            hand_over()
+            if idle:
+                on_idle()
 
         request = self.session.open("GET", self._path, params=params, headers=headers, timeout=window + GRACE)
         with request as (response, network):
             on_open()
-            network.before_blocking = before_blocking
+            network.before_blocking = pause
             try:
                 for piece in response.iter_raw():
                     pieces.append(piece)
                     size += len(piece)
                     if size >= _LARGEST_BATCH:
-                        hand_over()
+                        pause(idle=False)
             finally:
-                network.before_blocking = network.deadline = None
-                hand_over()
+                try:
+                    hand_over()
+                finally:
+                    network.before_blocking = network.deadline = None
 
     def explain(self, error: Exception) -> Exception:
         """Return a ConfigError for what a person must fix, and any other error as it is."""

@@ -23,7 +23,7 @@ from watcher.cli.flags import (
     together,
 )
 from watcher.cli.logs import configure_logs
-from watcher.cli.process import run_until_stopped
+from watcher.cli.process import exit_on_signal, run_until_stopped
 from watcher.cluster.client import Cluster, resource_of
 from watcher.invoker.invoker import sender_for
 from watcher.journal.shared import is_url, opener
@@ -62,6 +62,7 @@ def command(**flags: Any) -> None:
     Without -n or -A, triggers are read from FISSION_DEFAULT_NAMESPACE (or default) and
     FISSION_RESOURCE_NAMESPACES. --set gives an option to every trigger's FunctionInvoker.
     """
+    exit_on_signal()
     configure_logs(flags["log_level"], flags["log_format"])
     plan, namespaces = plan_of(flags, options_of(flags))
     _check_call_options(plan)

@@ -1,0 +1,155 @@
+"""What every journal does, whether in memory, in SQLite or in PostgreSQL."""
+
+import time
+
+import pytest
+
+from tests.support.journals import brief, bury, finish, flush, relist, seen, watch
+
+
+@pytest.mark.parametrize(("existing", "events"), [(False, []), (True, ["created a/x 1 initial"])])
+def test_first_list_fills_the_index_and_gives_events_only_with_existing(place, existing, events):
+    journal = place.open(existing=existing)
+    assert brief(relist(journal, 10, seen("x", 1))) == events
+    assert (journal.position("a"), list(journal.keys())) == ("10", ["a/x"])
+    assert (journal.newest("a/x"), journal.newest("a/y")) == (seen("x", 1).raw, None)
+
+
+def test_each_change_is_an_event_with_the_state_before_it(place):
+    journal = place.start()
+    created, modified, deleted = seen("x", 11), seen("x", 12, data={"é": "\0"}), seen("x", 13, gone=True)
+    entries = watch(journal, created, modified, modified, deleted)
+    assert brief(entries) == ["created a/x 11 watch", "modified a/x 12 watch", "deleted a/x 13 watch"]
+    assert (journal.position("a"), len(journal)) == ("13", 0)
+    bodies = [(created.raw, None), (modified.raw, created.raw), (deleted.raw, modified.raw)]
+    for entry, expected in zip(entries, bodies, strict=True):
+        assert journal.bodies(entry) == expected
+        journal.finish(entry)
+        flush(journal)
+
+
+def test_relist_gives_exactly_the_difference(place):
+    journal = place.start(seen("same", 1), seen("changed", 2), seen("gone", 3), seen("again", 4))
+    now = [seen("again", 14, uid="second"), seen("changed", 12), seen("new", 13), seen("same", 1)]
+    entries = relist(journal, 20, *now)
+    assert brief(entries) == [
+        "deleted a/gone 3 relist",
+        "deleted a/again 4 relist",
+        "created a/again 14 relist",
+        "modified a/changed 12 relist",
+        "created a/new 13 relist",
+    ]
+    assert journal.bodies(entries[0])[0] == seen("gone", 3).raw
+    assert relist(journal, 21, *now) == []
+
+
+def test_unfinished_list_proves_no_deletion_and_leaves_no_position(place):
+    journal = place.start(seen("x", 1), seen("y", 2), seen("z", 3))
+    pending = journal.listed("a", [seen("x", 11)], True, None)
+    assert brief(pending) == ["modified a/x 11 relist"]
+    journal = place.reopen(journal, pending)
+    assert journal.position("a") is None
+    assert journal.listed("a", [seen("y", 2)], True, None) == []
+    assert brief(journal.listed("a", [seen("z", 3)], False, "20")) == ["deleted a/x 11 relist"]
+
+
+def test_each_namespace_has_its_own_position_and_repair(place):
+    both = {"namespaces": ("a", "b")}
+    journal = place.start(seen("a/x", 1), subject=both)
+    relist(journal, 11, seen("b/y", 2), namespace="b")
+    journal = place.reopen(journal, subject=both)
+    assert brief(relist(journal, 20)) == ["deleted a/x 1 relist"]
+    assert (journal.position("a"), journal.position("b"), list(journal.keys())) == ("20", "11", ["b/y"])
+
+
+def test_next_run_finds_the_backlog_index_and_position(place):
+    journal = place.start(seen("x", 1))
+    done, *pending = watch(journal, seen("x", 11), seen("x", 12), seen("y", 13))
+    journal.finish(done)
+    pending[0].attempts, pending[0].crashes, pending[0].held = 3, 2, 1.5
+    journal.store.update(pending[0])
+    journal.watched("a", [], "15")
+    journal = place.reopen(journal, pending)
+    first, second = journal.recovered
+    assert [first.id_parts("w"), second.id_parts("w")] == [entry.id_parts("w") for entry in pending]
+    assert (first.attempts, first.crashes, first.held) == (3, 2, 1.5)
+    assert first.arrived == pytest.approx(pending[0].arrived, abs=5)
+    assert (journal.position("a"), journal.suspects) == ("15", set())
+    (later,) = watch(journal, seen("y", 16))
+    assert later.seq > second.seq
+    assert journal.bodies(first) == (seen("x", 12).raw, seen("x", 11).raw)
+    assert journal.bodies(later) == (seen("y", 16).raw, seen("y", 13).raw)
+
+
+@pytest.mark.parametrize("existing", [False, True])
+def test_existing_applies_only_to_the_first_start(place, existing):
+    journal = place.reopen(place.start(seen("x", 1)), existing=existing)
+    assert brief(relist(journal, 20, seen("x", 1), seen("y", 11))) == ["created a/y 11 relist"]
+
+
+def test_first_start_that_failed_does_not_count(place):
+    journal = place.open(existing=True)
+    journal = place.reopen(journal, relist(journal, 10, seen("x", 1)), existing=True)
+    assert (journal.started, journal.recovered, journal.position("a")) == (False, [], None)
+    assert brief(relist(journal, 11, seen("x", 1))) == ["created a/x 1 initial"]
+
+
+def test_merged_event_spans_the_changes_that_it_stands_for(place):
+    journal = place.start(seen("x", 1))
+    first, second, third = watch(journal, seen("x", 11), seen("x", 12), seen("x", 13))
+    first.attempts = 1
+    journal.merge(first, second)
+    journal.merge(second, third)
+    journal = place.reopen(journal, [third])
+    (merged,) = journal.recovered
+    assert journal.bodies(merged) == (seen("x", 13).raw, seen("x", 1).raw)
+    assert merged.forced
+
+
+def test_resync_skips_busy_objects_and_has_ids_of_its_own(place):
+    journal = place.start(seen("x", 1), seen("busy", 2))
+    rounds = [*journal.resync({"a/busy"}), *journal.resync({"a/busy"})]
+    assert brief(rounds) == ["modified a/x 1 resync"] * 2
+    assert rounds[0].id_parts("w") != rounds[1].id_parts("w")
+    finish(journal, rounds)
+    assert place.reopen(journal).newest("a/x") == seen("x", 1).raw
+
+
+def test_version_used_again_by_a_restored_server_has_another_id(place):
+    journal = place.start(seen("x", 1))
+    (before,) = watch(journal, seen("x", 11))
+    journal.rewound()
+    relist(journal, 5, seen("x", 1))
+    (after,) = watch(place.reopen(journal), seen("x", 11))
+    assert before.id_parts("w") != after.id_parts("w")
+
+
+def test_marks_last_until_they_expire_or_their_object_goes(place):
+    journal = place.start()
+    x, y, x_again, y_gone = watch(
+        journal, seen("x", 11), seen("y", 12), seen("x", 13), seen("y", 14, gone=True)
+    )
+    later = time.time() + 3600
+    journal.finish(x, {"always": None, "expired": 1.0})
+    journal.finish(y, {"always": None})
+    flush(journal)
+    journal.finish(x_again, {"hourly": later})
+    journal.finish(y_gone)
+    journal = place.reopen(journal)
+    assert (journal.marks("uid-x"), journal.marks("uid-y")) == ({"always": None, "hourly": later}, {})
+
+
+def test_dead_letter_is_counted_and_leaves_the_backlog(place):
+    journal = place.start(seen("x", 1))
+    letter = bury(journal, seen("x", 11))
+    assert (letter.body, letter.old) == (seen("x", 11).raw, seen("x", 1).raw)
+    journal = place.reopen(journal)
+    assert (journal.store.dead_letters, journal.recovered, journal.replay()) == (1, [], [])
+
+
+def test_version_used_again_by_a_restored_server_is_compared_by_content(place):
+    respelt = seen("same", 2)
+    respelt.raw += b" "
+    journal = place.start(seen("x", 1, data={"n": "1"}), seen("same", 2))
+    journal.rewound()
+    assert brief(relist(journal, 5, seen("x", 1, data={"n": "2"}), respelt)) == ["modified a/x 1 relist"]

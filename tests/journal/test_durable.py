@@ -1,0 +1,214 @@
+"""What SQLite and PostgreSQL both add to the contract."""
+
+from contextlib import closing
+
+import pytest
+
+from tests.support.journals import brief, bury, finish, flush, relist, seen, watch
+from tests.support.waiting import wait_for
+from watcher.journal.admin import Admin
+from watcher.journal.shared import opener
+from watcher.journal.sql_store import HORIZON
+from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
+
+TABLES = ("names", "bodies", "objects", "events", "marks", "letters")
+
+
+def query(place, *statements):
+    with closing(opener(place.location)(place.location, False)) as database:
+        return [database.query(statement) for statement in statements]
+
+
+def rows(place):
+    return dict(zip(TABLES, query(place, *(f"SELECT * FROM watcher_{t}" for t in TABLES)), strict=True))
+
+
+def replay(place, journal, force=False):
+    with Admin(place.location) as admin:
+        admin.replay(admin.letters(), force)
+    journal = place.reopen(journal)
+    return journal, journal.replay()
+
+
+def test_events_index_and_position_commit_together_or_not_at_all(durable):
+    journal = durable.start(seen("x", 1))
+    durable.shut(journal)
+    query(durable, "CREATE UNIQUE INDEX one_event_each ON watcher_events (key)")
+    journal = durable.open()
+    durable.stop.set()
+    with pytest.raises(Exception, match="stopping") as raised:
+        watch(journal, seen("x", 11), seen("x", 12))
+    assert isinstance(raised.value.__context__, JournalUnavailable)
+    journal = durable.reopen(journal)
+    assert (journal.position("a"), journal.newest("a/x"), journal.recovered) == ("10", seen("x", 1).raw, [])
+
+
+def test_every_event_that_had_begun_is_a_suspect_after_an_unclean_exit(durable):
+    journal = durable.start()
+    entries = watch(journal, *(seen("x", 11 + n) for n in range(3 * HORIZON)))
+    begun = entries[: HORIZON + 10]
+    for entry in begun:
+        journal.store.begin(entry)
+    successor = durable.open(evict=True)
+    assert brief(successor.recovered) == brief(entries)
+    assert {entry.seq for entry in begun} <= successor.suspects
+    assert entries[-1].seq not in successor.suspects
+
+
+def test_finished_event_is_recorded_with_no_further_change(durable):
+    journal = durable.start()
+    finish(journal, watch(journal, seen("x", 11)))
+    with Admin(durable.location) as admin:
+        wait_for(lambda: admin.summaries()[0].pending == 0)
+
+
+def test_former_owner_commits_nothing(durable):
+    former = durable.start()
+    (pending,) = watch(former, seen("x", 11))
+    owner = durable.open(evict=True)
+    former.finish(pending)
+    with pytest.raises(JournalTaken):
+        watch(former, seen("y", 12))
+    durable.shut(former)
+    owner = durable.reopen(owner)
+    assert (brief(owner.recovered), owner.position("a")) == (["created a/x 11 watch"], "11")
+
+
+def test_nothing_is_left_of_objects_that_have_gone(durable):
+    journal = durable.start(seen("x", 1), seen("y", 2), seen("z", 3))
+    bury(journal, seen("z", 11))
+    entries = [*journal.resync(set()), *watch(journal, seen("x", 12), seen("x", 13), seen("y", 14))]
+    journal.merge(entries.pop(3), entries[3])
+    entries += watch(journal, seen("y", 15, gone=True))
+    entries += relist(journal, 20, seen("z", 16, uid="second"))
+    for entry in entries:
+        journal.finish(entry, {"mark": None})
+    journal, (replayed,) = replay(durable, journal, force=True)
+    journal.finish(replayed, {"mark": None})
+    finish(journal, relist(journal, 21))
+    durable.shut(journal)
+    assert [table for table, content in rows(durable).items() if content] == ["names"]
+
+
+def test_names_share_a_journal_and_nothing_else(durable):
+    names = [f"watcher {n}" for n in range(20)]
+    for n, name in enumerate(names):
+        journal = durable.start(seen("x", 1), name=name)
+        watch(journal, seen("x", 11 + n))
+        durable.shut(journal)
+    with Admin(durable.location) as admin:
+        admin.reset(names[0])
+    journals = [durable.open(name) for name in names]
+    assert (journals[0].started, len(journals[0])) == (False, 0)
+    for n, journal in enumerate(journals[1:], 1):
+        assert journal.position("a") == str(11 + n)
+        assert [*map(journal.bodies, journal.recovered)] == [(seen("x", 11 + n).raw, seen("x", 1).raw)]
+
+
+def test_name_is_refused_while_in_use_and_free_afterwards(durable):
+    journal = durable.start()
+    with pytest.raises(ConfigError, match=r"w is in use .*\nStop that one"):
+        durable.open()
+    watch(journal, seen("x", 11))
+    assert durable.reopen(journal).position("a") == "11"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ("UPDATE watcher_format SET version = 2", r"has format 2.*\nUpgrade"),
+        ("UPDATE watcher_names SET progress = '{'", r"corrupt.\nRestore"),
+        ("UPDATE watcher_events SET type = 'mended'", r"corrupt.\nRestore"),
+        ("DELETE FROM watcher_bodies WHERE id = 1", r"corrupt.\nRestore"),
+    ],
+)
+def test_newer_or_corrupt_rows_are_refused_and_left_as_they_are(durable, damage, message):
+    journal = durable.start(seen("x", 1))
+    watch(journal, seen("x", 11))
+    durable.shut(journal)
+    everything = [f"SELECT * FROM watcher_{table}" for table in TABLES]
+    with closing(opener(durable.location)(durable.location, False)) as database:
+        database.query(damage)
+        before = [*map(database.query, everything)]
+        with pytest.raises(ConfigError, match=message):
+            durable.open()
+        assert [*map(database.query, everything)] == before
+
+
+def test_journal_written_for_something_else_is_refused_and_left_as_it_is(durable):
+    durable.shut(durable.start(seen("x", 1)))
+    before = rows(durable)
+    for field, value, shown in [
+        ("server", "https://127.0.0.1:1", "https://127.0.0.1:6443, not https://127.0.0.1:1"),
+        ("kind", "pods", "configmaps, not pods"),
+        ("namespaces", ("",), "a, not (all)"),
+        ("label_selector", "app=x", "(none), not app=x"),
+        ("field_selector", "metadata.name=x", "(none), not metadata.name=x"),
+        ("metadata_only", True, "False, not True"),
+    ]:
+        with pytest.raises(ConfigError, match=r"adopt_journal.*journal reset") as raised:
+            durable.open(subject={field: value})
+        assert f"written for {field} {shown}." in str(raised.value)
+    assert rows(durable) == before
+
+
+def test_adopted_journal_keeps_its_backlog_and_repairs_from_what_it_knew(durable):
+    journal = durable.start(seen("a/x", 1))
+    watch(journal, seen("a/x", 11))
+    moved = {"namespaces": ("b",)}
+    journal = durable.reopen(journal, subject=moved, adopt_journal=True)
+    assert (brief(journal.recovered), journal.position("b")) == (["modified a/x 11 watch"], None)
+    repair = relist(journal, 20, seen("b/y", 2), namespace="b")
+    assert brief(repair) == ["deleted a/x 11 relist", "created b/y 2 relist"]
+    assert durable.reopen(journal, subject=moved).position("b") == "20"
+
+
+def test_adopted_journal_of_metadata_alone_gains_whole_objects(durable):
+    journal = durable.start(seen("x", 1), subject={"metadata_only": True})
+    journal = durable.reopen(journal, adopt_journal=True)
+    whole = seen("x", 1, data={"key": "value"})
+    assert brief(relist(journal, 20, whole)) == ["modified a/x 1 relist"]
+    assert relist(journal, 21, whole) == []
+    assert journal.newest("a/x") == whole.raw
+
+
+def test_adopted_journal_of_another_kind_starts_afresh_and_keeps_dead_letters(durable, capsys):
+    journal = durable.start(seen("x", 1))
+    bury(journal, seen("x", 11))
+    watch(journal, seen("x", 12))
+    journal = durable.reopen(journal, subject={"kind": "pods"}, adopt_journal=True)
+    assert (journal.started, len(journal), journal.recovered, journal.store.dead_letters) == (False, 0, [], 1)
+    assert "dropped_events=1" in capsys.readouterr().err
+
+
+def test_replayed_letter_is_an_event_with_its_old_id_until_it_is_done(durable):
+    journal = durable.start(seen("x", 1))
+    letter = bury(journal, seen("x", 11))
+    journal, _ = replay(durable, journal)
+    journal = durable.reopen(journal)
+    (entry,) = journal.recovered
+    again = journal.letter(entry, "")
+    assert (again.id, again.origin, again.body, again.old) == (letter.id, "replay", letter.body, letter.old)
+    assert (journal.store.dead_letters, journal.replay()) == (0, [])
+    journal.finish(entry)
+    flush(journal)
+    assert journal.newest("a/x") == letter.body
+
+
+def test_letter_whose_object_changes_after_its_replay_is_asked_for_is_kept(durable):
+    journal = durable.start()
+    bury(journal, seen("x", 11))
+    watch(journal, seen("x", 12))
+    assert replay(durable, journal)[1] == []
+    with Admin(durable.location) as admin:
+        assert [(filed.outdated, filed.replaying) for filed in admin.letters()] == [(True, False)]
+
+
+def test_many_letters_are_replayed_oldest_first(durable):
+    journal = durable.start()
+    entries = watch(journal, *(seen(f"x{n}", 11 + n) for n in range(150)))
+    for entry in entries:
+        journal.finish(entry, letter=journal.letter(entry, "no good"))
+    flush(journal)
+    journal, first = replay(durable, journal)
+    assert [entry.key for entry in first + journal.replay()] == [entry.key for entry in entries]

@@ -1,0 +1,143 @@
+"""The SQLite journal as a file."""
+
+import os
+import sqlite3
+import stat
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.journals import brief, finish, seen, watch
+from watcher.journal.admin import Admin
+from watcher.model.errors import ConfigError
+
+OWNER = """
+import sys, threading
+from tests.support.journals import Place, seen, watch
+journal = Place(sys.argv[1]).start(*(seen(f"x{n}", 1, data={"pad": "." * 500}) for n in range(100)))
+watch(journal, seen("x0", 11))
+print("ready", flush=True)
+threading.Event().wait()
+"""
+
+
+def contents(path):
+    """The files that hold data. The others beside them are for locking."""
+    return {file.name: file.read_bytes() for file in (path, Path(f"{path}-wal")) if file.exists()}
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.execute(statement)
+
+
+@pytest.fixture
+def owner(python, path):
+    process = python("-c", OWNER, path)
+    process.wait_for_stdout("ready")
+    return process
+
+
+@pytest.mark.parametrize("made_beforehand", [False, True])
+def test_only_the_owner_can_read_any_of_its_files(place_at, path, made_beforehand):
+    previous = os.umask(0)
+    try:
+        if made_beforehand:
+            path.touch()
+        place_at(path).start(seen("x", 1))
+    finally:
+        os.umask(previous)
+    modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in path.parent.iterdir()}
+    assert modes == {f"journal.db{suffix}": 0o600 for suffix in ("", "-wal", "-shm", "-lock")}
+
+
+def test_commits_wait_for_the_disk(place_at, path):
+    full = 2
+    assert place_at(path).open().store._database.query("PRAGMA synchronous") == [(full,)]
+
+
+def test_file_does_not_grow_with_the_events_handled(place_at, path):
+    journal, sizes = place_at(path).start(), []
+    for round in range(200):
+        changes = [
+            seen(f"x{round}-{n}", 3 * round + step, gone=step == 2, data={"pad": "." * 5000})
+            for n in range(10)
+            for step in range(3)
+        ]
+        finish(journal, watch(journal, *changes))
+        sizes.append(path.stat().st_size + Path(f"{path}-wal").stat().st_size)
+    assert sizes[-1] < 1.1 * sizes[70] < 6_000_000
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_text("apiVersion: v1\n" * 100), r"not a journal.*\nRestore it"),
+        (lambda path: os.truncate(path, 20_000), r"corrupt.*\nRestore it"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"\xff" * 4096), r"corrupt.*\nRestore it"),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b"BIGINT NOT", b"BIGINT \xff(T")),
+            "corrupt",
+        ),
+        (lambda path: execute(path, "DROP TABLE watcher_format"), "a database, but not a journal"),
+        (lambda path: execute(path, "UPDATE watcher_format SET version = 2"), r"format 2.*\nUpgrade"),
+        (lambda path: execute(path, "UPDATE watcher_events SET type = ''"), r"corrupt.*\nRestore it"),
+    ],
+    ids=["text", "truncated", "bad page", "bad schema", "foreign", "newer", "bad row"],
+)
+def test_unusable_file_is_refused_and_left_byte_for_byte(place_at, path, damage, message):
+    place = place_at(path)
+    journal = place.start(seen("x", 1))
+    watch(journal, seen("x", 11))
+    place.shut(journal)
+    damage(path)
+    before = contents(path)
+    with pytest.raises(ConfigError, match=message):
+        place.open()
+    assert contents(path) == before
+
+
+def test_name_in_use_by_another_process_is_refused_and_other_names_are_not(place_at, path, owner):
+    place, before = place_at(path), contents(path)
+    with pytest.raises(ConfigError, match=r"w is in use .*\nStop that one"):
+        place.open()
+    assert contents(path) == before
+    other = place.start(name="other")
+    assert other.store.unused_names(["other"]) == []
+    owner.kill()
+    assert other.store.unused_names(["other"]) == ["w"]
+    assert brief(place.open().recovered) == ["modified a/x0 11 watch"]
+
+
+def test_files_of_a_killed_process_are_left_byte_for_byte_by_a_refusal(place_at, path, owner):
+    owner.kill()
+    place, before = place_at(path), contents(path)
+    assert before["journal.db-wal"]
+    with pytest.raises(ConfigError, match="written for kind"):
+        place.open(subject={"kind": "pods"})
+    assert contents(path) == before
+    place.shut(place.open())
+    assert list(contents(path)) == ["journal.db"]
+
+
+def test_name_in_use_is_refused_by_any_path_to_the_file(place_at, path, tmp_path):
+    place_at(path).start()
+    (tmp_path / "link").symlink_to(path)
+    with pytest.raises(ConfigError, match="in use"):
+        place_at(tmp_path / "link").open()
+
+
+@pytest.mark.parametrize("where", ["missing/journal.db", "."])
+def test_path_that_cannot_be_a_file_is_a_clear_error(place_at, tmp_path, where):
+    with pytest.raises(ConfigError, match=r"cannot open the journal .*\nGive the path of a file"):
+        place_at(tmp_path / where).open()
+
+
+@pytest.mark.parametrize("files", [{}, {"journal.db": b""}], ids=["missing", "empty"])
+def test_looking_for_a_journal_does_not_make_one(path, files):
+    if files:
+        path.touch()
+    with pytest.raises(ConfigError, match="there is no journal at"), Admin(str(path)):
+        pass
+    assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == files

@@ -1,0 +1,103 @@
+"""Opening a journal as a watcher does, and feeding it by hand."""
+
+import json
+import threading
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from tests.support.recorder import Recorder
+from watcher.journal.journal import Journal
+from watcher.journal.records import Batch, Subject
+from watcher.journal.sql_store import SqlStore
+from watcher.journal.store import MemoryStore
+from watcher.model.clock import Clock
+from watcher.model.events import split_key
+from watcher.model.observations import Observation
+
+SUBJECT = Subject("https://127.0.0.1:6443", "configmaps", ("a",), "", "", False)
+
+
+def seen(key, version, *, uid=None, gone=False, **fields):
+    """An object as the stream shows it. A key without a namespace is in `a`."""
+    namespace, name = split_key(key)
+    namespace, uid = namespace or "a", uid or f"uid-{name}"
+    metadata = {"name": name, "namespace": namespace, "uid": uid, "resourceVersion": str(version)}
+    obj = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, **fields}
+    return Observation(f"{namespace}/{name}", uid, str(version), json.dumps(obj).encode(), gone)
+
+
+def brief(entries):
+    return [f"{entry.type} {entry.key} {entry.version} {entry.origin}" for entry in entries]
+
+
+def watch(journal, *observations):
+    return journal.watched("a", observations, observations[-1].version)
+
+
+def relist(journal, version, *observations, namespace="a"):
+    return journal.listed(namespace, observations, True, str(version))
+
+
+def finish(journal, entries):
+    for entry in entries:
+        journal.finish(entry)
+
+
+def bury(journal, observation, reason="no good"):
+    """Make the next change a dead letter, and return that."""
+    (entry,) = watch(journal, observation)
+    entry.attempts = 1
+    letter = journal.letter(entry, reason)
+    journal.finish(entry, letter=letter)
+    flush(journal)
+    return letter
+
+
+def flush(journal):
+    journal.store.commit(Batch())
+
+
+class Place:
+    """Where journals are kept: a path, a URL, or None for memory. `close` ends all that are still open."""
+
+    def __init__(self, location):
+        self.location = location and str(location)
+        self.stop = threading.Event()
+        self._stores = []
+
+    def open(self, name="w", *, evict=False, subject=None, store=None, **options):
+        """With `evict`, an owner that is still open is left as a kill would leave it."""
+        settings = Recorder.child_spec(name=name, **options).settings
+        if self.location:
+            store = SqlStore(self.location, name, evict, self.stop, lambda: None, Clock())
+        store = store or MemoryStore()
+        with ExitStack() as undo:
+            undo.callback(store.close)
+            journal = Journal(store, settings, replace(SUBJECT, **(subject or {})), Clock())
+            undo.pop_all()
+        self._stores.append(store)
+        return journal
+
+    def start(self, *objects, name="w", **options):
+        """Return a journal after a first start, at version 10, that found these objects."""
+        journal = self.open(name, **options)
+        relist(journal, 10, *objects)
+        journal.mark_started()
+        return journal
+
+    def shut(self, journal):
+        self._stores.remove(journal.store)
+        journal.store.close()
+
+    def reopen(self, journal, pending=(), **options):
+        """Stop cleanly and start again. A journal in memory is told its backlog, as by a supervisor."""
+        if not self.location:
+            journal.store.saved = journal.snapshot(pending)
+        self.shut(journal)
+        return self.open(store=journal.store, **options)
+
+    def close(self):
+        self.stop.set()
+        while self._stores:
+            self._stores.pop().close()

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from watcher import Event, EventType
+from watcher.model.logs import describe
+from watcher.model.secrets import LAST_APPLIED, hide_urls
+
+
+def event(kind, before, after):
+    def raw(value):
+        metadata = {"name": "a", "annotations": {LAST_APPLIED: value, "note": value and "public"}}
+        data = {"tls.key": value, "same": "private same"}
+        return json.dumps({"apiVersion": "v1", "kind": kind, "metadata": metadata, "data": data}).encode()
+
+    return Event(EventType.MODIFIED, raw(after), raw(before), ("id",), 1, "watch")
+
+
+def test_redacted_secret_names_its_keys_and_shows_no_value():
+    whole = event("Secret", "private 1", "private 2")
+    hidden = whole.redacted()
+    assert "private" not in f"{hidden.obj} {hidden.old} {hidden.raw} {hidden.changes} {whole!r}"
+    assert (hidden.id, hidden.obj["data"]) == (whole.id, {"tls.key": "", "same": ""})
+    assert hidden.changes[-1] == ('data["tls.key"]', "[hidden]", "[hidden]")
+    assert whole.obj["data"]["tls.key"] == "private 2"
+
+
+def test_secret_is_redacted_whatever_a_hook_has_done_to_its_copy():
+    whole = event("Secret", "private 1", "private 2")
+    del whole.obj["kind"]
+    hidden = whole.redacted()
+    assert "private" not in f"{hidden.obj} {hidden.old} {hidden.raw} {hidden.changes}"
+
+
+def test_other_kinds_are_not_redacted():
+    assert event("ConfigMap", "1", "2").redacted().changes[-1] == ('data["tls.key"]', "1", "2")
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("see https://example.com/", "see https://example.com"),
+        ("for 'https://example.com:8/a/b?c=d' it", "for 'https://example.com:8/...' it"),
+        ("http://example.com?token=x", "http://example.com/..."),
+        ("postgresql://me:p@ss/w@db/name", "postgresql://db/..."),
+        ("no address: a/b", "no address: a/b"),
+    ],
+)
+def test_url_is_cut_to_its_scheme_and_host(text, shown):
+    assert hide_urls(text) == shown
+
+
+def test_error_with_a_note_is_described_by_its_type_and_message():
+    error = KeyError("spec")
+    error.add_note("while reading a Pod")
+    assert describe(error) == "KeyError: 'spec'"

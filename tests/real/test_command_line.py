@@ -147,6 +147,15 @@ def test_signal_ends_a_start_that_waits_for_the_server(run, proxy, flags, ran):
     assert "Traceback" not in process.output
 
 
+def test_signal_ends_serve_while_it_looks_up_a_kind(python, proxy, receiver):
+    proxy.blackhole()
+    flags = ["--router", receiver.url, "--allow-type=cm", "--kubeconfig", proxy.kubeconfig]
+    process = python("-m", "watcher", "serve", *flags)
+    wait_for(lambda: proxy.connections)
+
+    assert process.stop() == 0
+
+
 def test_signal_to_a_process_that_a_hook_forked_ends_only_that_one(run, api, namespace, tmp_path):
     (tmp_path / "forking.py").write_text(f"""
 import multiprocessing, time

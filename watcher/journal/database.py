@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from watcher.journal.records import FORMAT
-from watcher.model.errors import ConfigError
+from watcher.model.errors import ConfigError, JournalUnavailable
 
 TABLES = """
 CREATE TABLE watcher_format (version INTEGER NOT NULL);
@@ -43,6 +43,10 @@ CREATE INDEX watcher_letters_replay ON watcher_letters (watcher, replay)
 """
 LETTER_COLUMNS = "id, key, uid, version, type, origin, salt, attempts, reason, time"
 KEPT, REPLAY, FORCED_REPLAY = range(3)
+
+
+class Damaged(JournalUnavailable):
+    """A fault that lies in the journal's content, so that waiting will not end it."""
 
 
 class Database(ABC):

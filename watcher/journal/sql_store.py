@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS
+from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Damaged
 from watcher.journal.records import Batch, Body, Entry, Known, Letter, Marks, Progress, Saved, Subject
 from watcher.journal.shared import Shared
 from watcher.model.backoff import retrying
@@ -69,22 +69,22 @@ class SqlStore:
             raise
 
     def subject(self) -> Subject | None:
-        for (text,) in self._database.query("SELECT progress FROM watcher_names WHERE name = ?", self._name):
-            with self._checked():
+        sql = "SELECT progress FROM watcher_names WHERE name = ?"
+        with self._checked():
+            for (text,) in self._database.query(sql, self._name):
                 if text and (progress := msgspec.json.decode(text, type=Progress)).started:
                     return progress.subject
         return None
 
     def load(self) -> Saved:
         # Every write checks the epoch, so the last owner can commit nothing after this.
-        with self._database.transaction():
+        with self._checked(), self._database.transaction():
             ((self._id, self._epoch, progress, horizon),) = self._database.query(
                 "INSERT INTO watcher_names (name, epoch) VALUES (?, 1) ON CONFLICT (name) "
                 "DO UPDATE SET epoch = watcher_names.epoch + 1 RETURNING id, epoch, progress, horizon",
                 self._name,
             )
-            with self._checked():
-                saved = self._read_saved(self._id, progress, horizon or 0)
+            saved = self._read_saved(self._id, progress, horizon or 0)
         self._loaded = True
         self._shared.add(self)
         return saved
@@ -93,7 +93,7 @@ class SqlStore:
     def _checked(self) -> Iterator[None]:
         try:
             yield
-        except ValueError:
+        except (Damaged, TypeError, ValueError):
             raise ConfigError(
                 f"the rows of {self._name} in the journal {self._database.label} are corrupt.\n"
                 "Restore it from a backup, or start afresh with `watcher journal reset`."

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from watcher.journal.database import Database, lock_number
+from watcher.journal.database import Damaged, Database, lock_number
 from watcher.model.errors import ConfigError, JournalUnavailable
 
-_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+# A missing column is a plain error, and text that cannot be decoded has no code.
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, 0)
 
 
 class Sqlite(Database):
@@ -40,21 +41,22 @@ class Sqlite(Database):
             "Give the path of a file, in a directory that exists and that this user can write to."
         )
 
-    def _prepare(self) -> None:
-        # All checks come before the first write, so that a file that is refused stays as it was.
+    def _check(self) -> None:
         try:
-            (verdict,) = self._connection.execute("PRAGMA quick_check(1)").fetchone()
-        except sqlite3.Error as error:
-            if error.sqlite_errorcode & 0xFF not in _DAMAGED:
-                raise JournalUnavailable(f"cannot use the journal {self.label}: {error}") from None
-            verdict = str(error)
+            ((verdict,),) = self.query("PRAGMA quick_check(1)")
+            if verdict == "ok" and self._has_tables():
+                self._check_format()
+        except Damaged as error:
+            verdict = str(error).partition(f"{self.label}: ")[2]
         if verdict != "ok":
             raise ConfigError(
                 f"the journal {self.label} is corrupt, or not a journal: {verdict.splitlines()[-1]}.\n"
                 "Restore it from a backup, or move it and its -wal file aside to start afresh."
             )
-        if self._has_tables():
-            self._check_format()
+
+    def _prepare(self) -> None:
+        # All checks come before the first write, so that a file that is refused stays as it was.
+        self._check()
         try:
             self._locks = os.open(f"{self.label}-lock", os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
@@ -94,8 +96,10 @@ class Sqlite(Database):
         with self._lock:
             try:
                 yield self._connection
-            except sqlite3.Error as error:
-                raise JournalUnavailable(f"cannot use the journal {self.label}: {error}") from None
+            except (sqlite3.Error, UnicodeDecodeError) as error:
+                damaged = getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGED
+                fault = Damaged if damaged else JournalUnavailable
+                raise fault(f"cannot use the journal {self.label}: {error}") from None
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:

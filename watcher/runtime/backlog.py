@@ -174,9 +174,11 @@ class Backlog:
         assert entry is not None
         lane = self._lanes.get(entry.key)
         entry.held = max(entry.held, self._held.get(entry.key, 0.0))
+        waited = 0.0
+        if lane and lane.retried_at is not None and lane.counted:
+            waited, lane.counted = now - lane.retried_at, False
         if retry.counted and self._settings.retry_for is not None:
-            if lane and lane.retried_at is not None and lane.counted:
-                entry.held += now - lane.retried_at
+            entry.held += waited
             left = self._settings.retry_for - entry.held
             if left < _ROUNDING:
                 return False
@@ -193,6 +195,10 @@ class Backlog:
         queue = self._queues[worker]
         entry, queue.in_hand = queue.in_hand, None
         assert entry is not None
+        lane = self._lanes.get(entry.key)
+        if lane and lane.retried_at is not None and lane.counted:
+            # The wait ended in something other than another Retry, and it counts all the same.
+            entry.held += lane.due - lane.retried_at
         return queue, entry
 
     def _wait(self, queue: _Queue, entry: Entry, until: float) -> _Lane:

@@ -205,5 +205,7 @@ class Child:
             log = logger(watcher=self._spec.name)
             if self._spec.settings.journal:
                 log.info("stopped; the backlog stays in the journal", pending=pending)
+            elif self._spec._memory:
+                log.warning("stopped with a backlog, which is kept only in memory", pending=pending)
             else:
                 log.warning("stopped with a backlog, and no durable journal to keep it", pending=pending)

@@ -230,10 +230,10 @@ class Dispatcher:
         return True
 
     def crashed_on(self, worker: Worker, entry: Entry, summary: str) -> None:
-        self.journal.store.update(entry)
         with self.lock:
             self.setbacks.latest = summary
             self.backlog.postpone(worker.index, self.clock.now() + self.clock.delay(entry.crashes))
+            self.journal.store.update(entry)
             self._settled(worker, entry, "crashed")
 
     def _settled(self, worker: Worker, entry: Entry, outcome: str) -> None:
@@ -274,7 +274,7 @@ class Dispatcher:
             if self.setbacks.too_many:
                 self._end(Ending(error, error=self._no_progress()))
 
-    def stop_returned(self, reason: Any) -> None:
+    def stop_returned(self, reason: Any, worker: int = 0) -> None:
         clean, restart = is_clean(reason), self.spec.restart
         again = restart == "permanent" or (restart == "transient" and not clean)
         summary = f"stopped with the reason {hide_urls(repr(reason))[:200]}"
@@ -285,11 +285,11 @@ class Dispatcher:
             if again:
                 self.setbacks.stops += 1
                 if not clean:
-                    self.setbacks.failed(0)
+                    self.setbacks.failed(worker)
                     self.setbacks.latest = summary
                 if not clean and self.setbacks.too_many:
                     again, error = False, self._no_progress()
-                waits = self.setbacks.stops - clean
+                waits = self.setbacks.stops - 1 if clean else self.setbacks.count
                 self._init_at = self.clock.now() + (self.clock.delay(waits) if waits else 0.0)
             self._end(Ending(reason, final=not again, error=error))
         log = logger(watcher=self.name)

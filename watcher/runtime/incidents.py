@@ -22,9 +22,12 @@ class Incidents:
 
     def crash(self, error: BaseException, hook: str, entry: Entry | None = None) -> str:
         """Log a crash, and return it in one line."""
-        summary = self._line(describe(error), entry)
+        summary, trace = describe(error), format_traceback(error)
+        # The hook may have been reading any Secret of the cache.
+        for secret in self._host.cache if self._host.kind == "Secret" else ():
+            summary, trace = hide_values(summary, secret), hide_values(trace, secret)
+        summary, trace = self._line(summary, entry), self._hide(trace, entry)
         attempt = {"change": entry.type.value, "attempt": entry.attempts} if entry else {}
-        trace = self._hide(format_traceback(error), entry)
         self._log(entry).error(f"{hook} crashed", **attempt, error=summary, exception=trace)
         return summary
 

@@ -9,7 +9,7 @@ from watcher.journal.records import Entry, Marks
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import Event, split_key
 from watcher.model.logs import Logger, logger
-from watcher.model.outcomes import Continue, NoReply, Stop, checked_seconds
+from watcher.model.outcomes import Continue, NoReply, Reject, Retry, Stop, checked_seconds
 from watcher.runtime.loop import Loop
 from watcher.runtime.mailbox import Timer
 
@@ -85,6 +85,9 @@ class Instance:
             if not self.host.may_run() or (cut_at is not None and clock.now() > cut_at):
                 raise Interrupted("the watcher is stopping")
             result = self._call(self.watcher.handle_continue, result.arg, self.state)
+        if isinstance(result, Retry | Reject):
+            # Taken for a state, it would mark the event done.
+            raise result
         if isinstance(result, Stop):
             self.state = result.state
             return result

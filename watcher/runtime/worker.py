@@ -174,7 +174,7 @@ class Worker:
             elif _succeeded(outcome):
                 self._progressed()
         if isinstance(outcome, Stop):
-            host.stop_returned(outcome.reason)
+            host.stop_returned(outcome.reason, self.index)
         elif outcome is not None and not self._cut_short(outcome):
             self._crashed(outcome, "handle_info")
 
@@ -285,19 +285,21 @@ class Worker:
         self._failures += 1
         waits = self._failures - (hook != "init")
         self.init_at = self.host.clock.now() + (self.host.clock.delay(waits) if waits else 0.0)
-        self.host.set_back(self._incidents.crash(error, hook), error, worker=self.index)
-        self._terminate(error)
+        try:
+            self.host.set_back(self._incidents.crash(error, hook), error, worker=self.index)
+        finally:
+            self._terminate(error)
 
     def _terminate(self, reason: Any) -> None:
         assert self.instance
         outcome, _ = self._hook(self.instance.terminate, reason)
-        if isinstance(outcome, BaseException):
-            self._incidents.crash(outcome, "terminate")
         with self.host.lock:
             self.instance = None
             self.mailbox.end_timers()
             self._round_is_over = True
             self.host.terminated(self)
+        if isinstance(outcome, BaseException):
+            self._incidents.crash(outcome, "terminate")
 
 
 def _succeeded(outcome: Outcome) -> bool:

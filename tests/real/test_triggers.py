@@ -79,7 +79,7 @@ def test_each_rejected_trigger_says_why_calls_nothing_and_can_be_mended(triggers
         "spec.namespace must be empty or": {"namespace": other},
         'functionref.type must be "name"': {"functionref": {"type": "function-weights", "name": "f"}},
         "selector": {"labelselector": {"not a key": "x"}},
-        "has ',', '=' or '!'": {"labelselector": {"a": "b,c=d"}},
+        "',', '=' or '!'": {"labelselector": {"a": "b,c=d"}},
     }
     # Fission's schema refuses these itself.
     schemas = {

@@ -122,21 +122,20 @@ class Source:
             # Time that we spent paused is not the server's silence.
             network.deadline = max(end, time.monotonic()) + GRACE
 
-        def pause(idle: bool = True) -> None:
+        def before_blocking() -> None:
             hand_over()
-            if idle:
-                on_idle()
+            on_idle()
 
         request = self.session.open("GET", self._path, params=params, headers=headers, timeout=window + GRACE)
         with request as (response, network):
             on_open()
-            network.before_blocking = pause
+            network.before_blocking = before_blocking
             try:
                 for piece in response.iter_raw():
                     pieces.append(piece)
                     size += len(piece)
                     if size >= _LARGEST_BATCH:
-                        pause(idle=False)
+                        hand_over()
             finally:
                 try:
                     hand_over()

@@ -1,0 +1,25 @@
+"""When the reader lets events pile up."""
+
+from watcher.stream.pace import GATHER, Pace
+
+
+def pauses(arrivals, gap):
+    """Return the pause after each read, given how many events each brought."""
+    pace, now, taken = Pace(), 100.0, []
+    for events in arrivals:
+        pace.arrived(events)
+        taken.append(pace.pause(now))
+        now += gap + taken[-1]
+    return taken
+
+
+def test_quiet_stream_is_never_delayed():
+    assert not any(pauses([3] * 50, gap=0.05))
+
+
+def test_busy_stream_is_gathered_until_the_burst_ends():
+    assert pauses([1, 1, 1, 1, 1, 20, 20, 0, 1], gap=0.001) == [0] * 4 + [GATHER] * 3 + [0] * 2
+
+
+def test_writer_that_waits_for_the_hook_is_seldom_delayed():
+    assert sum(map(bool, pauses([1] * 1000, gap=0.001))) <= 5

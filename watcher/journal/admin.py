@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
-from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, REPLAY
+from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, REPLAY, unescape
 from watcher.journal.records import Letter, Progress
 from watcher.journal.shared import Shared
 
@@ -92,7 +92,7 @@ class Admin:
         rows = self._database.query(
             f"SELECT n.name, l.replay, o.uid, o.version, {bodies}, {columns} "
             "FROM watcher_letters l JOIN watcher_names n ON n.id = l.watcher "
-            "LEFT JOIN watcher_objects o ON o.watcher = l.watcher AND o.key = l.key "
+            "LEFT JOIN watcher_objects o ON o.watcher = l.watcher AND o.slot = l.slot "
             f"WHERE {' AND '.join(f'{column} = ?' for column in wanted) or 'TRUE'} ORDER BY l.time, l.id",
             *wanted.values(),
         )
@@ -122,6 +122,7 @@ def _progress(text: str | None) -> Progress | None:
 
 
 def _filed(name: str, replay: int, uid: str | None, version: str, body: Any, old: Any, *fields: Any) -> Filed:
-    values: tuple[Any, ...] = (*fields, body or b"", old)
+    id, key, *rest = fields
+    values: tuple[Any, ...] = (id, unescape(key), *rest, body or b"", old)
     letter = Letter(*values)
     return Filed(name, letter, letter.outdated(None if uid is None else (uid, version)), replay != KEPT)

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from watcher.journal.records import FORMAT
 from watcher.model.errors import ConfigError, JournalUnavailable
@@ -20,8 +21,8 @@ CREATE TABLE watcher_bodies (
     watcher BIGINT NOT NULL, id BIGINT NOT NULL, json {bytes} NOT NULL, PRIMARY KEY (watcher, id)
 );
 CREATE TABLE watcher_objects (
-    watcher BIGINT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL, version TEXT NOT NULL,
-    body BIGINT NOT NULL, size BIGINT NOT NULL, PRIMARY KEY (watcher, key)
+    watcher BIGINT NOT NULL, slot TEXT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL, version TEXT NOT NULL,
+    body BIGINT NOT NULL, size BIGINT NOT NULL, PRIMARY KEY (watcher, slot)
 ) {narrow};
 CREATE TABLE watcher_events (
     watcher BIGINT NOT NULL, seq BIGINT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL,
@@ -37,12 +38,13 @@ CREATE TABLE watcher_letters (
     watcher BIGINT NOT NULL, replay INTEGER NOT NULL, id TEXT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL,
     version TEXT NOT NULL, type TEXT NOT NULL, origin TEXT NOT NULL, salt TEXT NOT NULL,
     attempts BIGINT NOT NULL, reason TEXT NOT NULL, time DOUBLE PRECISION NOT NULL, body {bytes} NOT NULL,
-    old {bytes}, PRIMARY KEY (watcher, id)
+    old {bytes}, slot TEXT NOT NULL, PRIMARY KEY (watcher, id)
 );
 CREATE INDEX watcher_letters_replay ON watcher_letters (watcher, replay)
 """
 LETTER_COLUMNS = "id, key, uid, version, type, origin, salt, attempts, reason, time"
 KEPT, REPLAY, FORCED_REPLAY = range(3)
+_LONGEST_SLOT = 400
 
 
 class Damaged(JournalUnavailable):
@@ -133,6 +135,20 @@ class Database(ABC):
         except BaseException:
             self.close()
             raise
+
+
+def escape(key: str) -> str:
+    """Some kinds allow a NUL in a name, and PostgreSQL's text does not."""
+    return key.replace("%", "%25").replace("\0", "%00")
+
+
+def unescape(text: str) -> str:
+    return unquote(text)
+
+
+def slot(key: str) -> str:
+    """The key as an index holds it. Some kinds allow longer names than PostgreSQL can index."""
+    return escape(key) if len(key) <= _LONGEST_SLOT else f"%%{hashlib.blake2b(key.encode()).hexdigest()}"
 
 
 def lock_number(name: str) -> int:

@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, TypeVar
 
 import msgspec
 
-from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Damaged
+from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Damaged, escape, slot, unescape
 from watcher.journal.records import Batch, Body, Entry, Known, Letter, Marks, Progress, Saved, Subject
 from watcher.journal.shared import Shared
 from watcher.model.backoff import retrying
@@ -110,14 +110,20 @@ class SqlStore:
             if rows("key", table, f"AND {column} IS NOT NULL AND NOT EXISTS ({held}) LIMIT 1"):
                 raise ValueError("a body is missing")
         saved = Saved(msgspec.json.decode(progress, type=Progress) if progress else None)
-        saved.objects = {key: Known(*rest) for key, *rest in rows("key, uid, version, body, size", "objects")}
+        saved.objects = {
+            unescape(key): Known(*rest) for key, *rest in rows("key, uid, version, body, size", "objects")
+        }
         saved.marks = {
             uid: msgspec.json.decode(marks, type=Marks) for uid, marks in rows("uid, marks", "marks")
         }
         now, wall = self._clock.now(), self._clock.wall()
         for row in rows(_EVENT_COLUMNS, "events", "ORDER BY seq"):
             entry = Entry(*row)
-            entry.type, entry.forced = EventType(entry.type), bool(entry.forced)
+            entry.key, entry.type, entry.forced = (
+                unescape(entry.key),
+                EventType(entry.type),
+                bool(entry.forced),
+            )
             entry.arrived = now - max(0.0, wall - entry.arrived)
             saved.entries.append(entry)
         saved.suspects = {entry.seq for entry in saved.entries if entry.seq <= horizon}
@@ -196,7 +202,9 @@ class SqlStore:
         self._replays_wanted = len(rows) == _REPLAY_AT_ONCE
         if self._replays_wanted:
             self._wake()
-        return [(Letter(*rest), replay == FORCED_REPLAY) for replay, *rest in rows]
+        return [
+            (Letter(id, unescape(key), *rest), replay == FORCED_REPLAY) for replay, id, key, *rest in rows
+        ]
 
     def tidy(self) -> None:
         if (self._open or self._put_off) and not self._taken:
@@ -308,14 +316,18 @@ class SqlStore:
                 [(me, body, raw) for body, raw in batch.bodies],
             )
             many(
-                "INSERT INTO watcher_objects VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (watcher, key) "
+                "INSERT INTO watcher_objects VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (watcher, slot) "
                 "DO UPDATE SET uid = excluded.uid, version = excluded.version, body = excluded.body, "
                 "size = excluded.size",
-                [(me, key, k.uid, k.version, k.body, k.size) for key, k in batch.objects.items() if k],
+                [
+                    (me, slot(key), escape(key), k.uid, k.version, k.body, k.size)
+                    for key, k in batch.objects.items()
+                    if k
+                ],
             )
             many(
-                "DELETE FROM watcher_objects WHERE watcher = ? AND key = ?",
-                [(me, key) for key, known in batch.objects.items() if known is None],
+                "DELETE FROM watcher_objects WHERE watcher = ? AND slot = ?",
+                [(me, slot(key)) for key, known in batch.objects.items() if known is None],
             )
             many(
                 f"INSERT INTO watcher_events VALUES ({', '.join('?' * 16)}) ON CONFLICT (watcher, seq) "
@@ -346,12 +358,16 @@ class SqlStore:
                 [(KEPT, me, id) for id in batch.declined],
             )
             many(
-                f"INSERT INTO watcher_letters VALUES ({', '.join('?' * 14)}) ON CONFLICT DO NOTHING",
-                [(me, KEPT, *astuple(letter)) for letter in batch.letters],
+                f"INSERT INTO watcher_letters VALUES ({', '.join('?' * 15)}) ON CONFLICT DO NOTHING",
+                [_letter_row(me, letter) for letter in batch.letters],
             )
         return horizon
 
 
+def _letter_row(watcher: int, letter: Letter) -> tuple[Any, ...]:
+    return (watcher, KEPT, *astuple(replace(letter, key=escape(letter.key))), slot(letter.key))
+
+
 def _event_row(watcher: int, e: Entry, to_wall: float) -> tuple[Any, ...]:
-    about = (watcher, e.seq, e.key, e.uid, e.version, str(e.type), e.origin, e.body, e.old, e.size)
+    about = (watcher, e.seq, escape(e.key), e.uid, e.version, str(e.type), e.origin, e.body, e.old, e.size)
     return (*about, e.arrived + to_wall, e.salt, e.attempts, e.crashes, e.held, int(e.forced))

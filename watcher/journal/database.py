@@ -5,7 +5,7 @@ import hashlib
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -57,6 +57,8 @@ class Database(ABC):
     def __init__(self, label: str) -> None:
         self.label = label
         """Where it is, without any password."""
+        self.stopping: Callable[[], bool] = lambda: False
+        """Whether a watcher that uses it is waiting to stop."""
         self._lock = threading.RLock()
         self._claims: Counter[str] = Counter()
 

@@ -15,6 +15,7 @@ from watcher.model.errors import ConfigError, JournalUnavailable
 
 # How long one use of the connection may take before those who wait for it cut it.
 PATIENCE = 30.0
+PATIENCE_AT_A_STOP = 4.0
 
 _DEFAULTS = {
     "application_name": "k8s-watcher",
@@ -131,7 +132,8 @@ class Postgres(Database):
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[psycopg.Connection[Any]]:
         while not self._lock.acquire(timeout=1):
-            if (since := self._busy_since) is not None and time.monotonic() - since > PATIENCE:
+            patience = PATIENCE_AT_A_STOP if self.stopping() else PATIENCE
+            if (since := self._busy_since) is not None and time.monotonic() - since > patience:
                 self._cut()
         self._depth += 1
         self._busy_since = time.monotonic()

@@ -17,6 +17,8 @@ POLL_INTERVAL = 1.0
 
 
 class Tenant(Protocol):
+    def stopping(self) -> bool: ...
+
     def tidy(self) -> None:
         """Write what has been put off."""
 
@@ -79,6 +81,7 @@ class Shared:
             with shared._lock:
                 if shared._thread is None:
                     shared.database = open_database(location, create)
+                    shared.database.stopping = shared._stopping
                     shared._closing.clear()
                     shared._thread = threading.Thread(target=shared._run, name="watcher-journal", daemon=True)
                     shared._thread.start()
@@ -111,6 +114,9 @@ class Shared:
     def tidy_soon(self) -> None:
         if not self._untidy.is_set():
             self._untidy.set()
+
+    def _stopping(self) -> bool:
+        return any(tenant.stopping() for tenant in self._tenants)
 
     def _run(self) -> None:
         poll_at = time.monotonic()

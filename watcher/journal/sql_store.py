@@ -206,6 +206,9 @@ class SqlStore:
             (Letter(id, unescape(key), *rest), replay == FORCED_REPLAY) for replay, id, key, *rest in rows
         ]
 
+    def stopping(self) -> bool:
+        return self._stop.is_set()
+
     def tidy(self) -> None:
         if (self._open or self._put_off) and not self._taken:
             try:

@@ -116,6 +116,7 @@ def test_task_that_ends_the_loop_is_a_crash(start):
     with ref:
         ref.send("x")
         assert script.wait_for("SYNCED", 2)[2:] == ["info x", "terminate SystemExit", "init", "SYNCED"]
+    assert isinstance(script.watchers[0].task.exception(), SystemExit)
 
 
 @pytest.mark.parametrize("place", ["hook", "thread", "task"])

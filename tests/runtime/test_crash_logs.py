@@ -81,3 +81,15 @@ def test_unconfigured_log_stays_off_standard_output(start, capsys):
     start({"init": lambda watcher: watcher.log.info("hello")})
     captured = capsys.readouterr()
     assert (captured.out, "hello" in captured.err, structlog.is_configured()) == ("", True, False)
+
+
+@pytest.mark.parametrize("hook", ["SYNCED", "created"])
+def test_secret_value_that_a_hook_took_from_the_cache_is_hidden(start, logs, hook):
+    def read_port(watcher):
+        return int(base64.b64decode(watcher.cache.get("db", "default")["data"]["port"]))
+
+    secret = {"metadata": {"name": "db"}, "data": {"port": encoded(PASSWORD)}}
+    harness, _ = start({hook: [read_port]}, kind="Secret", objects=[secret])
+    harness.create("another")
+    assert "ValueError" in logs[0]["error"]
+    assert PASSWORD not in str(logs)

@@ -118,3 +118,12 @@ def test_full_backlog_merges_what_waits_behind_a_retry_and_says_so(start, logs, 
     assert numbers(script.events) == [("0", "20")]
     assert harness.status.events["modified", "merged"] == 19
     assert sum(entry.get("merged", 0) for entry in logs) == 19
+
+
+@pytest.mark.parametrize("ending", [Reject("no"), OSError()])
+def test_retry_for_runs_from_the_first_retry_whatever_fails_afterwards(start, ending):
+    harness, _ = start({"created": [Retry(8), ending], "modified": Retry(1)}, retry_for=10, max_attempts=1)
+    harness.create("a")
+    edit(harness, "a", 1)
+    harness.advance(10)
+    assert [letter.type for letter in harness.dead_letters] == ["created", "modified"]

@@ -61,3 +61,11 @@ def test_stop_terminates_every_worker_before_any_starts_again(start, restart, af
     harness.create("a")
     assert script.calls == ["created a", *["terminate normal"] * 3, *after]
     assert all(watcher.stopping.is_set() for watcher in script.watchers[:3])
+
+
+@pytest.mark.parametrize("end", [OSError(), Stop("reload", 0)])
+def test_one_message_is_one_failure_however_many_workers_it_reaches(start, end):
+    harness, script = start({"info": end}, workers=8)
+    harness.send("x")
+    harness.advance(600)
+    assert (harness.status.phase, script.calls.count("info x")) == ("running", 8)

@@ -75,15 +75,19 @@ class Gate:
     def __init__(self) -> None:
         self._opened = threading.Event()
         self.open = self._opened.set
+        self._gave_up = False
 
     def __call__(self, watcher: object) -> None:
-        assert self._opened.wait(TIMEOUT)
+        self._gave_up |= not self._opened.wait(TIMEOUT)
+        assert not self._gave_up
 
     def __enter__(self) -> "Gate":
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.open()
+        # In the hook, that was only a crash, which the watcher survives.
+        assert not self._gave_up, "a hook was held for longer than any test waits"
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What SQLite and PostgreSQL both add to the contract."""
 
+import random
 from contextlib import closing
 
 import pytest
@@ -212,3 +213,16 @@ def test_many_letters_are_replayed_oldest_first(durable):
     flush(journal)
     journal, first = replay(durable, journal)
     assert [entry.key for entry in first + journal.replay()] == [entry.key for entry in entries]
+
+
+@pytest.mark.parametrize("name", ["nul\0, %00 and %25", random.Random(0).randbytes(5000).hex()], ids=len)
+def test_any_name_that_a_role_may_have_is_kept(durable, name):
+    twin = f"{name}2"
+    journal = durable.start(seen(name, 1, uid="first"), seen(twin, 2, uid="second"))
+    bury(journal, seen(name, 11, uid="first"))
+    watch(journal, seen(twin, 12, uid="second", gone=True))
+    with Admin(durable.location) as admin:
+        assert [(filed.letter.key, filed.outdated) for filed in admin.letters()] == [(f"a/{name}", False)]
+    journal, replayed = replay(durable, journal)
+    assert list(journal.keys()) == [f"a/{name}"]
+    assert [entry.key for entry in journal.recovered + replayed] == [f"a/{twin}", f"a/{name}"]

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from tests.support.journals import Place, brief, seen, watch
-from tests.support.waiting import wait_for
+from tests.support.waiting import TIMEOUT, wait_for
 from watcher.journal import postgres as driver
 from watcher.journal.admin import Admin
 from watcher.journal.shared import opener
@@ -115,6 +115,16 @@ def test_silent_connection_is_replaced_and_the_name_is_held_again(postgres, plac
     with silent_backend(postgres):
         assert brief(watch(journal, seen("x", 11))) == ["created a/x 11 watch"]
     wait_for(lambda: running(postgres) == ["w"])
+
+
+def test_stop_does_not_wait_out_a_silent_connection(postgres, place_at, monkeypatch):
+    monkeypatch.setattr(driver, "PATIENCE", 3600.0)
+    monkeypatch.setattr(driver, "PATIENCE_AT_A_STOP", 0.5)
+    place = place_at(postgres.url)
+    watch(place.start(), seen("x", 11))
+    with ThreadPoolExecutor(1) as pool, silent_backend(postgres):
+        pool.submit(place.close).result(TIMEOUT)
+    assert brief(place_at(postgres.url).open().recovered) == ["created a/x 11 watch"]
 
 
 @pytest.fixture

@@ -70,22 +70,25 @@ def test_file_does_not_grow_with_the_events_handled(place_at, path):
     assert sizes[-1] < 1.1 * sizes[70] < 6_000_000
 
 
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda path: path.write_text("apiVersion: v1\n" * 100), r"not a journal.*\nRestore it"),
-        (lambda path: os.truncate(path, 20_000), r"corrupt.*\nRestore it"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"\xff" * 4096), r"corrupt.*\nRestore it"),
-        (
-            lambda path: path.write_bytes(path.read_bytes().replace(b"BIGINT NOT", b"BIGINT \xff(T")),
-            "corrupt",
-        ),
-        (lambda path: execute(path, "DROP TABLE watcher_format"), "a database, but not a journal"),
-        (lambda path: execute(path, "UPDATE watcher_format SET version = 2"), r"format 2.*\nUpgrade"),
-        (lambda path: execute(path, "UPDATE watcher_events SET type = ''"), r"corrupt.*\nRestore it"),
-    ],
-    ids=["text", "truncated", "bad page", "bad schema", "foreign", "newer", "bad row"],
-)
+def overwrite(old, new):
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new))
+
+
+CORRUPT = r"corrupt.*\nRestore it"
+DAMAGE = {
+    "text": (lambda path: path.write_text("apiVersion: v1\n" * 100), CORRUPT),
+    "truncated": (lambda path: os.truncate(path, 20_000), CORRUPT),
+    "bad page": (lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"\xff" * 4096), CORRUPT),
+    "bad schema": (overwrite(b"CREATE TABLE", b"CREATE T\xffBLE"), CORRUPT),
+    "bad column": (overwrite(b"horizon", b"horizen"), CORRUPT),
+    "bad text": (overwrite(b"a/x", b"a/\xff"), CORRUPT),
+    "bad row": (lambda path: execute(path, "UPDATE watcher_events SET type = ''"), CORRUPT),
+    "foreign": (lambda path: execute(path, "DROP TABLE watcher_format"), "a database, but not a journal"),
+    "newer": (lambda path: execute(path, "UPDATE watcher_format SET version = 2"), r"format 2.*\nUpgrade"),
+}
+
+
+@pytest.mark.parametrize(("damage", "message"), DAMAGE.values(), ids=DAMAGE)
 def test_unusable_file_is_refused_and_left_byte_for_byte(place_at, path, damage, message):
     place = place_at(path)
     journal = place.start(seen("x", 1))

@@ -125,10 +125,8 @@ class Chaos:
         """Let the watcher catch up, check the whole run, and return what was counted."""
         self._writer.stop.set()
         self._writing.result()
-        self._writer.write("first-sentinel")
-        self._wait_for(lambda line: line["name"] == "first-sentinel")
-        self._writer.write("second-sentinel")
-        self._wait_for(lambda line: line["name"] == "second-sentinel")
+        self._writer.write("sentinel")
+        self._wait_for(lambda line: line["name"] == "sentinel")
         wait_for(lambda: as_json(self._journal, "journal", "status")[0]["pending"] == 0)
         self._end(signal.SIGTERM)
         assert as_json(self._journal, "dead-letters", "list") == []

@@ -127,3 +127,11 @@ def test_retry_for_runs_from_the_first_retry_whatever_fails_afterwards(start, en
     edit(harness, "a", 1)
     harness.advance(10)
     assert [letter.type for letter in harness.dead_letters] == ["created", "modified"]
+
+
+def test_retry_or_reject_that_is_returned_counts_as_raised(start):
+    harness, script = start({"init": "state", "created": [lambda _: Retry(5), lambda _: Reject("no")]})
+    harness.create("a")
+    harness.advance(5)
+    assert (script.calls, harness.state) == (["created a"] * 2, "state")
+    assert [letter.reason for letter in harness.dead_letters] == ["no"]

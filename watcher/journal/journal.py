@@ -103,7 +103,7 @@ class Journal:
         self._unseen[namespace].difference_update(seen.key for seen in page)
         if version is not None:
             for key in sorted(self._unseen[namespace] & self._index.keys()):
-                self._vanish(key, self._index[key], origin, batch)
+                self._vanish(key, self._index[key], origin, batch, version)
         self._compare(page, origin, batch)
         if initial and not self._existing:
             batch.released += (body for entry in batch.entries for body in entry.owned())
@@ -188,11 +188,13 @@ class Journal:
         except (RecursionError, ValueError):
             return False
 
-    def _vanish(self, key: str, known: Known, origin: Origin, batch: Batch) -> None:
+    def _vanish(self, key: str, known: Known, origin: Origin, batch: Batch, listed_at: str = "") -> None:
         batch.objects[key] = None
+        # The last known version may be from before a rewind, and so come again for a real deletion.
+        salt = self._salt() and f"{self._salt()}@{listed_at}"
         about = (next(self._seqs), key, known.uid, known.version, DELETED)
         batch.entries.append(
-            Entry(*about, origin, known.body, known.body, known.size, self._clock.now(), self._salt())
+            Entry(*about, origin, known.body, known.body, known.size, self._clock.now(), salt)
         )
 
     def _salt(self) -> str:

@@ -116,6 +116,10 @@ def options_of(flags: Flags, environment: bool = True) -> dict[str, Any]:
         if not equals or not name.replace("-", "_").isidentifier():
             raise ConfigError("--set takes NAME=VALUE, as in --set max_attempts=5.")
         options[name.replace("-", "_")] = Text(value)
+    # `serve` and `manifests` read these two before any watcher's annotation does.
+    for name in ("namespace", "journal"):
+        if isinstance(options.get(name), Text) and options[name].lower() in ("none", "null"):
+            options[name] = None
     return options
 
 

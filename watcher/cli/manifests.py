@@ -177,7 +177,7 @@ def _spellings(
     for name, value in options.items():
         if name == "namespace" and value is None:
             yield "--all-namespaces", "", "", ""
-        elif name in ("namespace", "journal"):
+        elif name in ("namespace", "journal") and value is not None:
             flags[f"--{name}"] = value
         else:
             yield f"--set={name}={value}", SET_PREFIX + name.upper(), name, str(value)

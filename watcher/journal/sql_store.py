@@ -4,18 +4,17 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import astuple, replace
 from typing import Any, TypeVar
 
 import msgspec
 
-from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Damaged, escape, slot, unescape
-from watcher.journal.records import Batch, Body, Entry, Known, Letter, Marks, Progress, Saved, Subject
+from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Damaged, unescape
+from watcher.journal.records import Batch, Body, Entry, Letter, Marks, Progress, Saved, Subject
+from watcher.journal.rows import Rows
 from watcher.journal.shared import Shared
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, Interrupted, JournalTaken, JournalUnavailable
-from watcher.model.events import EventType
 from watcher.model.logs import logger
 
 T = TypeVar("T")
@@ -25,9 +24,6 @@ T = TypeVar("T")
 HORIZON = 256
 _REPLAY_AT_ONCE = 100
 _LONGEST_PAUSE = 5.0
-_EVENT_COLUMNS = (
-    "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts, crashes, held, forced"
-)
 
 
 class SqlStore:
@@ -84,7 +80,7 @@ class SqlStore:
                 "DO UPDATE SET epoch = watcher_names.epoch + 1 RETURNING id, epoch, progress, horizon",
                 self._name,
             )
-            saved = self._read_saved(self._id, progress, horizon or 0)
+            saved = self._read_saved(progress, horizon or 0)
         self._loaded = True
         self._shared.add(self)
         return saved
@@ -99,37 +95,14 @@ class SqlStore:
                 "Restore it from a backup, or start afresh with `watcher journal reset`."
             ) from None
 
-    def _read_saved(self, watcher: int, progress: str | None, horizon: int) -> Saved:
-        def rows(columns: str, table: str, rest: str = "") -> list[Any]:
-            return self._database.query(
-                f"SELECT {columns} FROM watcher_{table} t WHERE watcher = ? {rest}", watcher
-            )
-
-        for table, column in (("objects", "body"), ("events", "body"), ("events", "old")):
-            held = f"SELECT 1 FROM watcher_bodies b WHERE (b.watcher, id) = (t.watcher, {column})"
-            if rows("key", table, f"AND {column} IS NOT NULL AND NOT EXISTS ({held}) LIMIT 1"):
-                raise ValueError("a body is missing")
-        saved = Saved(msgspec.json.decode(progress, type=Progress) if progress else None)
-        saved.objects = {
-            unescape(key): Known(*rest) for key, *rest in rows("key, uid, version, body, size", "objects")
-        }
-        saved.marks = {
-            uid: msgspec.json.decode(marks, type=Marks) for uid, marks in rows("uid, marks", "marks")
-        }
-        now, wall = self._clock.now(), self._clock.wall()
-        for row in rows(_EVENT_COLUMNS, "events", "ORDER BY seq"):
-            entry = Entry(*row)
-            entry.key, entry.type, entry.forced = (
-                unescape(entry.key),
-                EventType(entry.type),
-                bool(entry.forced),
-            )
-            entry.arrived = now - max(0.0, wall - entry.arrived)
-            saved.entries.append(entry)
+    def _read_saved(self, progress: str | None, horizon: int) -> Saved:
+        self._rows = Rows(self._database, self._id, self._clock)
+        saved = self._rows.read()
+        saved.progress = msgspec.json.decode(progress, type=Progress) if progress else None
         saved.suspects = {entry.seq for entry in saved.entries if entry.seq <= horizon}
         self._horizon = self._wanted_horizon = max(saved.suspects, default=0)
-        self._body_ids = itertools.count((rows("max(id)", "bodies")[0][0] or 0) + 1)
-        self.dead_letters = rows("count(*)", "letters")[0][0]
+        self._body_ids = itertools.count((self._rows.select("max(id)", "bodies")[0][0] or 0) + 1)
+        self.dead_letters = self._rows.select("count(*)", "letters")[0][0]
         self._used = saved.progress is not None and saved.progress.started
         return saved
 
@@ -303,74 +276,10 @@ class SqlStore:
         )
 
     def _write_rows(self, batches: list[Batch]) -> int:
-        """Every statement can run twice: a commit whose answer was lost is sent again."""
         horizon = self._wanted_horizon
         progress = batches[-1].progress if batches else None
         encoded = msgspec.json.encode(progress).decode() if progress else None
         self._fence("horizon = ?, progress = coalesce(?, progress)", horizon, encoded)
-        many, me, to_wall = self._database.many, self._id, self._clock.wall() - self._clock.now()
         for batch in batches:
-            many(
-                "DELETE FROM watcher_bodies WHERE watcher = ? AND id = ?",
-                [(me, body) for body in batch.released],
-            )
-            many(
-                "INSERT INTO watcher_bodies VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
-                [(me, body, raw) for body, raw in batch.bodies],
-            )
-            many(
-                "INSERT INTO watcher_objects VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (watcher, slot) "
-                "DO UPDATE SET uid = excluded.uid, version = excluded.version, body = excluded.body, "
-                "size = excluded.size",
-                [
-                    (me, slot(key), escape(key), k.uid, k.version, k.body, k.size)
-                    for key, k in batch.objects.items()
-                    if k
-                ],
-            )
-            many(
-                "DELETE FROM watcher_objects WHERE watcher = ? AND slot = ?",
-                [(me, slot(key)) for key, known in batch.objects.items() if known is None],
-            )
-            many(
-                f"INSERT INTO watcher_events VALUES ({', '.join('?' * 16)}) ON CONFLICT (watcher, seq) "
-                "DO UPDATE SET old = excluded.old, attempts = excluded.attempts, crashes = excluded.crashes, "
-                "held = excluded.held, forced = excluded.forced",
-                [_event_row(me, entry, to_wall) for entry in batch.entries],
-            )
-            many(
-                "DELETE FROM watcher_events WHERE watcher = ? AND seq = ?",
-                [(me, seq) for seq in batch.finished],
-            )
-            many(
-                "DELETE FROM watcher_marks WHERE watcher = ? AND uid = ?", [(me, uid) for uid in batch.marks]
-            )
-            many(
-                "INSERT INTO watcher_marks VALUES (?, ?, ?)",
-                [
-                    (me, uid, msgspec.json.encode(marks).decode())
-                    for uid, marks in batch.marks.items()
-                    if marks
-                ],
-            )
-            many(
-                "DELETE FROM watcher_letters WHERE watcher = ? AND id = ?", [(me, id) for id in batch.revived]
-            )
-            many(
-                "UPDATE watcher_letters SET replay = ? WHERE watcher = ? AND id = ?",
-                [(KEPT, me, id) for id in batch.declined],
-            )
-            many(
-                f"INSERT INTO watcher_letters VALUES ({', '.join('?' * 15)}) ON CONFLICT DO NOTHING",
-                [_letter_row(me, letter) for letter in batch.letters],
-            )
+            self._rows.write(batch)
         return horizon
-
-
-def _letter_row(watcher: int, letter: Letter) -> tuple[Any, ...]:
-    return (watcher, KEPT, *astuple(replace(letter, key=escape(letter.key))), slot(letter.key))
-
-
-def _event_row(watcher: int, e: Entry, to_wall: float) -> tuple[Any, ...]:
-    about = (watcher, e.seq, escape(e.key), e.uid, e.version, str(e.type), e.origin, e.body, e.old, e.size)
-    return (*about, e.arrived + to_wall, e.salt, e.attempts, e.crashes, e.held, int(e.forced))

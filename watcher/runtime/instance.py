@@ -131,7 +131,7 @@ class Instance:
     def once(self, key: str, within: float | None) -> bool:
         if self._entry is None:
             raise WatcherError("once() is about the object in hand, so it needs an event")
-        key, now = str(key), self.host.clock.wall()
+        key, now = str(key).encode(errors="backslashreplace").decode(), self.host.clock.wall()
         free_at = {**self.host.journal.marks(self._entry.uid), **self.used}.get(key, now)
         if free_at is None or free_at > now:
             return False

@@ -1,0 +1,100 @@
+"""A watcher's records as rows: reading all of them, and writing a batch."""
+
+from dataclasses import astuple, replace
+from typing import Any
+
+import msgspec
+
+from watcher.journal.database import KEPT, Database, escape, slot, unescape
+from watcher.journal.records import Batch, Entry, Known, Letter, Marks, Saved
+from watcher.model.clock import Clock
+from watcher.model.events import EventType
+
+_EVENT_COLUMNS = (
+    "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts, crashes, held, forced"
+)
+
+
+class Rows:
+    def __init__(self, database: Database, watcher: int, clock: Clock) -> None:
+        self._database = database
+        self._watcher = watcher
+        self._clock = clock
+
+    def select(self, columns: str, table: str, rest: str = "") -> list[Any]:
+        sql = f"SELECT {columns} FROM watcher_{table} t WHERE watcher = ? {rest}"
+        return self._database.query(sql, self._watcher)
+
+    def read(self) -> Saved:
+        """Return the index, the backlog and the marks. Raise ValueError or TypeError if they are corrupt."""
+        for table, column in (("objects", "body"), ("events", "body"), ("events", "old")):
+            held = f"SELECT 1 FROM watcher_bodies b WHERE (b.watcher, id) = (t.watcher, {column})"
+            if self.select("key", table, f"AND {column} IS NOT NULL AND NOT EXISTS ({held}) LIMIT 1"):
+                raise ValueError("a body is missing")
+        objects = self.select("key, uid, version, body, size", "objects")
+        marks = self.select("uid, marks", "marks")
+        return Saved(
+            objects={unescape(key): Known(*rest) for key, *rest in objects},
+            entries=[self._entry(row) for row in self.select(_EVENT_COLUMNS, "events", "ORDER BY seq")],
+            marks={uid: msgspec.json.decode(text, type=Marks) for uid, text in marks},
+        )
+
+    def write(self, batch: Batch) -> None:
+        """Every statement can run twice: a commit whose answer was lost is sent again."""
+        many, me = self._database.many, self._watcher
+        self._delete("bodies", "id", batch.released)
+        many(
+            "INSERT INTO watcher_bodies VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+            [(me, body, raw) for body, raw in batch.bodies],
+        )
+        many(
+            "INSERT INTO watcher_objects VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (watcher, slot) "
+            "DO UPDATE SET uid = excluded.uid, version = excluded.version, body = excluded.body, "
+            "size = excluded.size",
+            [
+                (me, slot(key), escape(key), k.uid, k.version, k.body, k.size)
+                for key, k in batch.objects.items()
+                if k
+            ],
+        )
+        self._delete("objects", "slot", [slot(key) for key, known in batch.objects.items() if known is None])
+        to_wall = self._clock.wall() - self._clock.now()
+        many(
+            f"INSERT INTO watcher_events VALUES ({', '.join('?' * 16)}) ON CONFLICT (watcher, seq) "
+            "DO UPDATE SET old = excluded.old, attempts = excluded.attempts, crashes = excluded.crashes, "
+            "held = excluded.held, forced = excluded.forced",
+            [self._event_row(entry, to_wall) for entry in batch.entries],
+        )
+        self._delete("events", "seq", batch.finished)
+        self._delete("marks", "uid", list(batch.marks))
+        many(
+            "INSERT INTO watcher_marks VALUES (?, ?, ?)",
+            [(me, uid, msgspec.json.encode(marks).decode()) for uid, marks in batch.marks.items() if marks],
+        )
+        self._delete("letters", "id", batch.revived)
+        many(
+            "UPDATE watcher_letters SET replay = ? WHERE watcher = ? AND id = ?",
+            [(KEPT, me, id) for id in batch.declined],
+        )
+        many(
+            f"INSERT INTO watcher_letters VALUES ({', '.join('?' * 15)}) ON CONFLICT DO NOTHING",
+            [self._letter_row(letter) for letter in batch.letters],
+        )
+
+    def _delete(self, table: str, column: str, values: list[Any]) -> None:
+        if values:
+            sql = f"DELETE FROM watcher_{table} WHERE watcher = ? AND {column} = ?"
+            self._database.many(sql, [(self._watcher, value) for value in values])
+
+    def _entry(self, row: Any) -> Entry:
+        entry = Entry(*row)
+        entry.key, entry.type, entry.forced = unescape(entry.key), EventType(entry.type), bool(entry.forced)
+        entry.arrived = self._clock.now() - max(0.0, self._clock.wall() - entry.arrived)
+        return entry
+
+    def _event_row(self, e: Entry, to_wall: float) -> tuple[Any, ...]:
+        about = (self._watcher, e.seq, escape(e.key), e.uid, e.version, str(e.type), e.origin, e.body, e.old)
+        return (*about, e.size, e.arrived + to_wall, e.salt, e.attempts, e.crashes, e.held, int(e.forced))
+
+    def _letter_row(self, letter: Letter) -> tuple[Any, ...]:
+        return (self._watcher, KEPT, *astuple(replace(letter, key=escape(letter.key))), slot(letter.key))

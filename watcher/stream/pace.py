@@ -1,9 +1,10 @@
 """When to let a busy stream pile up for a moment. Waking up costs more than reading one event does."""
 
-GATHER = 0.025
+GATHER = 0.03
 
-_CLOSE = 0.010
+# A stream is busy after this many reads in a row that came this close together.
 _BUSY = 4
+_CLOSE = 0.015
 _COOL_OFF = 200
 
 
@@ -19,12 +20,13 @@ class Pace:
     def pause(self, now: float) -> float:
         """Return how long to wait before the next read. Call it when there is nothing left to read."""
         events, self._events = self._events, 0
-        if self._streak >= _BUSY:
-            if events < 2:
-                # One event in a whole pause means a writer that waits for our hook, or the end of a burst.
-                self._streak = -_COOL_OFF if events else 0
+        if self._streak >= _BUSY and events < 2:
+            # If the very first pause brought a single event, the writer is waiting for our hook.
+            self._streak = -_COOL_OFF if events and self._streak == _BUSY else 0
+        elif self._streak >= _BUSY or (events and now - self._last < _CLOSE):
+            self._streak += 1
         elif events:
-            self._streak = self._streak + 1 if now - self._last < _CLOSE else min(self._streak + 1, 0)
+            self._streak = min(self._streak + 1, 0)
         if events:
             self._last = now
         return GATHER if self._streak >= _BUSY else 0.0

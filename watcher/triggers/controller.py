@@ -21,7 +21,7 @@ from watcher.triggers.plan import Plan
 from watcher.triggers.runner import Runner
 
 _TICK = 0.25
-_SWEEP = 5.0
+_SWEEP = 10.0
 _AFTER_FAILURE = 5.0
 # A function that fails for one object and works for the rest would otherwise cause a write at each tick.
 _BETWEEN_WRITES = 1.0

@@ -91,6 +91,8 @@ class Runner:
         if status.phase == "starting":
             self.settled = False
             return not_watching(fault) if fault else None
+        if status.stream_error and not fault:
+            self.settled = False
         self._problem, self._failures = None, 0
         verdicts = watching(fault, self.call_error)
         if status.pending and not self.called:

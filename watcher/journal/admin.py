@@ -72,17 +72,22 @@ class Admin:
             Summary(name, self._database.in_use(name), _progress(text), *rest) for name, text, *rest in rows
         ]
 
-    def reset(self, name: str) -> None:
-        """Remove all of a name's rows. Raise ConfigError while a watcher uses it."""
+    def reset(self, name: str) -> tuple[int, int]:
+        """Remove a name's rows, and count its events and dead letters. It must not be in use."""
+        events = letters = 0
         self._database.claim(name)
         try:
             with self._database.transaction():
                 for (watcher,) in self._database.query(
                     "DELETE FROM watcher_names WHERE name = ? RETURNING id", name
                 ):
+                    count = "SELECT count(*) FROM watcher_{} WHERE watcher = ?"
+                    ((events,),) = self._database.query(count.format("events"), watcher)
+                    ((letters,),) = self._database.query(count.format("letters"), watcher)
                     self._database.erase(watcher, _TABLES)
         finally:
             self._database.release(name)
+        return events, letters
 
     def letters(self, name: str | None = None, id: str | None = None) -> list[Filed]:
         """Return dead letters, oldest first. Only one that is asked for by `id` comes with its bodies."""

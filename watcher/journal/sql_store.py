@@ -138,7 +138,8 @@ class SqlStore:
     def begin(self, entry: Entry) -> None:
         with self._lock:
             self._wanted_horizon = max(self._wanted_horizon, entry.seq + HORIZON)
-        if entry.seq > self._horizon:
+        # While writes fail, what is put off would only pile up.
+        if entry.seq > self._horizon or self.error:
             self.commit(Batch())
 
     def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:

@@ -236,10 +236,10 @@ class Backlog:
         last = lane.entries[-1]
         if not _mergeable(last, entry):
             return False
-        if lane.failed and len(lane.entries) == 1:
-            # One that crashed keeps its place, so that it ends as a dead letter if it must.
-            return lane.retried_at is not None
-        return entry.type is EventType.MODIFIED
+        if lane.retried_at is not None and len(lane.entries) == 1:
+            return True
+        # One that crashed keeps its place, so that it ends as a dead letter if it must.
+        return entry.type is EventType.MODIFIED and not last.crashes
 
     def _first_try(self, lane: _Lane) -> float:
         first, debounce = lane.entries[0], self._settings.debounce

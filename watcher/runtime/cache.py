@@ -34,7 +34,6 @@ class Cache:
                 return decode(raw)
         return None
 
-
-def fill(cache: Cache, journal: Journal) -> None:
-    scopes = journal.subject.namespaces
-    cache._journal, cache._home = journal, scopes[0] if len(scopes) == 1 else None
+    def _attach(self, journal: Journal) -> None:
+        scopes = journal.subject.namespaces
+        self._journal, self._home = journal, scopes[0] if len(scopes) == 1 else None

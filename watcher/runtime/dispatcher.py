@@ -4,6 +4,7 @@ It starts no thread and reads time only from its clock, so the test harness runs
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from watcher.model.logs import describe, logger
 from watcher.model.outcomes import Retry, is_clean
 from watcher.model.secrets import hide_urls
 from watcher.runtime.backlog import Backlog
-from watcher.runtime.cache import Cache, fill
+from watcher.runtime.cache import Cache
 from watcher.runtime.figures import Figures
 from watcher.runtime.instance import Instance
 from watcher.runtime.setbacks import Setbacks
@@ -70,18 +71,20 @@ class Dispatcher:
         self.setbacks = Setbacks(around.max_restarts)
         self.figures = Figures()
         self.workers: dict[int, Worker] = {}
-        self.suspects: set[int] = set()
+        self.suspects: dict[int, int] = {}
+        """Events that may have killed the last process, and how many more tries each must make alone."""
         self.ending: Ending | None = None
         self.initialised = False
         self.delivering = False
         self.sync_handled = False
         self._around = around
         self._room = threading.Condition(self.lock)
-        self._readers_waiting = 0
+        self.readers_waiting = 0
         self._alone: Worker | None = None
         self._callbacks: list[Callable[[], object]] = []
         self._synced = False
         self._init_at = 0.0
+        self._restarts: deque[float] = deque(maxlen=20 * spec.settings.workers)
 
     # From the threads that own and feed the watcher.
 
@@ -90,8 +93,9 @@ class Dispatcher:
             self._worker(0)
 
     def attach(self, journal: Journal, kind: str) -> None:
-        self.journal, self.kind, self.suspects = journal, kind, journal.suspects
-        fill(self.cache, journal)
+        self.journal, self.kind = journal, kind
+        self.suspects = dict.fromkeys(journal.suspects, self.spec.settings.max_attempts)
+        self.cache._attach(journal)
         recovered, journal.recovered = journal.recovered, []
         self.add(recovered)
 
@@ -115,9 +119,9 @@ class Dispatcher:
             while not self.ended:
                 if room := self.backlog.room():
                     return room
-                self._readers_waiting += 1
+                self.readers_waiting += 1
                 self._room.wait()
-                self._readers_waiting -= 1
+                self.readers_waiting -= 1
         raise Interrupted("the watcher is stopping")
 
     def send(self, message: Any) -> None:
@@ -240,15 +244,18 @@ class Dispatcher:
         self.figures.events[entry.type, outcome] += 1
         worker.has_event = False
         if self._alone:
-            self.suspects.discard(entry.seq)
+            # A Retry does not clear it: the next try may be the one that kills.
+            if (tries := self.suspects.pop(entry.seq, 0)) > 1 and outcome == "retried":
+                self.suspects[entry.seq] = tries - 1
             self._alone = None if self._alone is worker else self._alone
             self._wake_all()
-        # Not at the first free place: each read costs a commit, however little it brings.
-        if self._readers_waiting and self.backlog.room() * 10 >= self.spec.settings.max_pending:
-            self._room.notify_all()
+        if self.readers_waiting:
+            self.offer_room(all_there_is=outcome == "retried")
 
-    def ran_dry(self) -> None:
-        if self._readers_waiting:
+    def offer_room(self, all_there_is: bool) -> None:
+        """Wake paused readers. While more room is coming, a tenth is waited for: each read costs a commit."""
+        enough = 1 if all_there_is else self.spec.settings.max_pending / 10
+        if self.readers_waiting and self.backlog.room() >= enough:
             self._room.notify_all()
 
     def tally(self, name: str, labels: Mapping[str, str]) -> None:
@@ -279,7 +286,7 @@ class Dispatcher:
         again = restart == "permanent" or (restart == "transient" and not clean)
         summary = f"stopped with the reason {hide_urls(repr(reason))[:200]}"
         with self.lock:
-            if self.ending:
+            if self.ended or (self.ending and again):
                 return
             error = None if clean else WatcherFailed(f"{self.name} {summary}")
             if again:
@@ -290,10 +297,17 @@ class Dispatcher:
                 if not clean and self.setbacks.too_many:
                     again, error = False, self._no_progress()
                 waits = self.setbacks.stops - 1 if clean else self.setbacks.count
-                self._init_at = self.clock.now() + (self.clock.delay(waits) if waits else 0.0)
+                self._init_at = self.restart_time(waits)
             self._end(Ending(reason, final=not again, error=error))
         log = logger(watcher=self.name)
         (log.info if clean else log.warning)(f"a hook {summary}", restarting=again)
+
+    def restart_time(self, waits: int) -> float:
+        """When to run `init` again. A loop that looks like progress is slowed down too."""
+        now = self.clock.now()
+        self._restarts.append(now)
+        racing = len(self._restarts) == self._restarts.maxlen and now - self._restarts[0] < 1
+        return now + (self.clock.delay(waits or 1) if waits or racing else 0.0)
 
     def _no_progress(self) -> WatcherFailed:
         return WatcherFailed(

@@ -49,8 +49,10 @@ class Intake:
             dispatcher.add(self._journal.replay())
             if self._resync_at is not None and self._resync_at <= now:
                 with dispatcher.lock:
-                    busy = dispatcher.backlog.busy_keys()
-                dispatcher.add(self._journal.resync(busy))
+                    # Round after round would keep the backlog full, and real changes unread.
+                    busy = None if dispatcher.readers_waiting else dispatcher.backlog.busy_keys()
+                if busy is not None:
+                    dispatcher.add(self._journal.resync(busy))
                 self._resync_at = now + (dispatcher.spec.settings.resync or 0)
         return min(filter(None, (self._resync_at, self._log_merges(now))), default=None)
 

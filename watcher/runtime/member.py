@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from watcher.runtime import waits
 from watcher.runtime.child import Child
 from watcher.runtime.dispatcher import Ending
 from watcher.runtime.spec import ChildSpec
@@ -31,5 +32,6 @@ class Member:
         if self.last_status:
             return self.last_status
         if child := self.child:
-            return child.status()
+            with waits.holding_a_watcher():
+                return child.status()
         return Status(self.spec.name, "starting" if self.hurried else "standby", self.temporary)

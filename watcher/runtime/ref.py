@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
+from watcher.runtime import waits
 from watcher.runtime.member import Member
 from watcher.runtime.status import Status
 
@@ -32,7 +33,8 @@ class WatcherRef:
         child = self._member.child
         if child is None:
             raise WatcherError(f"{self.name} is not running, so it cannot take a message")
-        child.dispatcher.send(message)
+        with waits.holding_a_watcher():
+            child.dispatcher.send(message)
 
     def stop(self, timeout: Duration | None = None) -> None:
         """Let running hooks finish, call `terminate`, and wait. From its own hook, only ask."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from watcher.cluster.election import Term
 from watcher.cluster.lease import Elector
+from watcher.journal.store import MemoryStore
 from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError, JournalTaken, WatcherError
 from watcher.model.logs import describe, logger
@@ -16,7 +17,7 @@ from watcher.runtime import waits
 from watcher.runtime.child import Child
 from watcher.runtime.dispatcher import SHUTDOWN, Ending
 from watcher.runtime.member import Member
-from watcher.runtime.spec import ChildSpec
+from watcher.runtime.spec import ChildSpec, with_memory
 from watcher.runtime.status import Phase, SupervisorStatus
 from watcher.runtime.terms import Terms
 
@@ -91,8 +92,9 @@ class Tree:
                 self._stopping = self._stopping or SHUTDOWN
             else:
                 member.wanted = False
-            # Here as well as on the thread, so that no hook starts once this has returned.
-            self._stop_children()
+            if not waits.interrupted():
+                # Here as well as on the thread, so that a child whose turn it is starts no more hooks.
+                self._stop_children()
             self._stopped |= self._thread is None and self._stopping is not None
             self.changed.notify_all()
 
@@ -256,7 +258,8 @@ class Tree:
     def _start_children(self) -> list[float]:
         delays: list[float] = []
         if self._elector and not (self._term and self._term.valid()):
-            if self._elector.decided and not self._elector.leading:
+            # Also while the last term's children end: one of their hooks may be waiting for a start.
+            if self._elector.decided and (self._term or not self._elector.leading):
                 self._stand_by()
             return delays
         in_order = True
@@ -284,6 +287,9 @@ class Tree:
 
     def _launch(self, member: Member) -> None:
         term = self._term
+        if term and member.spec._memory is None:
+            # An outage can cost us the Lease with no handover, and must not cost us our place as well.
+            member.spec = with_memory(member.spec, MemoryStore())
         may_run = term.valid if term else lambda: True
         siblings = frozenset(name for name, other in self.members.items() if other.founding)
         terms = Terms(

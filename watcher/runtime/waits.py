@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 # A context variable, since asyncio.to_thread() carries it along.
 _owner = contextvars.ContextVar[object]("watcher_owner", default=None)
+_inside = contextvars.ContextVar("watcher_inside", default=False)
 _lock = threading.Lock()
 _waits: list[tuple[object, Collection[object]]] = []
 
@@ -22,11 +23,26 @@ def working_for(owner: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def holding_a_watcher() -> Iterator[None]:
+    """Say that this thread may hold a watcher's lock, for a signal handler that runs on top of it."""
+    token = _inside.set(True)
+    try:
+        yield
+    finally:
+        _inside.reset(token)
+
+
+def interrupted() -> bool:
+    """Whether the caller is such a signal handler. It can neither take that lock nor wait."""
+    return _inside.get()
+
+
+@contextlib.contextmanager
 def waiting_for(others: Collection[object]) -> Iterator[bool]:
     """Yield whether this thread can wait for them: False if one is its owner, or waits for its owner."""
     me = _owner.get()
-    if me is None:
-        yield True
+    if me is None or interrupted():
+        yield not interrupted()
         return
     wait = (me, others)
     with _lock:

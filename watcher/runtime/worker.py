@@ -53,7 +53,7 @@ class Worker:
                         return
                     due, loop = self.next_due(), self.instance and self.instance.loop
                     self._ring = loop.ring if loop else partial(bell.put, None)
-                    host.ran_dry()
+                    host.offer_room(all_there_is=True)
             if job is not None:
                 self.do(job)
             elif loop:
@@ -283,8 +283,8 @@ class Worker:
     def _crashed(self, error: BaseException, hook: str) -> None:
         """Act on a crash that no event will repeat, and so pace the restarts here."""
         self._failures += 1
-        waits = self._failures - (hook != "init")
-        self.init_at = self.host.clock.now() + (self.host.clock.delay(waits) if waits else 0.0)
+        with self.host.lock:
+            self.init_at = self.host.restart_time(self._failures - (hook != "init"))
         try:
             self.host.set_back(self._incidents.crash(error, hook), error, worker=self.index)
         finally:

@@ -179,14 +179,15 @@ class Controller(Watcher[Fleet]):
             self._orphans_sought = True
 
     def _erase(self, name: str) -> bool:
+        dropped = {}
         try:
             if self._journal:
                 with Admin(self._journal, create=True) as admin:
-                    admin.reset(name)
+                    dropped["dropped_events"], dropped["dropped_dead_letters"] = admin.reset(name)
         except WatcherError as error:
             self.log.warning(
                 "cannot remove a deleted trigger's rows yet", trigger=name, error=describe(error)
             )
             return False
-        self.log.info("the trigger has been deleted", trigger=name)
+        self.log.info("the trigger has been deleted", trigger=name, **dropped)
         return True

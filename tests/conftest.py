@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import structlog
 
 from tests.support import history
 from tests.support.api import Api
@@ -34,6 +35,13 @@ def home(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     directory = tmp_path_factory.mktemp("home")
     with isolated(directory):
         yield directory
+
+
+@pytest.fixture(autouse=True)
+def _unconfigure_logs() -> Iterator[None]:
+    """Capturing logs, or running a command in this process, leaves structlog configured."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(scope="session")

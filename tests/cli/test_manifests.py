@@ -135,7 +135,7 @@ def test_password_comes_from_a_secret_and_is_never_printed(manifests, arguments,
     ("flags", "message"),
     [
         ("--replicas=2", "need --lease"),
-        ("--replicas=2 --lease=one --journal=a.db", "cannot share a SQLite journal"),
+        ("--replicas=2 --lease=one --journal=a.db", "a journal that is not SQLite"),
         ("--journal=/a.db", "directory of their own"),
         ("--journal=postgresql+psycopg://me:hunter2@127.0.0.1/db", "a postgresql:// URL"),
         ("--name=Mine", "--name must be"),

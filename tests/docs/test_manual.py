@@ -59,7 +59,7 @@ def test_every_command_in_the_manual_parses():
     ]
     parsed = 0
     for line in lines:
-        line = re.sub(r"^(\w+=\S+ )*", "", line.partition(" | ")[0].partition(" > ")[0])
+        line = re.sub(r"^(\w+=\S+ )*", "", re.split(" [|>&]", line)[0])
         typed = shlex.split(line.replace("python -m watcher.run", "watcher run"), comments=True)
         if typed[:1] == ["watcher"]:
             (words,) = [words for words in COMMANDS if tuple(typed[: len(words)]) == words]

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.journals import brief, finish, seen, watch
+from tests.support.waiting import wait_for
 from watcher.journal.admin import Admin
-from watcher.model.errors import ConfigError
+from watcher.model.errors import ConfigError, Interrupted
 
 OWNER = """
 import sys, threading
@@ -144,3 +145,18 @@ def test_looking_for_a_journal_does_not_make_one(path, files):
     with pytest.raises(ConfigError, match="there is no journal at"), Admin(str(path)):
         pass
     assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == files
+
+
+def test_no_event_begins_while_writes_fail(place_at, path):
+    place = place_at(path)
+    journal = place.start()
+    (entry,) = watch(journal, seen("x", 11))
+    store = journal.store
+    store.begin(entry)
+    store._database.query("PRAGMA query_only=ON")
+    store.update(entry)
+    wait_for(lambda: store.error)
+    # It waits for the journal, and a stop ends that wait.
+    place.stop.set()
+    with pytest.raises(Interrupted):
+        store.begin(entry)

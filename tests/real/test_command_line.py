@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -120,6 +121,16 @@ def test_signal_lets_the_running_hook_finish_and_starts_no_other(run, api, names
     assert process.wait() == 0
     assert hooks(process) == ["init", "event", "released", "terminate"]
     assert process.json_lines()[-1]["reason"] == "shutdown"
+
+
+def test_signals_that_come_together_are_one_request(run):
+    process = run(REPORTER)
+    process.wait_for_stderr('"watching"')
+    process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0] == "T")
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCONT):
+        process.send_signal(number)
+    assert (process.wait(), hooks(process)) == (0, ["init", "terminate"])
 
 
 @SIGNALS

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from tests.support.waiting import wait_for
-from watcher import ConfigError, connect
+from watcher import ConfigError, Reject, connect
 
 
 @pytest.fixture
@@ -73,3 +73,18 @@ def test_another_thread_can_end_a_loop_that_waits(watch, api, namespace):
         api.create_configmap(namespace, "a")
         assert take(events, 100) == [("created", "a")]
         stopper.join()
+
+
+@pytest.mark.parametrize(("error", "tries"), [(ValueError("no"), 2), (Reject("no"), 1)])
+def test_event_on_which_the_loop_keeps_failing_becomes_a_dead_letter(
+    watch, api, namespace, tmp_path, error, tries
+):
+    api.create_configmap(namespace, "bad")
+    options = {"existing": True, "journal": tmp_path / "j.db", "max_attempts": 2}
+    for _ in range(tries):
+        with pytest.raises(type(error)), watch(**options) as events:
+            assert take(events, 1) == [("created", "bad")]
+            raise error
+    with watch(**options) as events:
+        api.create_configmap(namespace, "good")
+        assert (take(events, 1), events.status.dead_letters) == ([("created", "good")], 1)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.process import Process
 from tests.support.recorder import Record, Recorder
+from tests.support.script import Gate, Script, Scripted
 from tests.support.service import lease
 from tests.support.waiting import wait_for
 from watcher import Lease, StartTimeout, Supervisor
@@ -192,3 +193,30 @@ def test_election_works_both_ways_with_kube_controller_manager(candidate, cluste
             rival.kill()
             wait_for(lambda: run.inits)
             assert api.get(held)["spec"]["leaseTransitions"] == 2
+
+
+def test_outage_that_costs_the_lease_loses_no_change(candidate, api, namespace, proxy):
+    run, old = Run(), api.create_configmap(namespace, "old")
+    with candidate(run, proxy.cluster, renew_deadline=3) as supervisor:
+        proxy.refuse()
+        wait_for(lambda: supervisor.status.watchers[0].phase == "standby")
+        api.delete(old)
+        proxy.heal()
+        assert run.wait_for(1) == [("deleted", "old", "watch")]
+    assert run.inits == 2
+
+
+def test_hook_that_outlasts_its_term_can_start_a_child(candidate, cluster, api, namespace, proxy):
+    script, later = Script(), Record()
+    extra = Recorder.child_spec(later, cluster=cluster, namespace=namespace)
+    with Gate() as gate, candidate(Run(), proxy.cluster, renew_deadline=3) as supervisor:
+        script.actions["info go"] = lambda watcher: (gate(watcher), supervisor.start_child(extra))
+        supervisor.start_child(Scripted.child_spec(script, cluster=cluster, namespace=namespace)).send("go")
+        script.wait_for("info go")
+        proxy.refuse()
+        wait_for(lambda: not supervisor.status.leader)
+        proxy.heal()
+        wait_for(lambda: supervisor.status.leader)
+        gate.open()
+        wait_for(later.synced.is_set)
+        script.wait_for("init", count=2)

@@ -150,3 +150,23 @@ def test_event_that_kills_the_process_is_a_dead_letter_and_its_neighbours_are_no
     lines = [line for life in lives for line in told(life, "name", "id")]
     assert {name for name, _ in lines} == {"poison", *neighbours}
     assert [id for name, id in lines if name == "poison"] == [letter["id"]] * 2
+
+
+def test_retry_does_not_clear_an_event_of_killing_the_process(api, namespace, run, path):
+    api.create_configmap(namespace, "poison", {"do": "retry, then die"})
+    for _ in range(3):
+        assert run(path, existing=True, max_attempts=2).wait() == -signal.SIGKILL
+    started(run(path, max_attempts=2))
+    wait_for(lambda: as_json(path, "dead-letters", "list"))
+
+
+def test_debounce_does_not_wipe_the_count_of_an_event_that_kills_the_process(api, namespace, run, path):
+    obj = api.create_configmap(namespace, "poison")
+    options = {"debounce": 0.3, "max_attempts": 1}
+    life = started(run(path, **options))
+    api.patch(obj, {"data": {"do": "die"}})
+    assert life.wait() == run(path, **options).wait() == -signal.SIGKILL
+    api.patch(obj, {"data": {"do": None}})
+    # Long enough for the change above to join the burst, if it could.
+    started(run(path, debounce=3600, max_attempts=1))
+    wait_for(lambda: as_json(path, "dead-letters", "list"))

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from watcher import Reject, Watcher, option
+from watcher import Reject, Retry, Watcher, option
 
 
 class Scribe(Watcher):
@@ -32,7 +32,10 @@ class Scribe(Watcher):
         # One write, so that neither another worker nor a kill can split it.
         os.write(1, f"{json.dumps(line)}\n".encode())
         match self.obedient and data.get("do"):
-            case "die":
+            case "retry, then die" if not vars(self).setdefault("retried", []):
+                self.retried.append(event.id)
+                raise Retry(0)
+            case "die" | "retry, then die":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "hold":
                 self.stopping.wait()

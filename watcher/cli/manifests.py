@@ -21,6 +21,7 @@ from watcher.cli.serve import allowed_kinds, lease_of, plan_of, trigger_flags
 from watcher.cli.targets import specs_of
 from watcher.cluster.client import Cluster
 from watcher.cluster.lease import split_lease_name
+from watcher.invoker.invoker import FunctionInvoker
 from watcher.journal.shared import is_url, opener
 from watcher.model.errors import ConfigError
 from watcher.model.secrets import looks_secret
@@ -70,7 +71,9 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         if not all(is_url(journal or "") for journal in journals):
             click.echo(f"warning: {HANDOVER_WARNING}", err=True)
     if (replicas or 1) > 1 and (volume or not lease):
-        raise ConfigError("several replicas need --lease, and cannot share a SQLite journal. Use PostgreSQL.")
+        raise ConfigError("several replicas need --lease, and a journal that is not SQLite. Use PostgreSQL.")
+    for option in filter(options.get, ("token_file", "ca_file")):
+        click.echo(f"warning: add a volume for {option}, unless the image has that file", err=True)
     plain, secret = _split(arguments, options)
     workload = Workload(
         name,
@@ -98,7 +101,11 @@ Described = tuple[dict[str, str], list[Grant], set[str | None], set[str]]
 def _for_run(targets: Sequence[str], flags: Flags, options: dict[str, Any], cluster: Cluster) -> Described:
     if flags["router"] or flags["url_template"] or flags["allow_type"]:
         raise ConfigError("--router, --url-template and --allow-type are for `watcher manifests serve`.")
-    settings = [spec.settings for spec in specs_of(targets, options, None)]
+    specs = specs_of(targets, options, None)
+    for spec in specs:
+        if issubclass(spec.cls, FunctionInvoker) and not (spec.options["url"] or spec.options["function"]):
+            click.echo(f"warning: {spec.name} will not start without a url. Add --set url=...", err=True)
+    settings = [spec.settings for spec in specs]
     grants = []
     for each in settings:
         grants += grants_for(find_kind(cluster, each.kind, each.api_version), "", _WATCH, each.namespaces)

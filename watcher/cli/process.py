@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 
@@ -14,6 +15,7 @@ from watcher.runtime.supervisor import Supervisor
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _FINISHED = 0
+_ECHO = 0.03
 
 
 def exit_on_signal() -> None:
@@ -50,6 +52,18 @@ def _restore_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
+def _echoes(reading: int) -> bytes:
+    """Return what follows a signal at once. `timeout` signals us and then our group, which is one request."""
+    time.sleep(_ECHO)
+    os.set_blocking(reading, False)
+    try:
+        return os.read(reading, 64)
+    except BlockingIOError:
+        return b""
+    finally:
+        os.set_blocking(reading, True)
+
+
 def run_until_stopped(supervisor: Supervisor, listen: str | None) -> None:
     """Return after a signal or a clean end. Raise what made it fail."""
     # What has been imported lives for ever, so the collector need not walk it again and again.
@@ -75,12 +89,13 @@ def run_until_stopped(supervisor: Supervisor, listen: str | None) -> None:
 
         thread = threading.Thread(target=supervise, name="watcher main", daemon=True)
         thread.start()
-        asked = False
-        while (number := os.read(reading, 1)[0]) != _FINISHED:
+        asked = finished = False
+        while not finished and (number := os.read(reading, 1)[0]) != _FINISHED:
             if number in STOP_SIGNALS:
                 if asked:
                     os._exit(128 + number)
                 asked = True
+                finished = _FINISHED in _echoes(reading)
                 with contextlib.suppress(TimeoutError):
                     supervisor.stop(timeout=0)
                 logger().info("stopping once running hooks finish; a second signal exits at once")

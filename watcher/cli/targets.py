@@ -77,6 +77,9 @@ def _import(name: str) -> ModuleType:
         # Any other name is one that the user's module imports, and its traceback is theirs.
         if not f"{name}.".startswith(f"{error.name}."):
             raise
+    module, _, last = name.rpartition(".")
+    if _is_watcher(getattr(sys.modules.get(module), last, None)):
+        raise ConfigError(f"{name} is a class, and not a module. Write {module}:{last}.")
     bundled = {f"handlers.{path.stem}": path for path in BUNDLED.glob("*.py")}
     if name in bundled:
         return _execute(name, bundled[name])

@@ -149,10 +149,11 @@ def wait(name: str, wanted: str, timeout: str, **flags: Any) -> None:
             timer.start()
             while not holds(trigger):
                 if (event := next(events, None)) is None:
-                    said = _condition(trigger, type).get("message") or "nothing. Is `watcher serve` running?"
-                    raise WatcherError(
-                        f"trigger '{name}' is not {type}={status} after {timeout}. It says: {said}"
+                    said = (
+                        _condition(trigger, type).get("message")
+                        or "It has no such condition yet. Does `watcher serve` run for that namespace?"
                     )
+                    raise WatcherError(f"trigger '{name}' is not {type}={status} after {timeout}. {said}")
                 if event.type == "deleted":
                     raise WatcherError(f"trigger '{name}' has been deleted")
                 trigger = event.obj

@@ -219,5 +219,7 @@ class Elector:
             if error.status == 403:
                 return advice.forbidden(error, GROUP, "leases", where, ["get", "create", "update"])
             if error.status in (404, 422):
-                return ConfigError(f"cannot make the Lease{where}: {error}.\nName it as NAMESPACE/NAME.")
+                return ConfigError(
+                    f"cannot make the Lease{where}: {error}.\nGive one that exists, as NAMESPACE/NAME."
+                )
         return error

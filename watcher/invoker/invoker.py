@@ -71,6 +71,8 @@ class FunctionInvoker(Watcher[S]):
     # `timeout` ends a call that hangs, and a restart would not cure the function.
     stuck_after = None
 
+    _watcher_methods = {"build_request": ("event",), "after_call": ("status", "delivered")}
+
     def build_request(self, event: Event) -> Request | None:
         """Return what to send for an event, or None to send nothing. It is called for each attempt."""
         return formats.fission(event) if self.format == "fission" else formats.cloudevents(event, self.name)
@@ -85,7 +87,10 @@ class FunctionInvoker(Watcher[S]):
     def handle_event(self, event_type: EventType, obj: dict[str, Any], state: S, /) -> HookResult[S]:
         if not self.send_secret_values:
             self.event = self.event.redacted()
-        if (request := self.build_request(self.event)) is not None:
+        request = self.build_request(self.event)
+        if not isinstance(request, Request | None):
+            raise TypeError(f"build_request must return a Request or None; got a {type(request).__name__}")
+        if request is not None:
             self._deliver(request, self.event.id)
         return None
 
@@ -99,7 +104,8 @@ class FunctionInvoker(Watcher[S]):
         if not gate.admits(id, self.now()):
             after = pause(id, self.event.attempt)
             raise Retry(after, why=f"the function is failing: {gate.fault}", counted=gate.refuses(id))
-        body = request.body if isinstance(request.body, bytes) else msgspec.json.encode(request.body)
+        body = request.body.encode() if isinstance(request.body, str) else request.body
+        body = body if isinstance(body, bytes) else msgspec.json.encode(body)
         try:
             reply = self._sender.post(request.url, {**request.headers, "X-Watcher-Event-Id": id}, body)
         except (httpx.LocalProtocolError, UnicodeEncodeError):

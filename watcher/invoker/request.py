@@ -12,7 +12,7 @@ _FISSION_TYPES = {EventType.CREATED: "ADDED", EventType.MODIFIED: "MODIFIED", Ev
 
 @dataclass(slots=True)
 class Request:
-    """One POST. A `body` that is not bytes is sent as JSON.
+    """One POST. A `body` that is neither bytes nor text is sent as JSON.
 
     Without `url` it goes to the invoker's. The token and the signature go only to that one's host and port.
     """

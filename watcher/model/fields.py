@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 Path = tuple[str | int, ...]
 
-_PLAIN = r"""[^\s.\[\]"'\\*]"""
+_PLAIN = r"""[^\s.\[\]"'\\*${}]"""
 # .key (with \. for a dot, as in kubectl), [0], ["key"], ['key'] or ."key"
 _STEP = re.compile(rf"""\.((?:{_PLAIN}|\\\.)+)|\.?\[(?:(\d+)|"([^"]+)"|'([^']+)')\]|\."([^"]+)["]""")
+_FLAT = {("metadata", "labels"), ("metadata", "annotations")}
 _BOOKKEEPING = {("metadata", "resourceVersion"), ("metadata", "managedFields")}
 
 
@@ -27,7 +28,8 @@ def parse_path(text: str) -> Path:
     at = 0
     while at < len(source):
         step = _STEP.match(source, at)
-        if step is None:
+        # A label's value is text, so a step into it is a dot in the key that wanted quotes.
+        if step is None or (len(steps) == 3 and tuple(steps[:2]) in _FLAT):
             raise ValueError(
                 'field paths such as spec.replicas, spec.containers[0].image or metadata.labels["a.b/c"]'
             )
@@ -60,6 +62,8 @@ def _at(value: Any, path: Path) -> Any:
     for step in path:
         if isinstance(step, int):
             value = value[step] if isinstance(value, list) and step < len(value) else None
+        elif isinstance(value, list):
+            value = [_at(item, (step,)) for item in value]
         else:
             value = value.get(step) if isinstance(value, dict) else None
     return value

@@ -67,6 +67,10 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
     options = declared(cls)
     for name in given.keys() - options.keys():
         cure = suggestion(name, options) or f" It has: {', '.join(sorted(options))}."
+        if name == "max_restarts":
+            cure = " It belongs to the supervisor: Supervisor(..., max_restarts=...)."
+        elif hasattr(cls, name) and not callable(getattr(cls, name)):
+            cure = f" To make it one, write {name} = option(...) in the class."
         raise ConfigError(f"{cls.__name__} has no option {name!r}.{cure}")
     values: dict[str, Any] = {}
     for name, (annotation, default) in options.items():

@@ -72,6 +72,8 @@ class Retry(WatcherError):
 
     def __init__(self, after: Duration | None = None, *, why: str = "", counted: bool = True) -> None:
         super().__init__(why)
+        if isinstance(after, str) and not after[:1].isdigit():
+            raise ValueError(f"after must be a duration. For a reason, write Retry(why={after!r})")
         self.after = None if after is None else checked_seconds("after", after)
         self.why = why
         self.counted = counted

@@ -75,6 +75,8 @@ class Watcher(Generic[S]):
     """A structlog logger, bound to the watcher and to the object in hand."""
 
     _watcher_instance: Instance
+    _watcher_methods: Mapping[str, tuple[str, ...]] = {}
+    """Methods beside the hooks that are there to be overridden, with their parameters, to be checked too."""
 
     def init(self, arg: Any, /) -> HookResult[S]:
         """Return the first state; by default `arg`. If the first `init` raises, the start fails."""

@@ -201,6 +201,8 @@ class Child:
         self.dispatcher.run_stop_callbacks()
         self._cluster.close()
         self._feed.close()
+        if unread := sum(len(worker.mailbox) for worker in self._workers):
+            logger(watcher=self._spec.name).warning("stopped with messages not handled", messages=unread)
         if self.started and (pending := self.dispatcher.backlog.pending):
             log = logger(watcher=self._spec.name)
             if self._spec.settings.journal:

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from watcher.cluster.client import Cluster
-from watcher.model.errors import Interrupted
+from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import Event, EventType
+from watcher.model.logs import describe
+from watcher.model.outcomes import Reject, Retry
 from watcher.runtime.behaviour import Watcher
 from watcher.runtime.ref import WatcherRef
 from watcher.runtime.status import Status
@@ -24,6 +26,7 @@ class Events:
         self._offered: deque[Event] = deque()
         self._in_hand: Event | None = None
         self._ended = False
+        self._failure: Exception | None = None
 
     @property
     def status(self) -> Status:
@@ -58,6 +61,11 @@ class Events:
             self._offered.append(event)
             self._changed.notify_all()
             self._changed.wait_for(lambda: done() or stopping.is_set())
+            if event is self._in_hand and isinstance(self._failure, Reject):
+                raise Reject(self._failure.why)
+            if event is self._in_hand and self._failure and not isinstance(self._failure, Retry):
+                # A new exception, since raising the caller's own here would add to its traceback.
+                raise WatcherError(f"the loop raised {describe(self._failure)}")
             if not done():
                 raise Interrupted("the loop has ended")
 
@@ -73,17 +81,26 @@ class _Handover(Watcher[Events]):
         events._offer(self.event, self.stopping)
 
 
+# Errors about options begin with the class's name.
+_Handover.__name__ = "connect"
+
+
 @contextlib.contextmanager
 def connect(
     kind: str, namespace: str | list[str] | None = None, *, cluster: Cluster | None = None, **options: Any
 ) -> Iterator[Events]:
     """Watch for as long as the block lasts. It takes a Watcher's options.
 
-    The event in hand counts as done when the block ends, unless it ends with an exception.
+    The event in hand counts as done when the block ends, unless it ends with an exception. That counts as
+    a crash on the event, or with `Reject` makes it a dead letter.
     """
     events = Events()
     options = {"name": f"connect/{kind}".lower(), **options, "kind": kind, "namespace": namespace}
     with _Handover.start_link(events, cluster=cluster, **options) as events._ref:
-        yield events
+        try:
+            yield events
+        except Exception as error:
+            events._failure = error
+            raise
         with events._changed:
             events._in_hand = None

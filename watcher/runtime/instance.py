@@ -16,7 +16,8 @@ from watcher.runtime.mailbox import Timer
 if TYPE_CHECKING:
     from watcher.runtime.worker import Worker
 
-# How long a chain of `Continue` may go on once a stop is asked for. Cut short, its event stays pending.
+# How long a chain of `Continue` may go on once a stop is asked for. An event's chain goes on to its end,
+# since the event would otherwise come again.
 CHAIN_GRACE = 1.0
 
 
@@ -80,12 +81,12 @@ class Instance:
         clock, cut_at = self.host.clock, None
         while isinstance(result, Continue):
             self.state = result.state
-            if cut_at is None and self.stopping.is_set():
+            if cut_at is None and self._entry is None and self.stopping.is_set():
                 cut_at = clock.now() + CHAIN_GRACE
             if not self.host.may_run() or (cut_at is not None and clock.now() > cut_at):
                 raise Interrupted("the watcher is stopping")
             result = self._call(self.watcher.handle_continue, result.arg, self.state)
-        if isinstance(result, Retry | Reject):
+        if isinstance(result, Retry | Reject) or result is Retry or result is Reject:
             # Taken for a state, it would mark the event done.
             raise result
         if isinstance(result, Stop):

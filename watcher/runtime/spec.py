@@ -10,7 +10,7 @@ from watcher.cluster.client import Cluster
 from watcher.journal.store import MemoryStore
 from watcher.model.errors import ConfigError, suggestion
 from watcher.model.logs import logger
-from watcher.model.options import resolve
+from watcher.model.options import declared, resolve
 from watcher.model.settings import Settings
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ HOOKS = {
     "handle_continue": ("arg", "state"),
     "terminate": ("reason", "state"),
 }
+_ON_SELF = ("cache", "cluster", "log", "once", "send", "send_after", "stopping")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,9 @@ def make_spec(
     if options["name"] is None:
         options["name"] = f"{cls.__module__}.{cls.__qualname__}"
     _check_near_misses(cls, options)
-    return ChildSpec(cls, restart, cluster or Cluster(), arg, options, Settings.of(options))
+    # By the framework's annotations, in case the class has declared one of these names anew.
+    ours = resolve(_base(cls), {name: options[name] for name in declared(_base(cls))})
+    return ChildSpec(cls, restart, cluster or Cluster(), arg, options, Settings.of(ours))
 
 
 def with_memory(spec: ChildSpec, memory: MemoryStore) -> ChildSpec:
@@ -69,12 +72,18 @@ def overrides(cls: type, hook: str) -> bool:
     return sum(hook in vars(owner) for owner in cls.__mro__) > 1
 
 
-def _check_hooks(cls: type) -> None:
-    for hook, parameters in {**HOOKS, "__init__": ()}.items():
+def _base(cls: type) -> type:
+    return next(owner for owner in reversed(cls.__mro__) if "_watcher_methods" in vars(owner))
+
+
+def _check_hooks(cls: "type[Watcher[Any]]") -> None:
+    for hook, parameters in {**HOOKS, **cls._watcher_methods, "__init__": ()}.items():
         function = getattr(cls, hook)
         wanted = f"def {hook}({', '.join(('self', *parameters))})"
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"{cls.__name__}.{hook} has a yield, so it would never run. Use return.")
+        if hook not in HOOKS and inspect.iscoroutinefunction(function):
+            raise ConfigError(f"{cls.__name__}.{hook} cannot be async. Write {wanted}.")
         if not inspect.isfunction(inspect.getattr_static(cls, hook)):
             continue
         try:
@@ -86,17 +95,23 @@ def _check_hooks(cls: type) -> None:
             ) from None
 
 
-def _check_near_misses(cls: type, options: Mapping[str, Any]) -> None:
-    base = next(owner for owner in reversed(cls.__mro__) if "handle_continue" in vars(owner))
-    unwritten = [hook for hook in HOOKS if not overrides(cls, hook)]
-    for name in set(dir(cls)) - set(dir(base)) - options.keys():
+def _check_near_misses(cls: "type[Watcher[Any]]", options: Mapping[str, Any]) -> None:
+    log = logger(watcher=options["name"])
+    for name in _ON_SELF:
+        if overrides(cls, name) and not hasattr(inspect.getattr_static(cls, name), "__get__"):
+            log.warning(f"{cls.__name__}.{name} hides the framework's self.{name}. Give it another name.")
+    unwritten = [hook for hook in (*HOOKS, *cls._watcher_methods) if not overrides(cls, hook)]
+    for name in set(dir(cls)) - set(dir(_base(cls))) - options.keys() - cls._watcher_methods.keys():
         if name.startswith("_"):
             continue
         value = inspect.getattr_static(cls, name)
         choices = unwritten if callable(value) else () if hasattr(value, "__get__") else options
-        for meant in get_close_matches(name.lower(), choices, n=1, cutoff=0.85):
+        # The flag is --selector.
+        spelt = "label_selector" if name == "selector" else name.lower()
+        for meant in get_close_matches(spelt, choices, n=1, cutoff=0.85):
             what = "a hook" if callable(value) else "an option"
             problem = f"{cls.__name__}.{name} is not {what}. Did you mean {meant}?"
-            if meant == "handle_event":
+            # Without these two, events would be lost, or sent in the wrong form.
+            if meant in ("handle_event", "build_request"):
                 raise ConfigError(problem)
-            logger(watcher=options["name"]).warning(problem)
+            log.warning(problem)

@@ -78,7 +78,9 @@ class Controller(Watcher[Fleet]):
                     admin.hold(self.name)
                     fleet.claim = stack.pop_all()
         except JournalUnavailable as error:
-            raise ConfigError(f"{error}.\nCheck the journal's address, and that it has room.") from None
+            raise ConfigError(
+                f"{error}.\nCheck that the database is up at that address, or that the disk has room."
+            ) from None
 
     def handle_event(self, event_type: EventType, trigger: dict[str, Any], fleet: Fleet, /) -> None:
         # The cache may be ahead of this event, and SYNCED has acted on the cache.

@@ -10,10 +10,12 @@ from tests.bench.rig import fresh_rig, interleaved, progress
 MEMORY_LIMITS = {"watcher": ("in-memory", 1.2), "watcher-sqlite": ("SQLite", 0.4)}
 # Beside these, the others would wait for a core and then read several events at once, which is cheaper.
 COSTLY = ("kopf", "kubernetes-typed")
+# Changes, and changes a second, of a stream so slow that each event wakes the reader.
+TRICKLE = (200, 20)
 
 
 def measure(settings):
-    lists, streams = defaultdict(list), defaultdict(list)
+    lists, streams, trickles = defaultdict(list), defaultdict(list), defaultdict(list)
     with fresh_rig() as rig:
         population = rig.populate("bench", settings.objects)
         for audience in audiences(settings):
@@ -26,10 +28,11 @@ def measure(settings):
                     lists[name].append(reader.end())
                     readers.append(reader)
                 if "stream" in settings.rows:
-                    for name, span in zip(audience, stream(readers, population, settings), strict=True):
-                        streams[name].append(span)
+                    for spans, pace in ((streams, (settings.changes, settings.rate)), (trickles, TRICKLE)):
+                        for name, span in zip(audience, stream(readers, population, *pace), strict=True):
+                            spans[name].append(span)
     results = {"list": list_result(lists, population), "memory": memory_result(lists, population)}
-    return results | ({"stream": stream_result(streams, settings)} if streams else {})
+    return results | ({"stream": stream_result(streams, trickles, settings)} if streams else {})
 
 
 def audiences(settings):
@@ -41,12 +44,12 @@ def audiences(settings):
         yield from groups.values()
 
 
-def stream(readers, population, settings):
+def stream(readers, population, changes, rate):
     progress(f"stream: {', '.join(reader.name for reader in readers)}")
-    names = population.cycle(settings.changes)
+    names = population.cycle(changes)
     for reader in readers:
         reader.begin(names)
-    population.patch(names, settings.rate)
+    population.patch(names, rate)
     return [reader.end() for reader in readers]
 
 
@@ -70,20 +73,30 @@ def list_result(spans, population):
     )
 
 
-def stream_result(spans, settings):
-    cpu = medians(spans, cpu_per_event)
+def stream_result(spans, trickles, settings):
+    cpu = {"busy": medians(spans, cpu_per_event), "slow": medians(trickles, cpu_per_event)}
+    checks = []
+    for pace, figures in cpu.items():
+        what = f"CPU per event, {pace} stream"
+        checks += ratio(f"{what}, against lightkube", figures, "watcher", "lightkube", "at most", 1)
+        checks += ratio(f"{what}, kopf against ours", figures, "kopf", "watcher", "at least", 12)
     return Result(
-        ratio("CPU per event, stream, against lightkube", cpu, "watcher", "lightkube", "at most", 1)
-        + ratio("CPU per event, stream, kopf against ours", cpu, "kopf", "watcher", "at least", 12),
+        checks,
         Table(
-            f"Stream of {settings.changes:,} changes, paced at {settings.rate} a second",
-            ["Reader", "CPU per event, µs", "Events per second"],
+            f"Streams of {settings.changes:,} changes at {settings.rate} a second (busy), "
+            f"and of {TRICKLE[0]} at {TRICKLE[1]} (slow)",
+            ["Reader", "Busy: CPU per event, µs", "Busy: events per second", "Slow: CPU per event, µs"],
             [
-                [name, spread(spans[name], cpu_per_event), spread(spans[name], lambda span: span.steady_rate)]
-                for name in cpu
+                [
+                    name,
+                    spread(spans[name], cpu_per_event),
+                    spread(spans[name], lambda span: span.steady_rate),
+                    spread(trickles[name], cpu_per_event),
+                ]
+                for name in cpu["busy"]
             ],
         ),
-        [Bars("CPU per event, stream of changes (µs)", cpu)],
+        [Bars(f"CPU per event, {pace} stream (µs)", figures) for pace, figures in cpu.items()],
     )
 
 

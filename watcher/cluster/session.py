@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 import msgspec
+from isal import isal_zlib
 
 from watcher.cluster.credentials import Access, Credentials
 from watcher.cluster.transport import TLS_FAILURE, Network, Transport
@@ -21,6 +22,7 @@ REQUEST_TIMEOUT = 70.0
 # A page of 500 objects, each as large as etcd allows, fits.
 LONGEST_REPLY = 1 << 30
 _LONGEST_ERROR = 1 << 16
+_GZIP = 16 + isal_zlib.MAX_WBITS
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip", "User-Agent": "k8s-watcher"}
 
 
@@ -38,7 +40,7 @@ class Session:
     def read(self, method: str, path: str, **request: Any) -> bytes:
         """Return the body of a successful reply. The arguments are those of `open`."""
         with self.open(method, path, **request) as (response, _):
-            return bytes(read_body(response, LONGEST_REPLY))
+            return read_body(response, LONGEST_REPLY)
 
     def json(self, method: str, path: str, **request: Any) -> dict[str, Any]:
         try:
@@ -150,12 +152,22 @@ def _as_dict(value: Any) -> dict[Any, Any]:
     return dict(value)
 
 
-def read_body(response: httpx.Response, limit: int) -> bytearray:
-    body = bytearray()
-    for piece in response.iter_bytes():
-        body += piece
-        if len(body) > limit:
-            raise Unreadable(f"refused a reply longer than {limit >> 20} MiB")
+def read_body(response: httpx.Response, limit: int) -> bytes:
+    # ISA-L unpacks a list in a third of the time that zlib, and so httpx, takes.
+    packed = response.headers.get("Content-Encoding") == "gzip"
+    pieces, size = [], 0
+    for piece in response.iter_raw() if packed else response.iter_bytes():
+        pieces.append(piece)
+        if (size := size + len(piece)) > limit:
+            break
+    body = b"".join(pieces)
+    if packed and size <= limit:
+        try:
+            body = isal_zlib.decompressobj(_GZIP).decompress(body, limit + 1)
+        except isal_zlib.error:  # type: ignore[misc]  # Its stub declares an instance.
+            raise Unreadable("a reply claims to be gzipped, and is not") from None
+    if len(body) > limit:
+        raise Unreadable(f"refused a reply longer than {limit >> 20} MiB")
     return body
 
 
@@ -174,7 +186,7 @@ class _Status(msgspec.Struct):
     details: _Details | None = None
 
 
-def status_error(raw: bytes | bytearray, retry_after: float | None = None) -> ApiError | None:
+def status_error(raw: bytes, retry_after: float | None = None) -> ApiError | None:
     """Return the error that a Status object describes, or None if this is not one."""
     try:
         status = msgspec.json.decode(raw, type=_Status)

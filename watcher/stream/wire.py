@@ -76,12 +76,12 @@ class Parser:
             msgspec.json.encode({"kind": resource.kind, "apiVersion": resource.api_version})[:-1] + b","
         )
 
-    def page(self, body: bytes | bytearray) -> Page:
+    def page(self, body: bytes) -> Page:
         try:
             try:
                 page = msgspec.json.decode(body, type=_List)
             except _UNDECODABLE:
-                top = top_level(bytes(body))
+                top = top_level(body)
                 items = [Raw(item) for item in msgspec.convert(top_level(top["items"]), list[bytes])]
                 page = _List(msgspec.json.decode(top["metadata"], type=_ListMetadata), items)
             observations = [self._observe(item, False) for item in page.items or ()]

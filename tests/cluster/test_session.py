@@ -1,0 +1,28 @@
+"""Reading a reply's body."""
+
+import gzip
+
+import httpx
+import pytest
+
+from watcher.cluster.session import read_body
+from watcher.model.errors import Unreadable
+
+
+def reply(content, packed):
+    pieces = (content[at : at + 100] for at in range(0, len(content), 100))
+    return httpx.Response(200, headers={"Content-Encoding": "gzip"} if packed else {}, content=pieces)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_body_is_read_up_to_the_limit_and_refused_past_it(packed):
+    body = b"a" * 10_000
+    sent = gzip.compress(body) if packed else body
+    assert read_body(reply(sent, packed), len(body)) == body
+    with pytest.raises(Unreadable, match="longer than"):
+        read_body(reply(sent, packed), len(body) - 1)
+
+
+def test_body_that_only_claims_to_be_gzipped_is_refused():
+    with pytest.raises(Unreadable, match="gzipped"):
+        read_body(reply(b"<html>not at all</html>", True), 100)

@@ -24,5 +24,5 @@ def test_body_is_read_up_to_the_limit_and_refused_past_it(packed):
 
 
 def test_body_that_only_claims_to_be_gzipped_is_refused():
-    with pytest.raises(Unreadable, match="gzipped"):
+    with pytest.raises(httpx.DecodingError):
         read_body(reply(b"<html>not at all</html>", True), 100)

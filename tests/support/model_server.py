@@ -93,7 +93,7 @@ class ModelServer:
             raise self.random.choice([Unreachable("reset"), ApiError(500, "no"), ApiError(429, "no")])
         network = SimpleNamespace(before_blocking=None, deadline=None)
         pieces = self._watch(params, network) if "watch" in params else [self._list(params)]
-        yield SimpleNamespace(iter_raw=lambda: pieces, iter_bytes=lambda: pieces), network
+        yield SimpleNamespace(headers={}, iter_raw=lambda: pieces, iter_bytes=lambda: pieces), network
 
     def close(self) -> None:
         pass

@@ -162,10 +162,11 @@ def read_body(response: httpx.Response, limit: int) -> bytes:
             break
     body = b"".join(pieces)
     if packed and size <= limit:
-        try:
-            body = isal_zlib.decompressobj(_GZIP).decompress(body, limit + 1)
-        except isal_zlib.error:  # type: ignore[misc]  # Its stub declares an instance.
-            raise Unreadable("a reply claims to be gzipped, and is not") from None
+        unpacker = isal_zlib.decompressobj(_GZIP)
+        with contextlib.suppress(isal_zlib.error):  # type: ignore[arg-type]  # Its stub declares an instance.
+            body = unpacker.decompress(body, limit + 1)
+        if size and not unpacker.eof and len(body) <= limit:
+            raise httpx.DecodingError("its gzipped reply is broken")
     if len(body) > limit:
         raise Unreadable(f"refused a reply longer than {limit >> 20} MiB")
     return body

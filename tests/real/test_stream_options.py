@@ -7,7 +7,7 @@ import pytest
 from tests.support.api import unique
 from tests.support.kubeconfig import write_kubeconfig
 from tests.support.objects import rule
-from tests.support.recorder import Recorder
+from tests.support.recorder import Record, Recorder
 from tests.support.streams import watching
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import Cluster
@@ -134,3 +134,12 @@ def test_rotated_token_is_used_for_the_next_watch(proxy, cluster, api, namespace
         proxy.reset()
         api.create_configmap(namespace, "a")
         watch.expect("created a")
+
+
+def test_very_long_list_is_read_whole_in_larger_pages(api, namespace, proxy, monkeypatch):
+    monkeypatch.setattr(source, "PAGE", 1)
+    names = [api.create_configmap(namespace, f"o{n:03}")["metadata"]["name"] for n in range(120)]
+    record = Record()
+    with Recorder.start_link(record, cluster=proxy.cluster, namespace=namespace, existing=True):
+        assert [seen.name for seen in record.wait_for(len(names))] == names
+    assert 20 < sum("limit=" in request for request in proxy.requests) < 80

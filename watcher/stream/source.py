@@ -17,6 +17,7 @@ from watcher.stream.wire import Lines, Page, Parser
 GRACE = 5.0
 CHECK_TIMEOUT = 15.0
 _LARGEST_BATCH = 1 << 20
+_LARGEST_PAGE = 12 << 20
 
 OnBatch = Callable[[list[Observation], str], None]
 
@@ -40,6 +41,7 @@ class Source:
         self._site = site
         self._settings = settings
         self._selectors = selector_params(settings.label_selector, settings.field_selector)
+        self._next_page = 0
         self._use(resource)
 
     def _use(self, resource: Resource) -> None:
@@ -55,7 +57,8 @@ class Source:
             self._use(found)
 
     def page(self, token: str | None, exact: str | None) -> Page:
-        params: dict[str, Any] = {**self._selectors, "limit": PAGE}
+        params: dict[str, Any] = {**self._selectors, "limit": max(PAGE, self._next_page)}
+        self._next_page = 0
         if token:
             params["continue"] = token
         elif exact:
@@ -63,7 +66,10 @@ class Source:
         headers = _metadata("PartialObjectMetadataList") if self._settings.metadata_only else None
         with self.session.open("GET", self._path, params=params, headers=headers) as (response, _):
             body = read_body(response, LONGEST_REPLY)
-        return self._parser.page(body)
+        page = self._parser.page(body)
+        # The server is slower over a very long list in small pages. After a failure we are back at PAGE.
+        self._next_page = min(page.remaining // 20, len(page.observations) * _LARGEST_PAGE // len(body))
+        return page
 
     def check(self, position: str) -> None:
         """Raise unless the server has reached this position."""

@@ -45,6 +45,7 @@ class _Line(msgspec.Struct, gc=False):
 class _ListMetadata(msgspec.Struct):
     resourceVersion: str
     token: str | None = msgspec.field(name="continue", default=None)
+    remainingItemCount: int = 0
 
 
 class _List(msgspec.Struct):
@@ -67,6 +68,8 @@ class Page(NamedTuple):
     observations: list[Observation]
     version: str
     token: str | None
+    remaining: int
+    """How many objects are still to come, or 0 if the server does not say."""
 
 
 class Parser:
@@ -87,7 +90,8 @@ class Parser:
             observations = [self._observe(item, False) for item in page.items or ()]
         except _MALFORMED:
             raise Unreadable("the reply to a list is not a list of objects") from None
-        return Page(observations, page.metadata.resourceVersion, page.metadata.token or None)
+        about = page.metadata
+        return Page(observations, about.resourceVersion, about.token or None, about.remainingItemCount)
 
     def line(self, data: bytes | memoryview) -> Observation | str:
         """Return what a line of a watch shows, or a bookmark's version. Raise the error that it reports."""

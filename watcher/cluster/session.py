@@ -1,20 +1,25 @@
 """Authenticated requests to the API server, with its refusals and faults as our errors."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 import msgspec
 from isal import isal_zlib
 
 from watcher.cluster.credentials import Access, Credentials
-from watcher.cluster.transport import TLS_FAILURE, Network, Transport
+from watcher.cluster.tls import TLS_FAILURE
 from watcher.model.backoff import parse_retry_after
 from watcher.model.errors import ApiError, ConfigError, Interrupted, Unreachable, Unreadable
+
+if TYPE_CHECKING:
+    from watcher.cluster.transport import Network, Transport
 
 CONNECT_TIMEOUT = 10.0
 # The server gives up on an ordinary request after a minute.
@@ -109,6 +114,9 @@ class Session:
 
     @contextlib.contextmanager
     def _borrow(self, access: Access) -> Iterator[Transport]:
+        # It brings httpcore, which httpx also leaves until the first connection.
+        from watcher.cluster.transport import Transport
+
         with self._lock:
             if self._aborted.is_set():
                 raise Interrupted("the request was aborted")

@@ -11,6 +11,8 @@ from watcher.model.errors import ConfigError
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTIFICATE-----")
 
+TLS_FAILURE = "TLS failed"
+
 
 @dataclass(frozen=True, repr=False)
 class Pems:

@@ -20,11 +20,11 @@ from typing import Any
 import httpcore
 import httpx
 
+from watcher.cluster.tls import TLS_FAILURE
 from watcher.model.errors import ConfigError
 
-TLS_FAILURE = "TLS failed"
-
 _TLS_RECORD = 16384
+_SMALL_REQUEST = 32768
 _SOCKET_OPTIONS = [
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -190,10 +190,20 @@ class _Stream(httpcore.NetworkStream):
 
 
 class _Plain(_Stream):
+    """A small request is sent whole, when its reply is first asked for. Each call to the system hands the
+    interpreter to another thread, which with several workers costs more than the call does."""
+
+    _unsent = b""
+
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         # A peer that never stops sending would never make us wait.
         if self._network.deadline is not None and time.monotonic() > self._network.deadline:
             raise httpcore.ReadTimeout("no answer in time")
+        if self._unsent:
+            # As httpcore does: a server may have answered and closed without reading it all.
+            with contextlib.suppress(httpcore.WriteError):
+                self._send(timeout)
+            self._await_data(timeout)
         while True:
             try:
                 return self._sock.recv(max_bytes)
@@ -201,15 +211,23 @@ class _Plain(_Stream):
                 pass
             except OSError as error:
                 raise httpcore.ReadError(error.strerror) from None
-            if self._network.before_blocking:
-                self._network.before_blocking()
-            try:
-                self._network.wait_for(self._sock, select.POLLIN, timeout)
-            except TimeoutError:
-                raise httpcore.ReadTimeout("no answer in time") from None
+            self._await_data(timeout)
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        rest = memoryview(buffer)
+        self._unsent += buffer
+        if len(self._unsent) > _SMALL_REQUEST:
+            self._send(timeout)
+
+    def _await_data(self, timeout: float | None) -> None:
+        if self._network.before_blocking:
+            self._network.before_blocking()
+        try:
+            self._network.wait_for(self._sock, select.POLLIN, timeout)
+        except TimeoutError:
+            raise httpcore.ReadTimeout("no answer in time") from None
+
+    def _send(self, timeout: float | None) -> None:
+        rest, self._unsent = memoryview(self._unsent), b""
         try:
             while rest:
                 try:

@@ -8,14 +8,16 @@ import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import httpx
 
 from watcher.cluster.proxy import proxy_for
-from watcher.cluster.transport import Transport
 from watcher.invoker.signature import signature_headers, signing_key
 from watcher.model.errors import ConfigError
+
+if TYPE_CHECKING:
+    from watcher.cluster.transport import Transport
 
 CONNECT_TIMEOUT = 10.0
 STOP_GRACE = 2.0
@@ -108,9 +110,12 @@ class Sender:
         url = self.url if other_url is None else checked_url("a request's url", other_url)
         origin = self._origin if other_url is None else (url.scheme, url.netloc)
         credentials = self._credentials(url, origin == self._origin, body)
-        sent = {name.lower(): (name, value) for name, value in {**_HEADERS, **credentials, **headers}.items()}
+        framing = {"Host": origin[1].decode(), "Content-Length": str(len(body))}
+        given = {**framing, **_HEADERS, **credentials, **headers}
+        sent = {name.lower(): (name, value) for name, value in given.items()}
+        # Given a stream, httpx takes the headers as they are, and does not build them twice more.
         request = httpx.Request(
-            "POST", url, headers=list(sent.values()), content=body, extensions=self._limits
+            "POST", url, headers=list(sent.values()), stream=httpx.ByteStream(body), extensions=self._limits
         )
         transport = self._transport(url, origin)
         transport.network.deadline = time.monotonic() + self._timeout
@@ -157,8 +162,10 @@ class Sender:
         for transport in self._transports.copy().values():
             transport.network.abort()
 
-    def _transport(self, url: httpx.URL, origin: Origin) -> Transport:
+    def _transport(self, url: httpx.URL, origin: Origin) -> "Transport":
         if origin not in self._transports:
+            from watcher.cluster.transport import Transport
+
             if len(self._transports) >= 16:
                 self._transports.pop(next(iter(self._transports))).close()
             tls = _shared_context(self._ca_file) if url.scheme == "https" else None
@@ -194,7 +201,7 @@ def _drain(response: httpx.Response) -> bytes:
     give_up_at = time.monotonic() + _REPLY_PATIENCE
     # The status has come, and that is the answer.
     with contextlib.suppress(httpx.TransportError):
-        for piece in response.iter_raw():
+        for piece in cast(httpx.SyncByteStream, response.stream):
             body += piece
             if len(body) > LONGEST_REPLY or time.monotonic() > give_up_at:
                 break

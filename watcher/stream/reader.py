@@ -26,7 +26,7 @@ from watcher.stream.pace import Pace
 from watcher.stream.source import GRACE, Source, bad_start, in_the_future, position_lost
 
 # The seconds that a watch lasts. They vary, so that many watchers do not reconnect together.
-WINDOW = (50, 70)
+WINDOW = (70, 90)
 # A watch that ends sooner with nothing to show has failed. Watches start at least half of this apart.
 SHORTEST_WATCH = 1.0
 

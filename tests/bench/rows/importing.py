@@ -10,7 +10,7 @@ OURS, BASE = "import watcher", "import httpx, structlog, tenacity"
 # The last shows any cost that the bare import only puts off.
 STATEMENTS = (BASE, OURS, "from watcher import Watcher")
 # An import is short, so it is both noisy and cheap to repeat.
-REPEATS = 3
+REPEATS = 6
 
 
 def milliseconds(statement):

@@ -21,7 +21,6 @@ READERS = {
 SENDERS = {
     "loop": "hand_written:prepare",
     "invoker": "with_invoker:default",
-    "invoker-1": "with_invoker:with_1_worker",
     "invoker-32": "with_invoker:with_32_workers",
 }
 

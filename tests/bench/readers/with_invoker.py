@@ -10,9 +10,5 @@ def default(job, see, **options):
     return lambda: FunctionInvoker.start_link(cluster=shared, **options).wait()
 
 
-def with_1_worker(job, see):
-    return default(job, see, workers=1)
-
-
 def with_32_workers(job, see):
     return default(job, see, workers=32)

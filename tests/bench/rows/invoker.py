@@ -49,7 +49,7 @@ def measure_cost(settings):
     with fresh_rig() as rig:
         population = rig.populate("bench", settings.objects // 2)
         changed = population.cycle(settings.changes)
-        for order in interleaved(["loop", "invoker", "invoker-1"], settings.runs):
+        for order in interleaved(["loop", "invoker"], settings.runs):
             progress(f"deliveries: {', '.join(order)}")
             with ExitStack() as stack:
                 senders = [stack.enter_context(sending(rig, name, population)) for name in order]

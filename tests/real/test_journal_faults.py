@@ -116,6 +116,6 @@ def test_password_is_in_no_log_or_error_from_start_to_outage_to_stop(api, namesp
     running.wait_for_stderr("paused until")
     assert running.stop() == 0
     assert all(json.loads(line) for line in running.stderr)
-    assert (unreachable.wait(), "Check the journal's address" in unreachable.output) == (2, True)
+    assert (unreachable.wait(), "Check that the database is up" in unreachable.output) == (2, True)
     for process in (refused, running, unreachable):
         assert postgres.server.password not in process.output

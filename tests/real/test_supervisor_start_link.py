@@ -140,7 +140,9 @@ def test_at_stop_ends_a_call_that_blocks(start):
     assert script.calls == ["init", "SYNCED", "terminate shutdown"]
 
 
-def test_endless_continue_cannot_keep_a_watcher_from_stopping(start, api, namespace):
+def test_endless_continue_cannot_keep_a_watcher_from_stopping(start, api, namespace, monkeypatch):
+    monkeypatch.setattr("watcher.runtime.instance.EVENT_CHAIN_GRACE", 0.1)
+
     def again(watcher):
         time.sleep(0.01)
         return Continue(1, 0)

@@ -134,7 +134,7 @@ def test_wait_heeds_only_a_condition_of_the_present_spec(triggers, api, run):
     created, wait = triggers.create("f"), f"watch wait --name f --ns {triggers.namespace}"
     api.set_status(created, conditions=[{"type": "Ready", "status": "True", "observedGeneration": 1}])
     api.patch(created, {"spec": {"type": "Node"}})
-    assert "Is `watcher serve` running?" in run(f"{wait} --timeout 100ms", 1)
+    assert "Does `watcher serve` run" in run(f"{wait} --timeout 100ms", 1)
     triggers.serve()
     run(f"{wait} --for condition=ready=false")
     assert "'Node' is not allowed" in run(f"{wait} --timeout 0", 1)

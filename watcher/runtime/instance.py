@@ -16,9 +16,10 @@ from watcher.runtime.mailbox import Timer
 if TYPE_CHECKING:
     from watcher.runtime.worker import Worker
 
-# How long a chain of `Continue` may go on once a stop is asked for. An event's chain goes on to its end,
-# since the event would otherwise come again.
+# How long a chain of `Continue` may go on once a stop is asked for. An event's gets longer, since that
+# event stays pending if it is cut short.
 CHAIN_GRACE = 1.0
+EVENT_CHAIN_GRACE = 20.0
 
 
 class Instance:
@@ -81,8 +82,8 @@ class Instance:
         clock, cut_at = self.host.clock, None
         while isinstance(result, Continue):
             self.state = result.state
-            if cut_at is None and self._entry is None and self.stopping.is_set():
-                cut_at = clock.now() + CHAIN_GRACE
+            if cut_at is None and self.stopping.is_set():
+                cut_at = clock.now() + (CHAIN_GRACE if self._entry is None else EVENT_CHAIN_GRACE)
             if not self.host.may_run() or (cut_at is not None and clock.now() > cut_at):
                 raise Interrupted("the watcher is stopping")
             result = self._call(self.watcher.handle_continue, result.arg, self.state)

@@ -17,7 +17,7 @@ from watcher.cli.flags import (
     options_of,
     watcher_flags,
 )
-from watcher.cli.serve import allowed_kinds, lease_of, plan_of, trigger_flags
+from watcher.cli.serve import allowed_kinds, check_allowed, lease_of, plan_of, trigger_flags
 from watcher.cli.targets import specs_of
 from watcher.cluster.client import Cluster
 from watcher.cluster.lease import split_lease_name
@@ -125,8 +125,7 @@ def _for_serve(targets: Sequence[str], flags: Flags, options: dict[str, Any], cl
     grants = [Grant(scope, GROUP, PLURAL, _WATCH) for scope in scopes]
     grants += [Grant(scope, GROUP, f"{PLURAL}/status", ("patch",)) for scope in scopes]
     for resource in (find_kind(cluster, kind) for kind in (*plan.types.values(), *extra)):
-        if not resource.namespaced:
-            raise ConfigError(f"--allow-type takes only namespaced kinds, and {resource} is not one.")
+        check_allowed(resource)
         grants += grants_for(resource, "", _WATCH, scopes)
     given = {
         "--router": plan.router,

@@ -29,6 +29,7 @@ from watcher.invoker.invoker import sender_for
 from watcher.journal.shared import is_url, opener
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable
 from watcher.model.logs import logger
+from watcher.model.observations import Resource
 from watcher.runtime.supervisor import HANDOVER_WARNING, Supervisor
 from watcher.triggers.controller import Controller, Fleet
 from watcher.triggers.definition import NOT_INSTALLED
@@ -112,6 +113,11 @@ def allowed_kinds(values: Sequence[str]) -> list[str]:
     return [kind.strip() for value in values for kind in value.split(",") if kind.strip()]
 
 
+def check_allowed(kind: Resource) -> None:
+    if not kind.namespaced:
+        raise ConfigError(f"--allow-type takes only namespaced kinds, and {kind} is not one.")
+
+
 @tenacity.retry(
     retry=tenacity.retry_if_exception_type((Unreachable, ApiError)),
     stop=tenacity.stop_after_delay(30),
@@ -123,8 +129,7 @@ def _allowed(cluster: Cluster, kinds: Sequence[str]) -> dict[str, str]:
     for kind in allowed_kinds(kinds):
         with cluster:
             found = resource_of(cluster, kind)
-        if not found.namespaced:
-            raise ConfigError(f"--allow-type takes only namespaced kinds, and {found} is not one.")
+        check_allowed(found)
         # A kind of another group must not take the name of one of Fission's.
         types |= {name: str(found) for name in {kind.lower(), found.kind.lower()} - FISSION_TYPES.keys()}
     return types

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from watcher.cli.flags import together
+from watcher.model.logs import printable
 
 output_flag = together(
     click.option(
@@ -26,11 +27,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
-
-
-def printable(text: str) -> str:
-    """Text from a cluster must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def age(since: float | None) -> str:

@@ -17,12 +17,9 @@ from watcher.cluster.client import Cluster, resource_of
 from watcher.cluster.discovery import resource_path
 from watcher.model.durations import seconds
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, WatcherError
-from watcher.model.observations import Resource
 from watcher.model.settings import DNS_LABEL, selector_text
 from watcher.runtime.connect import connect
-from watcher.triggers.definition import API_VERSION, GROUP, KIND, NOT_INSTALLED, PLURAL, RESOURCE
-
-_TRIGGERS = Resource(GROUP, "v1", PLURAL, KIND, namespaced=True)
+from watcher.triggers.definition import API_VERSION, KIND, NOT_INSTALLED, RESOURCE, TRIGGERS
 
 _flags = together(
     click.option("--ns", "-n", "--namespace", "ns", metavar="NAME", help="Default: the context's namespace."),
@@ -76,7 +73,7 @@ def create(
         click.echo(yaml.safe_dump(trigger(namespace), sort_keys=False), nl=False)
         return
     with _opened(flags, "create") as (cluster, namespace):
-        made = cluster.request("POST", resource_path(_TRIGGERS, namespace), trigger(namespace))
+        made = cluster.request("POST", resource_path(TRIGGERS, namespace), trigger(namespace))
     click.echo(f"trigger '{made['metadata']['name']}' created")
 
 
@@ -106,7 +103,7 @@ def delete(name: str, ignorenotfound: bool, **flags: Any) -> None:
     """Delete a trigger."""
     with _opened(flags, "delete", name) as (cluster, namespace):
         try:
-            cluster.request("DELETE", resource_path(_TRIGGERS, namespace, name))
+            cluster.request("DELETE", resource_path(TRIGGERS, namespace, name))
         except ApiError as error:
             if error.status != 404:
                 raise

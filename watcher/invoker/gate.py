@@ -3,7 +3,7 @@
 import threading
 import zlib
 
-from watcher.model.clock import LONGEST_DELAY
+from watcher.model.clock import growing_delay
 
 CLOSES_AFTER = 3
 PROBE_INTERVAL = 0.45
@@ -15,8 +15,7 @@ def pause(event: str, attempt: int) -> float:
 
     Events that came back together would get one probe between them, and always for the first in line.
     """
-    longest: float = min(0.5 * 2 ** min(attempt - 1, 16), LONGEST_DELAY)
-    return longest * (0.5 + zlib.crc32(f"{attempt} {event}".encode()) / 2**33)
+    return growing_delay(attempt) * (0.5 + zlib.crc32(f"{attempt} {event}".encode()) / 2**33)
 
 
 class Gate:

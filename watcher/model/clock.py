@@ -6,6 +6,12 @@ import time
 LONGEST_DELAY = 30.0
 
 
+def growing_delay(failures: int) -> float:
+    """Half a second after the first failure in a row, doubling up to a limit."""
+    delay: float = 0.5 * 2 ** min(failures - 1, 16)
+    return min(delay, LONGEST_DELAY)
+
+
 class Clock:
     def now(self) -> float:
         """Seconds that never go back, for deadlines."""
@@ -16,8 +22,8 @@ class Clock:
         return time.time()
 
     def delay(self, failures: int) -> float:
-        """How long to wait after this many failures in a row: half a second, doubling up to a limit."""
-        delay: float = 0.5 * 2 ** min(failures - 1, 16)
+        """How long to wait after this many failures in a row."""
+        delay = growing_delay(failures)
         return delay if delay < LONGEST_DELAY else self.spread(LONGEST_DELAY)
 
     def spread(self, delay: float) -> float:

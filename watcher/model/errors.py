@@ -48,6 +48,12 @@ class Unreadable(WatcherError):
 class JournalUnavailable(WatcherError):
     """The journal cannot be used for now: its disk is full, say, or its database is down."""
 
+    def at_start(self) -> ConfigError:
+        """For a start that somebody waits for. They must see to it, where a running watcher would wait."""
+        return ConfigError(
+            f"{self}.\nCheck that the database is up at that address, or that the disk has room."
+        )
+
 
 class JournalTaken(WatcherError):
     """Another process has taken the journal over."""

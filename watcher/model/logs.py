@@ -11,7 +11,7 @@ from structlog.typing import FilteringBoundLogger as Logger
 from watcher.model.errors import WatcherError
 from watcher.model.secrets import hide_urls
 
-__all__ = ["Logger", "describe", "format_traceback", "logger"]
+__all__ = ["Logger", "describe", "format_traceback", "logger", "printable"]
 
 _UNCONFIGURED = structlog.make_filtering_bound_logger(logging.INFO)
 
@@ -44,6 +44,11 @@ def describe(error: BaseException) -> str:
     # A SyntaxError has indented lines before its message, and notes come after any.
     lines = traceback.format_exception_only(error)
     return hide_urls(next(line for line in lines if not line.startswith(" ")).strip())
+
+
+def printable(text: str) -> str:
+    """Put a space for each character that could steer a terminal, or that a database would refuse."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def format_traceback(error: BaseException) -> str:

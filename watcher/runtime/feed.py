@@ -129,9 +129,7 @@ class Feed:
                 undo.pop_all()
         except JournalUnavailable as error:
             if terms.hurried and settings.start_timeout is not None:
-                raise ConfigError(
-                    f"{error}.\nCheck that the database is up at that address, or that the disk has room."
-                ) from None
+                raise error.at_start() from None
             raise
         self._store = store
         return journal

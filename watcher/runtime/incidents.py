@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from watcher.journal.records import Entry, Letter
 from watcher.model.events import decode
-from watcher.model.logs import Logger, describe, format_traceback, logger
+from watcher.model.logs import Logger, describe, format_traceback, logger, printable
 from watcher.model.outcomes import Retry
 from watcher.model.secrets import hide_urls, hide_values
 from watcher.runtime.instance import about
@@ -49,9 +49,7 @@ class Incidents:
         return logger(watcher=self._host.name, **(about(entry, self._host.kind) if entry else {}))
 
     def _line(self, text: str, entry: Entry | None) -> str:
-        # A database takes neither NUL nor half of a surrogate pair.
-        text = hide_urls(self._hide(text, entry))[:_LONGEST_REASON]
-        return "".join(character if character.isprintable() else " " for character in text)
+        return printable(hide_urls(self._hide(text, entry))[:_LONGEST_REASON])
 
     def _hide(self, text: str, entry: Entry | None) -> str:
         if entry and text and self._host.kind == "Secret":

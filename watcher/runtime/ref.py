@@ -1,6 +1,5 @@
 """The handle on a running watcher."""
 
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from watcher.model.durations import Duration
@@ -48,9 +47,7 @@ class WatcherRef:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.stop()
 
     def __repr__(self) -> str:

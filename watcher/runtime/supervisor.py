@@ -1,7 +1,6 @@
 """`Supervisor`: runs watchers side by side, and stops them together."""
 
 from collections.abc import Iterable
-from types import TracebackType
 from typing import Any, Self
 
 from watcher.cluster.client import Cluster
@@ -80,9 +79,7 @@ class Supervisor:
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.stop()
 
     def _elector(self) -> Elector | None:

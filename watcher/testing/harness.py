@@ -4,7 +4,6 @@ import asyncio
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from types import TracebackType
 from typing import Any, Generic, Self, cast
 
 from watcher.cluster.client import Cluster
@@ -181,9 +180,7 @@ class Harness(Generic[S]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.stop()
 
     def _observe(self, obj: Object, observations: list[Observation]) -> Object:

@@ -7,16 +7,17 @@ from datetime import UTC, datetime
 from typing import Any
 
 from watcher.cluster.client import Cluster, site_of
+from watcher.cluster.discovery import resource_path
 from watcher.cluster.session import Session
 from watcher.journal.admin import Admin
-from watcher.model.errors import ApiError, ConfigError, Interrupted, JournalUnavailable, WatcherError
+from watcher.model.errors import ApiError, Interrupted, JournalUnavailable, WatcherError
 from watcher.model.events import EventType
 from watcher.model.logs import describe
 from watcher.model.outcomes import SYNCED
 from watcher.runtime.behaviour import Watcher
 from watcher.runtime.supervisor import Supervisor
 from watcher.triggers import conditions
-from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, triggers_path
+from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, TRIGGERS
 from watcher.triggers.plan import Plan
 from watcher.triggers.runner import Runner
 
@@ -78,9 +79,7 @@ class Controller(Watcher[Fleet]):
                     admin.hold(self.name)
                     fleet.claim = stack.pop_all()
         except JournalUnavailable as error:
-            raise ConfigError(
-                f"{error}.\nCheck that the database is up at that address, or that the disk has room."
-            ) from None
+            raise error.at_start() from None
 
     def handle_event(self, event_type: EventType, trigger: dict[str, Any], fleet: Fleet, /) -> None:
         # The cache may be ahead of this event, and SYNCED has acted on the cache.
@@ -144,7 +143,7 @@ class Controller(Watcher[Fleet]):
         try:
             self._session.read(
                 "PATCH",
-                f"{triggers_path(metadata['namespace'])}/{metadata['name']}/status",
+                resource_path(TRIGGERS, metadata["namespace"], metadata["name"], "status"),
                 params={"fieldManager": "k8s-watcher", "force": "true"},
                 headers={"Content-Type": "application/apply-patch+yaml"},
                 body={"apiVersion": API_VERSION, "kind": KIND, "metadata": identity, "status": status},

@@ -2,21 +2,20 @@
 
 from typing import Any
 
+from watcher.model.observations import Resource
+
 GROUP = "fission.io"
 API_VERSION = f"{GROUP}/v1"
 KIND = "KubernetesWatchTrigger"
 PLURAL = "kuberneteswatchtriggers"
 RESOURCE = f"{PLURAL}.{GROUP}"
+TRIGGERS = Resource(GROUP, "v1", PLURAL, KIND, namespaced=True)
 NOT_INSTALLED = f"the cluster has no {KIND} resource. Run `watcher install`."
 
 _POLICY = "watch-triggers-stay-in-their-namespace"
 _ADMISSION = "admissionregistration.k8s.io/v1"
 
 Object = dict[str, Any]
-
-
-def triggers_path(namespace: str | None) -> str:
-    return f"/apis/{API_VERSION}{f'/namespaces/{namespace}' if namespace else ''}/{PLURAL}"
 
 
 def _text(description: str) -> Object:

@@ -3,12 +3,15 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import pytest
+from typing_extensions import TypeAliasType
 
 from watcher import ConfigError, Duration, option
 from watcher.model.options import Text, resolve
+
+T = TypeVar("T")
 
 
 class Colour(enum.Enum):
@@ -55,6 +58,9 @@ def convert(annotation, value, name="x"):
         (Mapping[str, list[str]], '{"a": ["b"]}', {"a": ["b"]}),
         ("list[int] | None", "1", [1]),
         ("OnlyForTypeCheckers", "1", "1"),
+        (list["OnlyForTypeCheckers"], "1", ["1"]),  # noqa: F821
+        (TypeAliasType("Ports", list[int]), "1", [1]),
+        (TypeAliasType("Many", list[T], type_params=(T,))[int], "1", [1]),
     ],
 )
 def test_text_is_read_by_the_annotation(annotation, text, value):
@@ -74,6 +80,8 @@ def test_text_is_read_by_the_annotation(annotation, text, value):
         (bool, "false", "true or false"),
         (Decimal, Text("many"), "a Decimal"),
         (Colour, Text("blue"), "one of 'red'"),
+        (TypeAliasType("Paint", Colour), Text("blue"), "one of 'red'"),
+        (Annotated[int, "note"], Text("many"), "a whole number"),
         (Literal["a", "b"], "c", "one of 'a', 'b'"),
         (list[str], "abc", "a list of text"),
         (list[int], Text("[1,"), "a list of a whole number"),

@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import inspect
 import sys
 import types
 import typing
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from typing_extensions import Format, get_annotations
 
 from watcher.model.durations import seconds
 from watcher.model.errors import ConfigError, suggestion
@@ -53,7 +53,8 @@ def declared(cls: type) -> dict[str, tuple[Any, Any]]:
     """Return the annotation and the class's value of each option."""
     found: dict[str, tuple[Any, Any]] = {}
     for owner in reversed(cls.__mro__):
-        for name, value in vars(owner).items():
+        # From Python 3.14, reading a class's annotations adds to its dictionary.
+        for name, value in vars(owner).copy().items():
             inherited = found[name][0] if name in found else Any
             if isinstance(value, _Declared):
                 found[name] = (_annotation(owner, name, inherited), value.default)
@@ -102,7 +103,7 @@ def _is_declared_none(cls: type, name: str) -> bool:
 
 
 def _annotation(owner: type, name: str, inherited: Any) -> Any:
-    annotation = inspect.get_annotations(owner).get(name, inherited)
+    annotation = get_annotations(owner, format=Format.FORWARDREF).get(name, inherited)
     if annotation is Any and vars(owner)[name].default not in (None, _REQUIRED):
         return type(vars(owner)[name].default)
     if not isinstance(annotation, str):
@@ -115,12 +116,24 @@ def _annotation(owner: type, name: str, inherited: Any) -> Any:
         return Any
 
 
-def _convert(value: Any, annotation: Any) -> Any:
+def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Return the type that an annotation names, and its arguments."""
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _parts(arguments[0])
+    if type(origin).__name__ == "TypeAliasType":
+        try:
+            return _parts(origin.__value__[arguments] if arguments else origin.__value__)
+        except (NameError, TypeError):
+            return Any, ()
+    # A type that only checkers import.
+    return (Any, ()) if isinstance(origin, typing.ForwardRef | str) else (origin, arguments)
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    origin, arguments = _parts(annotation)
     if origin in (typing.Union, types.UnionType):
         return _convert_union(value, arguments)
-    if origin is typing.Annotated:
-        return _convert(value, arguments[0])
     if origin is Literal:
         for choice in arguments:
             if value == choice or (isinstance(value, Text) and value == str(choice)):
@@ -204,16 +217,17 @@ def _parse(text: str, kind: Any) -> Any:
     return kind(text)
 
 
-def _describe(annotation: Any) -> str:
-    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+def _describe(annotation: Any, depth: int = 2) -> str:
+    """Say what an annotation takes, down to `depth` containers, since an alias may contain itself."""
+    origin, arguments = _parts(annotation)
     if origin in (typing.Union, types.UnionType):
         members = [member for member in arguments if not (member is float and timedelta in arguments)]
-        return " or ".join(map(_describe, members))
+        return " or ".join(_describe(member, depth) for member in members)
     if origin is Literal or isinstance(origin, enum.EnumType):
-        choices = arguments or [member.value for member in annotation]
+        choices = arguments or [member.value for member in typing.cast(Any, origin)]
         return "one of " + ", ".join(map(repr, choices))
     if origin in (dict, Mapping):
-        return "a mapping" + (f" to {_describe(arguments[1])}" if arguments else "")
+        return "a mapping" + (f" to {_describe(arguments[1], depth - 1)}" if arguments and depth else "")
     if origin in (list, tuple, set, frozenset, Sequence, Set):
-        return "a list" + (f" of {_describe(arguments[0])}" if arguments else "")
+        return "a list" + (f" of {_describe(arguments[0], depth - 1)}" if arguments and depth else "")
     return _WORDS.get(origin) or f"a {getattr(origin, '__name__', origin)}"

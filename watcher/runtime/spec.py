@@ -1,10 +1,13 @@
 """A watcher class with its argument and options, checked and ready to start."""
 
 import inspect
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from typing_extensions import Format
 
 from watcher.cluster.client import Cluster
 from watcher.journal.store import MemoryStore
@@ -26,6 +29,8 @@ HOOKS = {
     "terminate": ("reason", "state"),
 }
 _ON_SELF = ("cache", "cluster", "log", "once", "send", "send_after", "stopping")
+# A hook's annotations may name types that only checkers import.
+_UNEVALUATED: dict[str, Any] = {"annotation_format": Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +92,7 @@ def _check_hooks(cls: "type[Watcher[Any]]") -> None:
         if not inspect.isfunction(inspect.getattr_static(cls, hook)):
             continue
         try:
-            inspect.signature(function, follow_wrapped=False).bind(None, *parameters)
+            inspect.signature(function, follow_wrapped=False, **_UNEVALUATED).bind(None, *parameters)
         except TypeError:
             cure = "\nSet things up in init(self, arg)." if hook == "__init__" else ""
             raise ConfigError(

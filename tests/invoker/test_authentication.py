@@ -1,21 +1,16 @@
 """Tokens, signatures and certificates, and keeping them and secret URLs out of sight."""
 
 import base64
-import ipaddress
 import ssl
 import time
-from datetime import UTC, datetime, timedelta
 from unittest import mock
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from structlog.testing import capture_logs
 
 from tests.support.invoking import Invoker, calls
 from tests.support.receiver import Receiver, Reply
+from tests.support.signer import Signer
 from watcher import Request
 from watcher.testing import Harness
 
@@ -129,15 +124,9 @@ def test_authorization_from_a_subclass_is_not_quoted_from_a_refusal(receiver):
 @pytest.fixture
 def private_ca(receiver, tmp_path):
     """Makes the receiver speak TLS, and returns the certificate to trust."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    name = x509.Name.from_rfc4514_string("CN=function")
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-    certificate = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
-    (tmp_path / "ca").write_bytes(certificate.public_bytes(Encoding.PEM))
-    (tmp_path / "key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_path / "ca", tmp_path / "key")
+    authority = Signer()
+    (tmp_path / "ca").write_bytes(authority.pem)
+    context = authority.server_context(tmp_path)
     server = receiver._server
     accept = server.get_request
     server.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), None)
@@ -150,7 +139,7 @@ def test_function_behind_a_private_ca_is_called_only_once_that_is_trusted(receiv
         harness.create("untrusted")
         harness.advance(2)
         assert harness.status.pending == 1
-    assert "TLS failed: self" in repr(logs)
+    assert "TLS failed: unable to get local issuer" in repr(logs)
     with Harness(Invoker, url=receiver.url, ca_file=private_ca) as harness:
         harness.create("trusted")
     assert calls(receiver.requests) == [("ADDED", "trusted")]

@@ -1,21 +1,15 @@
-"""Tokens from a kubeconfig's auth-provider, which the `kubernetes` package renews."""
+"""Tokens from a kubeconfig's auth-provider, and when they are renewed."""
 
 import base64
 import json
 import math
-import ssl
 import threading
 import time
-from contextlib import ExitStack, suppress
-from typing import Any
+from concurrent.futures import Future
 
-from watcher.cluster import plugin
+from watcher.cluster import oidc, plugin
 from watcher.cluster.kubeconfig import AuthProvider
-from watcher.cluster.tls import nameless_file, path_of
 from watcher.model.errors import ConfigError
-
-# A JWT with the claims {"exp":1}: the package renews only a token that it can see has expired.
-_EXPIRED = "e30.eyJleHAiOjF9.e30"
 
 
 def provider_grant(provider: AuthProvider, cancel: threading.Event | None) -> plugin.Grant:
@@ -29,10 +23,7 @@ def provider_grant(provider: AuthProvider, cancel: threading.Event | None) -> pl
         _await_renewal(provider.config, cancel)
     token = provider.config.get("id-token", "")
     if _expiry(token) <= time.time():
-        raise ConfigError(
-            "The kubeconfig's OIDC id-token has expired and could not be renewed. "
-            "Log in again, or check its idp-issuer-url, idp-certificate-authority and refresh-token."
-        )
+        raise oidc.not_renewed("the new one is not valid either, by this machine's clock")
     return plugin.Grant(token, expires=_expiry(token))
 
 
@@ -44,40 +35,21 @@ def _expiry(token: str) -> float:
 
 
 def _await_renewal(config: dict[str, str], cancel: threading.Event | None) -> None:
-    # The package's requests have no timeout and cannot be interrupted, so a stuck one is left behind.
-    thread = threading.Thread(target=_renew, args=(config,), name="watcher-oidc", daemon=True)
+    renewal: Future[None] = Future()
+
+    def renew() -> None:
+        try:
+            renewal.set_result(config.update(oidc.renew(config)))
+        except Exception as error:
+            renewal.set_exception(error)
+
+    # Once we stop waiting it finishes alone, since the issuer may have used up the old refresh token.
+    thread = threading.Thread(target=renew, name="watcher-oidc", daemon=True)
     thread.start()
     deadline = time.monotonic() + plugin.TIMEOUT
-    while thread.is_alive() and time.monotonic() < deadline:
+    while thread.is_alive():
         plugin.check_cancel(cancel)
+        if time.monotonic() > deadline:
+            raise oidc.not_renewed("the issuer did not answer in time")
         thread.join(plugin.POLL)
-
-
-def _renew(config: dict[str, str]) -> None:
-    from kubernetes.client import Configuration
-    from kubernetes.config.kube_config import KubeConfigLoader
-
-    settings = {"client-secret": "", **config, "id-token": _EXPIRED}
-    # Its exceptions quote the configuration; the caller sees a failure by the token that stays expired.
-    with suppress(Exception), ExitStack() as files:
-        if data := settings.pop("idp-certificate-authority-data", ""):
-            authority = files.enter_context(nameless_file(base64.b64decode(data)))
-            settings["idp-certificate-authority"] = path_of(authority)
-        elif not settings.get("idp-certificate-authority"):
-            # Given no authority, it would not verify the issuer at all.
-            settings["idp-certificate-authority"] = _system_authorities()
-        document: dict[str, Any] = {
-            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-            "clusters": [{"name": "it", "cluster": {}}],
-            "users": [{"name": "it", "user": {"auth-provider": {"name": "oidc", "config": settings}}}],
-        }
-        KubeConfigLoader(document, "it").load_and_set(Configuration())
-    # It also raises after a success, when the issuer sent no new refresh token.
-    if settings["id-token"] != _EXPIRED:
-        config.update({key: settings[key] for key in ("id-token", "refresh-token")})
-
-
-def _system_authorities() -> str:
-    import certifi
-
-    return ssl.get_default_verify_paths().cafile or certifi.where()
+    renewal.result()

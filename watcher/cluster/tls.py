@@ -25,9 +25,7 @@ class Pems:
 
 def tls_context(pems: Pems, *, verify: bool, source: str) -> ssl.SSLContext:
     """Build a client context. `source` says in errors where the certificates came from."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    # Go trusts every certificate that it is given, not only the self-signed ones.
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context = verifying_as_go(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     if not verify:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
@@ -37,6 +35,15 @@ def tls_context(pems: Pems, *, verify: bool, source: str) -> ssl.SSLContext:
         context.load_default_certs()
     if pems.certificate:
         _present(context, pems, source)
+    return context
+
+
+def verifying_as_go(context: ssl.SSLContext) -> ssl.SSLContext:
+    """Make a context accept the certificates that kubectl and Fission do, on every Python."""
+    # Go trusts every certificate that it is given, not only the self-signed ones.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    # From 3.13 the default contexts demand extensions that many private authorities leave out.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import httpx
 
 from watcher.cluster.proxy import proxy_for
+from watcher.cluster.tls import verifying_as_go
 from watcher.invoker.signature import signature_headers, signing_key
 from watcher.model.errors import ConfigError
 
@@ -53,7 +54,9 @@ def checked_url(name: str, text: str) -> httpx.URL:
 
 @functools.lru_cache(maxsize=16)
 def _context(authority: str | None) -> ssl.SSLContext:
-    return httpx.create_ssl_context() if authority is None else ssl.create_default_context(cadata=authority)
+    return verifying_as_go(
+        httpx.create_ssl_context() if authority is None else ssl.create_default_context(cadata=authority)
+    )
 
 
 def _shared_context(ca_file: Path | None) -> ssl.SSLContext:

@@ -136,7 +136,7 @@ def test_request_reaches_any_path(cluster, api, namespace):
         cluster.request("GET", "api/v1")
 
 
-@pytest.mark.parametrize("body", [b"<html>", b"[" * 5000 + b"]" * 5000], ids=["HTML", "deep"])
+@pytest.mark.parametrize("body", [b"<html>", b"[" * 10**6 + b"]" * 10**6], ids=["HTML", "deep"])
 def test_reply_that_cannot_be_decoded_is_one_of_our_errors(cluster, body):
     with gateway_to(cluster) as gateway:
         broken = Canned(200, [body], {"Content-Type": "application/json"})

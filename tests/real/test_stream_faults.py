@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import msgspec
 import pytest
 
 from tests.support.gateway import Canned, gateway_to, refusal
@@ -150,13 +151,19 @@ def test_401_refreshes_the_credentials_and_is_no_fault(cluster, api, namespace, 
         assert (len(plugin.runs), watch.ref.status.reconnects) == (2, 0)
 
 
-def test_object_nested_thousands_deep_is_a_dead_letter_and_stalls_nothing(cluster, api, namespace):
+def test_object_nested_thousands_deep_is_never_lost_and_stalls_nothing(cluster, api, namespace):
+    deep = '[1,"]\\"",' * 4000 + "{}" + "]" * 4000
+    # How deep the decoder goes depends on the version of Python.
+    try:
+        decodable = bool(msgspec.json.decode(deep))
+    except RecursionError:
+        decodable = False
     definition = api.create_crd()
     options = {"kind": definition["metadata"]["name"], "namespace": namespace, "existing": True}
 
     def create_deep(name):
         body = json.dumps(obj := custom(definition, namespace, name, spec="DEEP"))
-        body = body.replace('"DEEP"', '[1,"]\\"",' * 4000 + "{}" + "]" * 4000)
+        body = body.replace('"DEEP"', deep)
         collection = api.path(obj).rpartition("/")[0]
         reply = api.http.post(collection, content=body, headers={"Content-Type": "application/json"})
         assert reply.status_code == 201
@@ -165,12 +172,12 @@ def test_object_nested_thousands_deep_is_a_dead_letter_and_stalls_nothing(cluste
     create_deep("listed")
     api.create(custom(definition, namespace, "plain"))
     with watching(cluster, **options) as watch:
-        watch.expect("created plain", origin="initial")
+        watch.expect(*["created listed"] * decodable, "created plain", origin="initial")
         api.patch(create_deep("watched"), {"spec": "mended"})
         api.create(custom(definition, namespace, "last"))
-        watch.expect("modified watched", "created last")
+        watch.expect(*["created watched"] * decodable, "modified watched", "created last")
         status = watch.ref.status
-        assert (status.dead_letters, status.reconnects, status.restarts) == (2, 0, 0)
+        assert (status.dead_letters, status.reconnects, status.restarts) == (0 if decodable else 2, 0, 0)
 
 
 def test_half_of_a_surrogate_pair_is_a_dead_letter_and_stalls_nothing(cluster, api, namespace):

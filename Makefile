@@ -2,14 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 3
 BIN := $(VENV)/bin
+NEWEST := .venv-newest
+CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: test lint demo soak bench
+.PHONY: test test-newest lint demo soak bench
 
 # The programs are installed first, where progress shows and no test's time limit applies. If that
 # fails, the tests that need them say so.
 test: lint
 	-$(BIN)/python -c "from watcher.testing.programs import find_program; find_program('kube-apiserver')"
 	$(BIN)/python -m pytest -n $(JOBS) --ignore=tests/bench $(ARGS)
+
+test-newest:
+	$(if $(CONDA),,$(error It takes Python from conda-forge, so it needs micromamba, mamba or conda))
+	test -x $(NEWEST)/bin/pip || "$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/$(NEWEST)" \
+		--override-channels --channel conda-forge python=3.14 pip
+	$(MAKE) VENV=$(NEWEST) $(NEWEST)/.installed-test
+	$(NEWEST)/bin/python -m pytest -n $(JOBS) --ignore=tests/bench --ignore=tests/real $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

@@ -89,8 +89,9 @@ class Database(ABC):
         return sql
 
     def query(self, sql: str, *values: Any) -> list[Any]:
-        with self.exclusively() as connection:
-            cursor = connection.execute(self._dialect(sql), values)
+        # A half-read cursor would live on in an error's traceback, and keep the file open.
+        with self.exclusively() as connection, contextlib.closing(connection.cursor()) as cursor:
+            cursor.execute(self._dialect(sql), values)
             return list(cursor.fetchall()) if cursor.description else []
 
     def claim(self, name: str, evict: bool = False) -> None:

@@ -43,3 +43,14 @@ def test_changes_lists_each_field_that_differs_but_no_bookkeeping(old, new, expe
 @pytest.mark.parametrize("path", ["a.b.c", "a[0]", "list[5]", "list.b", "none"])
 def test_path_that_leads_nowhere_does_not_differ(path):
     assert not any_differs([parse_path(path)], {"a": 1, "list": [1]}, {"a": "text", "list": [2]})
+
+
+def test_change_deeper_than_calls_can_go_is_reported_as_one_subtree():
+    def nested(value, depth):
+        for _ in range(depth):
+            value = [value]
+        return value
+
+    old, new = ({"spec": nested(leaf, 600)} for leaf in (1, 2))
+    assert changes(old, new) == [("spec" + "[0]" * 99, nested(1, 501), nested(2, 501))]
+    assert any_differs([("spec",)], old, new)

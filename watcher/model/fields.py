@@ -11,6 +11,8 @@ _PLAIN = r"""[^\s.\[\]"'\\*${}]"""
 _STEP = re.compile(rf"""\.((?:{_PLAIN}|\\\.)+)|\.?\[(?:(\d+)|"([^"]+)"|'([^']+)')\]|\."([^"]+)["]""")
 _FLAT = {("metadata", "labels"), ("metadata", "annotations")}
 _BOOKKEEPING = {("metadata", "resourceVersion"), ("metadata", "managedFields")}
+# Below this depth a subtree counts as one field. The decoder can go deeper than Python's own calls can.
+_DEEPEST = 100
 
 
 class Change(NamedTuple):
@@ -72,7 +74,9 @@ def _at(value: Any, path: Path) -> Any:
 def _differences(path: Path, old: Any, new: Any) -> Iterator[Change]:
     if old == new:
         return
-    if isinstance(old, dict | None) and isinstance(new, dict | None) and (old or new):
+    if len(path) >= _DEEPEST:
+        yield Change(format_path(path), old, new)
+    elif isinstance(old, dict | None) and isinstance(new, dict | None) and (old or new):
         old, new = old or {}, new or {}
         for key in {**old, **new}:
             if (*path, key) not in _BOOKKEEPING:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import pytest
+from structlog.testing import capture_logs
 from typing_extensions import TypeAliasType
 
 from watcher import ConfigError, Duration, option
@@ -23,7 +24,7 @@ class Level(enum.IntEnum):
 
 
 def convert(annotation, value, name="x"):
-    cls = type("Mine", (), {"__annotations__": {name: annotation}, name: option()})
+    cls = type("Mine", (), {"__module__": __name__, "__annotations__": {name: annotation}, name: option()})
     return resolve(cls, {name: value})[name]
 
 
@@ -61,6 +62,9 @@ def convert(annotation, value, name="x"):
         (list["OnlyForTypeCheckers"], "1", ["1"]),  # noqa: F821
         (TypeAliasType("Ports", list[int]), "1", [1]),
         (TypeAliasType("Many", list[T], type_params=(T,))[int], "1", [1]),
+        (Path | TypeAliasType("Maybe", str | None), "none", None),
+        (T, "1", "1"),
+        (TypeVar("Number", bound=int), "1", 1),
     ],
 )
 def test_text_is_read_by_the_annotation(annotation, text, value):
@@ -104,6 +108,28 @@ def test_error_does_not_show_a_secret_value(name, value):
     with pytest.raises(ConfigError) as raised:
         convert(int, Text(value), name)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "warnings"),
+    [("Absent[int]", Text("1"), 1), ("Absent[int]", [1], 0), ("Sequence[int]", Text("1"), 0)],
+)
+def test_text_that_no_annotation_can_read_gets_a_warning(annotation, value, warnings):
+    with capture_logs() as logs:
+        convert(annotation, value)
+    assert ["option 'x' may stay text" in log["event"] for log in logs] == [True] * warnings
+
+
+def test_quoted_annotation_finds_a_type_of_the_class_and_is_not_misled_by_an_option_of_its_name():
+    class Nested:
+        class Mode(enum.Enum):
+            FAST = "fast"
+
+        mode: "Mode" = option()
+        timedelta: "timedelta" = option()
+
+    given = {"mode": Text("fast"), "timedelta": Text("1h")}
+    assert resolve(Nested, given) == {"mode": Nested.Mode.FAST, "timedelta": timedelta(hours=1)}
 
 
 class Mine:

@@ -35,7 +35,7 @@ class Mine(Watcher):
 
 ALIASES = """
 type Tree = int | list[Tree]
-type Unknown = OnlyForCheckers
+type Unknown = Watcher.OnlyForCheckers
 
 class Mine(Watcher):
     kind = "Pod"

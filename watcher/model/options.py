@@ -16,9 +16,13 @@ from typing_extensions import Format, get_annotations
 
 from watcher.model.durations import seconds
 from watcher.model.errors import ConfigError, suggestion
+from watcher.model.logs import logger
 from watcher.model.secrets import hide_urls, looks_secret
 
 _REQUIRED: Any = object()
+_UNIONS = (typing.Union, types.UnionType)
+# How an annotation is left when it names a type that only checkers import.
+_Unresolved = typing.ForwardRef | str
 _REFUSALS = (TypeError, ValueError, ArithmeticError)
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _WORDS: dict[Any, str] = {
@@ -84,6 +88,13 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
         if value is None and _is_declared_none(cls, name):
             values[name] = None
             continue
+        if isinstance(value, Text) and any(
+            isinstance(_parts(m)[0], _Unresolved) for m in _members(annotation)
+        ):
+            logger().warning(
+                f"option {name!r} may stay text, since its annotation cannot be read at run time. "
+                "Import its types outside `if TYPE_CHECKING`."
+            )
         try:
             values[name] = _convert(value, annotation)
         except _REFUSALS:
@@ -110,29 +121,39 @@ def _annotation(owner: type, name: str, inherited: Any) -> Any:
         return annotation
     # One at a time, since another annotation in the class may name a type that only checkers import.
     holder = types.SimpleNamespace(__annotations__={name: annotation})
+    module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    nested = {key: value for key, value in vars(owner).items() if isinstance(value, type)}
     try:
-        return typing.get_type_hints(holder, getattr(sys.modules.get(owner.__module__), "__dict__", {}))[name]
+        return typing.get_type_hints(holder, module, nested)[name]
     except (NameError, AttributeError):
-        return Any
+        return annotation
 
 
 def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Return the type that an annotation names, and its arguments."""
+    """Return the type that an annotation stands for, and its arguments."""
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is typing.Annotated:
         return _parts(arguments[0])
+    if isinstance(origin, typing.TypeVar):
+        return _parts(origin.__bound__ or Any)
     if type(origin).__name__ == "TypeAliasType":
         try:
             return _parts(origin.__value__[arguments] if arguments else origin.__value__)
-        except (NameError, TypeError):
-            return Any, ()
-    # A type that only checkers import.
-    return (Any, ()) if isinstance(origin, typing.ForwardRef | str) else (origin, arguments)
+        except (NameError, AttributeError, TypeError):
+            return origin.__name__, ()
+    if origin in _UNIONS:
+        return origin, tuple(member for argument in arguments for member in _members(argument))
+    return origin, arguments
+
+
+def _members(annotation: Any) -> tuple[Any, ...]:
+    origin, arguments = _parts(annotation)
+    return arguments if origin in _UNIONS else (annotation,)
 
 
 def _convert(value: Any, annotation: Any) -> Any:
     origin, arguments = _parts(annotation)
-    if origin in (typing.Union, types.UnionType):
+    if origin in _UNIONS:
         return _convert_union(value, arguments)
     if origin is Literal:
         for choice in arguments:
@@ -201,7 +222,7 @@ def _split(text: str) -> list[Text]:
 
 
 def _parse(text: str, kind: Any) -> Any:
-    if kind in (Any, object, str):
+    if kind in (Any, object, str) or isinstance(kind, _Unresolved):
         return text
     if kind is bool:
         if text.lower() not in _TRUTHS:
@@ -220,7 +241,7 @@ def _parse(text: str, kind: Any) -> Any:
 def _describe(annotation: Any, depth: int = 2) -> str:
     """Say what an annotation takes, down to `depth` containers, since an alias may contain itself."""
     origin, arguments = _parts(annotation)
-    if origin in (typing.Union, types.UnionType):
+    if origin in _UNIONS:
         members = [member for member in arguments if not (member is float and timedelta in arguments)]
         return " or ".join(_describe(member, depth) for member in members)
     if origin is Literal or isinstance(origin, enum.EnumType):
@@ -230,4 +251,5 @@ def _describe(annotation: Any, depth: int = 2) -> str:
         return "a mapping" + (f" to {_describe(arguments[1], depth - 1)}" if arguments and depth else "")
     if origin in (list, tuple, set, frozenset, Sequence, Set):
         return "a list" + (f" of {_describe(arguments[0], depth - 1)}" if arguments and depth else "")
+    origin = getattr(origin, "__forward_arg__", origin)
     return _WORDS.get(origin) or f"a {getattr(origin, '__name__', origin)}"

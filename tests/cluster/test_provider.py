@@ -1,7 +1,6 @@
 import base64
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from urllib.parse import parse_qsl
 
@@ -108,10 +107,17 @@ def test_authority_may_be_a_file_and_the_issuer_may_end_in_a_slash(issuer, tmp_p
     assert issuer.paths == ["/.well-known/openid-configuration", "/token"]
 
 
-def test_new_refresh_token_is_used_next_time_even_if_its_id_token_was_of_no_use(issuer):
-    issuer.answer = {"id_token": OLD, "refresh_token": "next"}
+def test_refused_refresh_token_is_not_sent_again_in_another_form(issuer):
+    with pytest.raises(ConfigError, match="invalid_grant"):
+        issuer.load(refresh_token="revoked").current()
+    assert issuer.paths.count("/token") == 1
+
+
+@pytest.mark.parametrize(("token", "cause"), [(OLD, "by this machine's clock"), (None, "no id_token")])
+def test_new_refresh_token_is_used_next_time_even_if_its_id_token_was_of_no_use(issuer, token, cause):
+    issuer.answer = {"id_token": token, "refresh_token": "next"}
     credentials = issuer.load()
-    with pytest.raises(ConfigError, match="by this machine's clock"):
+    with pytest.raises(ConfigError, match=cause):
         credentials.current()
     issuer.answer, issuer.refresh_token = {"id_token": NEW}, "next"
     assert credentials.current().headers == (("Authorization", f"Bearer {NEW}"),)
@@ -123,7 +129,10 @@ def test_new_refresh_token_is_used_next_time_even_if_its_id_token_was_of_no_use(
         ({"refresh_token": "hunter3"}, {}, r"answered 400 \(invalid_grant\)"),
         ({"client_secret": "hunter3"}, {}, r"answered 401\."),
         ({"refresh_token": None}, {}, "it has no refresh-token"),
-        ({"idp_issuer_url": "https://127.0.0.1:port"}, {}, "not a URL"),
+        ({"idp_issuer_url": "https://127.0.0.1:port"}, {}, "not of the form"),
+        ({"idp_issuer_url": f"https://127.0.0.1:{10**30}"}, {}, "not of the form"),
+        ({}, {"answer": {"id_token": "opaque"}}, "not a JWT"),
+        ({}, {"answer": {"id_token": jwt(10**400)}}, "not a JWT"),
         ({"idp_certificate_authority_data": "A"}, {}, "authority is not valid"),
         ({"idp_certificate_authority_data": None, "idp_certificate_authority": "absent"}, {}, "read absent"),
         ({}, {"about": {"token_endpoint": 1}}, "sent no token_endpoint"),
@@ -141,7 +150,7 @@ def test_refresh_token_is_not_sent_in_the_clear(issuer):
     asked = []
     with serving(asked.append) as plain:
         issuer.about = {"token_endpoint": plain}
-        with pytest.raises(ConfigError, match="does not start with https://"):
+        with pytest.raises(ConfigError, match="not of the form https://"):
             issuer.load().current()
     assert asked == []
 
@@ -152,14 +161,14 @@ def test_issuer_is_verified_also_when_no_authority_is_given(issuer):
     assert issuer.paths == []
 
 
-def test_cancel_ends_the_wait_for_a_silent_issuer(issuer):
+def test_cancel_ends_the_wait_for_a_silent_issuer_and_later_callers_share_that_renewal(issuer):
     issuer.open.clear()
-    cancel = threading.Event()
-    with ThreadPoolExecutor() as pool:
-        run = pool.submit(issuer.load().current, cancel)
-        cancel.set()
-        assert isinstance(run.exception(5), Interrupted)
+    credentials, cancel = issuer.load(), threading.Event()
+    cancel.set()
+    for _ in range(3):
+        with pytest.raises(Interrupted):
+            credentials.current(cancel)
+    assert [thread.name for thread in threading.enumerate()].count("watcher-oidc") == 1
     issuer.open.set()
-    for thread in threading.enumerate():
-        if thread.name == "watcher-oidc":
-            thread.join()
+    assert credentials.current().headers == (("Authorization", f"Bearer {NEW}"),)
+    assert issuer.paths.count("/token") == 1

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 from watcher.cluster.kubeconfig import Profile, User
 from watcher.cluster.plugin import POLL, Grant, check_cancel, run_plugin
 from watcher.cluster.profile import find_profile
-from watcher.cluster.provider import provider_grant
+from watcher.cluster.provider import Provider
 from watcher.cluster.proxy import checked_proxy, proxy_for
 from watcher.cluster.tls import Pems, tls_context
 from watcher.model.errors import ConfigError
@@ -48,6 +48,7 @@ class Credentials:
         self._secure = self.server.startswith("https:")
         # Like kubectl, never send a user's secrets in the clear.
         self._user = profile.user if self._secure else User()
+        self._provider = Provider(self._user.auth_provider) if self._user.auth_provider else None
         self._impersonation = tuple(_impersonation(profile.user))
         self._lock = threading.Lock()
         self._files: dict[str, bytes] = {}
@@ -124,8 +125,8 @@ class Credentials:
         try:
             if user.token or user.token_file or user.username:
                 return Grant()
-            if user.auth_provider:
-                return provider_grant(user.auth_provider, cancel)
+            if self._provider:
+                return self._provider.grant(cancel)
             if user.exec and not (user.client_certificate or user.client_certificate_data):
                 return run_plugin(user.exec, self._endpoint, authority, cancel)
         except ConfigError as error:

@@ -19,6 +19,7 @@ from watcher.cluster.tls import Pems, tls_context
 from watcher.model.errors import ConfigError
 
 _TIMEOUT = 30.0
+_BAD_ADDRESS = "the issuer's address is not of the form https://HOST:PORT/PATH"
 # Anything else that an issuer says may echo the request.
 _REFUSALS = ("invalid_request", "invalid_client", "invalid_grant", "unauthorized_client", "invalid_scope")
 
@@ -30,8 +31,8 @@ def not_renewed(cause: str) -> ConfigError:
     )
 
 
-def renew(config: Mapping[str, str]) -> dict[str, str]:
-    """Return the new id-token and refresh-token for an auth-provider's config."""
+def renew(config: dict[str, str]) -> None:
+    """Put a new id-token into an auth-provider's config, and the new refresh-token if there is one."""
     for key in ("idp-issuer-url", "client-id", "refresh-token"):
         if not config.get(key):
             raise not_renewed(f"it has no {key}")
@@ -43,13 +44,11 @@ def renew(config: Mapping[str, str]) -> dict[str, str]:
     client, secret = config["client-id"], config.get("client-secret", "")
     # Nothing says whether an issuer wants the client named in a header or in the form.
     reply = _ask(tls, "POST", endpoint, data=form, auth=(quote_plus(client), quote_plus(secret)))
-    if not reply.is_success:
+    if reply.is_client_error and _field(reply, "error") != "invalid_grant":
         form |= {"client_id": client} | ({"client_secret": secret} if secret else {})
         reply = _ask(tls, "POST", endpoint, data=form)
-    return {
-        "id-token": _needed(reply, "id_token"),
-        "refresh-token": _field(reply, "refresh_token") or config["refresh-token"],
-    }
+    config["refresh-token"] = _field(reply, "refresh_token") or config["refresh-token"]
+    config["id-token"] = _needed(reply, "id_token")
 
 
 def _authority(config: Mapping[str, str]) -> bytes:
@@ -65,23 +64,24 @@ def _authority(config: Mapping[str, str]) -> bytes:
 def _ask(tls: ssl.SSLContext, method: str, url: str, **request: Any) -> httpx.Response:
     from watcher.cluster.transport import Transport
 
-    def refuse_plain(request: httpx.Request) -> None:
-        if request.url.scheme != "https":
-            raise not_renewed("the issuer's address does not start with https://")
+    def check(request: httpx.Request) -> None:
+        address = request.url
+        if address.scheme != "https" or address.userinfo or not 0 < (address.port or 443) < 65536:
+            raise not_renewed(_BAD_ADDRESS)
 
     try:
         with httpx.Client(
             transport=Transport(tls, proxy_for(url)),
             timeout=_TIMEOUT,
             trust_env=False,
-            event_hooks={"request": [refuse_plain]},
+            event_hooks={"request": [check]},
         ) as client:
             return client.request(method, url, **request)
     except httpx.RequestError as error:
         cause = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
         raise not_renewed(f"the issuer did not answer ({cause})") from None
     except (httpx.InvalidURL, ValueError):
-        raise not_renewed("the issuer's address is not a URL") from None
+        raise not_renewed(_BAD_ADDRESS) from None
 
 
 def _needed(reply: httpx.Response, name: str) -> str:

@@ -12,44 +12,59 @@ from watcher.cluster.kubeconfig import AuthProvider
 from watcher.model.errors import ConfigError
 
 
-def provider_grant(provider: AuthProvider, cancel: threading.Event | None) -> plugin.Grant:
-    """Return the provider's token, renewed if it has expired. New tokens are kept in `provider` only."""
-    if provider.name != "oidc":
-        raise ConfigError(
-            f'The auth-provider "{provider.name}" is not supported, here or by kubectl. '
-            "Use an exec plugin, such as gke-gcloud-auth-plugin or kubelogin."
-        )
-    if _expiry(provider.config.get("id-token", "")) <= time.time():
-        _await_renewal(provider.config, cancel)
-    token = provider.config.get("id-token", "")
-    if _expiry(token) <= time.time():
-        raise oidc.not_renewed("the new one is not valid either, by this machine's clock")
-    return plugin.Grant(token, expires=_expiry(token))
+class Provider:
+    """For one thread at a time. New tokens are kept in memory only."""
 
+    def __init__(self, section: AuthProvider) -> None:
+        self._name, self._config = section.name, section.config
+        self._renewal: tuple[threading.Thread, Future[None]] | None = None
 
-def _expiry(token: str) -> float:
-    try:
-        return float(json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "==")).get("exp", math.inf))
-    except (IndexError, ValueError, TypeError, AttributeError):
-        return 0
+    def grant(self, cancel: threading.Event | None) -> plugin.Grant:
+        """Return the token, renewed if it has expired."""
+        if self._name != "oidc":
+            raise ConfigError(
+                f'The auth-provider "{self._name}" is not supported, here or by kubectl. '
+                "Use an exec plugin, such as gke-gcloud-auth-plugin or kubelogin."
+            )
+        # Asked first, so that one which ends just now is not followed by another.
+        under_way = self._renewal if self._renewal and self._renewal[0].is_alive() else None
+        if self._expiry() <= time.time():
+            self._renewal = under_way or self._start_renewal()
+            _wait_for(*self._renewal, cancel)
+        if not (expires := self._expiry()):
+            raise oidc.not_renewed("the new one is not a JWT")
+        if expires <= time.time():
+            raise oidc.not_renewed("the new one has expired too, by this machine's clock")
+        return plugin.Grant(self._config["id-token"], expires=expires)
 
-
-def _await_renewal(config: dict[str, str], cancel: threading.Event | None) -> None:
-    renewal: Future[None] = Future()
-
-    def renew() -> None:
+    def _expiry(self) -> float:
         try:
-            renewal.set_result(config.update(oidc.renew(config)))
-        except Exception as error:
-            renewal.set_exception(error)
+            claims = json.loads(base64.urlsafe_b64decode(self._config["id-token"].split(".")[1] + "=="))
+            return float(claims.get("exp", math.inf))
+        except (LookupError, ValueError, TypeError, AttributeError, OverflowError):
+            return 0
 
-    # Once we stop waiting it finishes alone, since the issuer may have used up the old refresh token.
-    thread = threading.Thread(target=renew, name="watcher-oidc", daemon=True)
-    thread.start()
+    def _start_renewal(self) -> tuple[threading.Thread, Future[None]]:
+        outcome: Future[None] = Future()
+
+        def renew() -> None:
+            try:
+                oidc.renew(self._config)
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        # It outlives a caller who stops waiting, since the issuer may take each refresh token only once.
+        thread = threading.Thread(target=renew, name="watcher-oidc", daemon=True)
+        thread.start()
+        return thread, outcome
+
+
+def _wait_for(thread: threading.Thread, outcome: Future[None], cancel: threading.Event | None) -> None:
     deadline = time.monotonic() + plugin.TIMEOUT
     while thread.is_alive():
         plugin.check_cancel(cancel)
         if time.monotonic() > deadline:
             raise oidc.not_renewed("the issuer did not answer in time")
         thread.join(plugin.POLL)
-    renewal.result()
+    outcome.result()

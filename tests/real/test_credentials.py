@@ -81,7 +81,7 @@ def connect(request):
 
 
 @pytest.fixture
-def connect_proxy(server):
+def connect_proxy(server, tmp_path):
     """A CONNECT proxy that leads to the test's server whatever is asked for, and notes what that was."""
     seen = SimpleNamespace(targets=[], logins=[])
 
@@ -95,7 +95,7 @@ def connect_proxy(server):
             while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
                 other[ready].sendall(data)
 
-    with serving(tunnel) as seen.url:
+    with serving(tunnel) as seen.url, serving(tunnel, STRANGER.server_context(tmp_path)) as seen.secure_url:
         yield seen
 
 
@@ -239,6 +239,16 @@ def test_tls_server_name_holds_through_a_proxy(config, agreed, connect_proxy):
     path = config(server="https://127.0.0.2:1", proxy_url=connect_proxy.url, tls_server_name="kubernetes")
     assert agreed(path)
     assert connect_proxy.targets == ["127.0.0.2:1"] * 3
+
+
+def test_https_proxy_is_used_once_the_system_trusts_it(config, connect, connect_proxy, tmp_path, monkeypatch):
+    path = config(proxy_url=connect_proxy.secure_url)
+    with Cluster(kubeconfig=path) as doubting, pytest.raises(ConfigError, match=r"proxy.*\n.*SSL_CERT_FILE"):
+        user_of(doubting)
+    (tmp_path / "trusted.pem").write_bytes(STRANGER.pem)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "trusted.pem"))
+    assert user_of(connect(path))["username"] == "admin"
+    assert len(connect_proxy.targets) == 1
 
 
 def test_proxy_from_the_environment_with_cidrs_in_no_proxy(config, agreed, connect_proxy, monkeypatch):

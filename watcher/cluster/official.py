@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import urllib3
 from kubernetes.client import ApiClient, Configuration
 
-from watcher.cluster.tls import nameless_file, path_of
+from watcher.cluster.tls import nameless_file, path_of, verifying_as_go
 from watcher.model.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -69,6 +69,8 @@ class _Pools:
         if proxy.startswith("socks"):
             return _socks_manager(proxy, options)
         address = urllib3.util.parse_url(proxy)._replace(auth=None).url
+        if address.startswith("https:"):
+            options["proxy_ssl_context"] = verifying_as_go(ssl.create_default_context())
         return urllib3.ProxyManager(address, proxy_headers=_proxy_login(proxy), **options)
 
 

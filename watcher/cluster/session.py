@@ -14,7 +14,7 @@ import msgspec
 from isal import isal_zlib
 
 from watcher.cluster.credentials import Access, Credentials
-from watcher.cluster.tls import TLS_FAILURE
+from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE
 from watcher.model.backoff import parse_retry_after
 from watcher.model.errors import ApiError, ConfigError, Interrupted, Unreachable, Unreadable
 
@@ -144,6 +144,11 @@ class Session:
         if isinstance(error, httpx.LocalProtocolError):
             # Its text quotes the header.
             return ConfigError("the credentials hold a character that HTTP cannot carry. Check the token.")
+        if isinstance(error, httpx.ConnectError) and str(error).startswith(PROXY_TLS_FAILURE):
+            return ConfigError(
+                f"cannot reach {self.server}: {str(error).rstrip('.')}.\n"
+                "Check the proxy's address, and that SSL_CERT_FILE or the system holds its authority."
+            )
         if isinstance(error, httpx.ConnectError) and str(error).startswith(TLS_FAILURE):
             return ConfigError(
                 f"cannot trust {self.server}: {str(error).rstrip('.')}.\n"

@@ -12,6 +12,7 @@ from watcher.model.errors import ConfigError
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTIFICATE-----")
 
 TLS_FAILURE = "TLS failed"
+PROXY_TLS_FAILURE = f"{TLS_FAILURE} with the proxy"
 
 
 @dataclass(frozen=True, repr=False)

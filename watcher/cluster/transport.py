@@ -20,7 +20,7 @@ from typing import Any
 import httpcore
 import httpx
 
-from watcher.cluster.tls import TLS_FAILURE
+from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE, verifying_as_go
 from watcher.model.errors import ConfigError
 
 _TLS_RECORD = 16384
@@ -43,7 +43,7 @@ class Transport(httpx.HTTPTransport):
     def __init__(self, tls: ssl.SSLContext | None, proxy: str | None, tls_name: str | None = None) -> None:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=30)
         try:
-            super().__init__(verify=tls or _TRUSTS_NOBODY, proxy=proxy, limits=limits)
+            super().__init__(verify=tls or _TRUSTS_NOBODY, proxy=_proxy(proxy), limits=limits)
         except ImportError:
             raise ConfigError("a SOCKS proxy needs one more package: pip install socksio") from None
         except (ValueError, httpx.InvalidURL):
@@ -51,6 +51,12 @@ class Transport(httpx.HTTPTransport):
         self.network = Network(tls, tls_name)
         # HTTPTransport takes no backend. Reading the attribute first makes its renaming a loud failure.
         _, self._pool._network_backend = self._pool._network_backend, self.network
+
+
+def _proxy(url: str | None) -> httpx.Proxy | str | None:
+    if url and url.lower().startswith("https:"):
+        return httpx.Proxy(url, ssl_context=verifying_as_go(httpcore.default_ssl_context()))
+    return url
 
 
 class Network(httpcore.NetworkBackend):
@@ -167,15 +173,16 @@ class _Stream(httpcore.NetworkStream):
         self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
     ) -> httpcore.NetworkStream:
         # The other context that comes here is that of an https:// proxy, which keeps its own name.
+        failure = PROXY_TLS_FAILURE
         if ssl_context is self._network.tls:
-            server_hostname = self._network.tls_name or server_hostname
+            failure, server_hostname = TLS_FAILURE, self._network.tls_name or server_hostname
         try:
             return _Encrypted(self, ssl_context, server_hostname, timeout)
         except BaseException as error:
             self.close()
             if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
                 why = getattr(error, "verify_message", None) or error.reason or error
-                raise httpcore.ConnectError(f"{TLS_FAILURE}: {why}") from None
+                raise httpcore.ConnectError(f"{failure}: {why}") from None
             if isinstance(error, ssl.SSLError | httpcore.NetworkError | httpcore.TimeoutException):
                 raise httpcore.ConnectError("the connection broke during the TLS handshake") from None
             raise

@@ -58,6 +58,7 @@ def convert(annotation, value, name="x"):
         (dict[str, int], "a=1,b=2", {"a": 1, "b": 2}),
         (Mapping[str, list[str]], '{"a": ["b"]}', {"a": ["b"]}),
         ("list[int] | None", "1", [1]),
+        (list["Path"], "a", [Path("a")]),
         ("OnlyForTypeCheckers", "1", "1"),
         (list["OnlyForTypeCheckers"], "1", ["1"]),  # noqa: F821
         (TypeAliasType("Ports", list[int]), "1", [1]),
@@ -112,7 +113,14 @@ def test_error_does_not_show_a_secret_value(name, value):
 
 @pytest.mark.parametrize(
     ("annotation", "value", "warnings"),
-    [("Absent[int]", Text("1"), 1), ("Absent[int]", [1], 0), ("Sequence[int]", Text("1"), 0)],
+    [
+        ("Absent[int]", Text("1"), 1),
+        (list["Absent"], Text("1"), 1),  # noqa: F821
+        ("Absent[int]", [1], 0),
+        ("Sequence[int]", Text("1"), 0),
+        (Literal["a"], Text("a"), 0),
+        (Annotated[int, "note"], Text("1"), 0),
+    ],
 )
 def test_text_that_no_annotation_can_read_gets_a_warning(annotation, value, warnings):
     with capture_logs() as logs:

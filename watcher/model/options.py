@@ -88,9 +88,7 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
         if value is None and _is_declared_none(cls, name):
             values[name] = None
             continue
-        if isinstance(value, Text) and any(
-            isinstance(_parts(m)[0], _Unresolved) for m in _members(annotation)
-        ):
+        if isinstance(value, Text) and _is_unresolved(annotation):
             logger().warning(
                 f"option {name!r} may stay text, since its annotation cannot be read at run time. "
                 "Import its types outside `if TYPE_CHECKING`."
@@ -117,8 +115,6 @@ def _annotation(owner: type, name: str, inherited: Any) -> Any:
     annotation = get_annotations(owner, format=Format.FORWARDREF).get(name, inherited)
     if annotation is Any and vars(owner)[name].default not in (None, _REQUIRED):
         return type(vars(owner)[name].default)
-    if not isinstance(annotation, str):
-        return annotation
     # One at a time, since another annotation in the class may name a type that only checkers import.
     holder = types.SimpleNamespace(__annotations__={name: annotation})
     module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
@@ -149,6 +145,12 @@ def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
 def _members(annotation: Any) -> tuple[Any, ...]:
     origin, arguments = _parts(annotation)
     return arguments if origin in _UNIONS else (annotation,)
+
+
+def _is_unresolved(annotation: Any) -> bool:
+    origin, _ = _parts(annotation)
+    inner = () if origin is Literal else typing.get_args(annotation)
+    return isinstance(origin, _Unresolved) or any(map(_is_unresolved, inner))
 
 
 def _convert(value: Any, annotation: Any) -> Any:

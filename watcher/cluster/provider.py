@@ -5,9 +5,10 @@ import json
 import math
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import wait
 
 from watcher.cluster import oidc, plugin
+from watcher.cluster.errand import Errand
 from watcher.cluster.kubeconfig import AuthProvider
 from watcher.model.errors import ConfigError
 
@@ -17,7 +18,7 @@ class Provider:
 
     def __init__(self, section: AuthProvider) -> None:
         self._name, self._config = section.name, section.config
-        self._renewal: tuple[threading.Thread, Future[None]] | None = None
+        self._renewal: Errand[None] | None = None
 
     def grant(self, cancel: threading.Event | None) -> plugin.Grant:
         """Return the token, renewed if it has expired."""
@@ -27,10 +28,11 @@ class Provider:
                 "Use an exec plugin, such as gke-gcloud-auth-plugin or kubelogin."
             )
         # Asked first, so that one which ends just now is not followed by another.
-        under_way = self._renewal if self._renewal and self._renewal[0].is_alive() else None
+        under_way = self._renewal if self._renewal and not self._renewal.future.done() else None
         if self._expiry() <= time.time():
-            self._renewal = under_way or self._start_renewal()
-            _wait_for(*self._renewal, cancel)
+            # It outlives a caller who stops waiting, since the issuer may take each refresh token only once.
+            self._renewal = under_way or Errand("watcher-oidc", lambda: oidc.renew(self._config))
+            _wait_for(self._renewal, cancel)
         if not (expires := self._expiry()):
             raise oidc.not_renewed("the new one is not a JWT")
         if expires <= time.time():
@@ -44,27 +46,12 @@ class Provider:
         except (LookupError, ValueError, TypeError, AttributeError, OverflowError):
             return 0
 
-    def _start_renewal(self) -> tuple[threading.Thread, Future[None]]:
-        outcome: Future[None] = Future()
 
-        def renew() -> None:
-            try:
-                oidc.renew(self._config)
-                outcome.set_result(None)
-            except Exception as error:
-                outcome.set_exception(error)
-
-        # It outlives a caller who stops waiting, since the issuer may take each refresh token only once.
-        thread = threading.Thread(target=renew, name="watcher-oidc", daemon=True)
-        thread.start()
-        return thread, outcome
-
-
-def _wait_for(thread: threading.Thread, outcome: Future[None], cancel: threading.Event | None) -> None:
+def _wait_for(renewal: Errand[None], cancel: threading.Event | None) -> None:
     deadline = time.monotonic() + plugin.TIMEOUT
-    while thread.is_alive():
+    while not renewal.future.done():
         plugin.check_cancel(cancel)
         if time.monotonic() > deadline:
             raise oidc.not_renewed("the issuer did not answer in time")
-        thread.join(plugin.POLL)
-    outcome.result()
+        wait([renewal.future], plugin.POLL)
+    renewal.collect()

@@ -20,6 +20,7 @@ from typing import Any
 import httpcore
 import httpx
 
+from watcher.cluster.errand import Errand
 from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE, verifying_as_go
 from watcher.model.errors import ConfigError
 
@@ -107,22 +108,12 @@ class Network(httpcore.NetworkBackend):
         with contextlib.suppress(ValueError):
             ipaddress.ip_address(host)
             return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        found: Future[Any] = Future()
-
-        def look_up() -> None:
-            try:
-                found.set_result(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            except (OSError, UnicodeError) as error:
-                found.set_exception(error)
-
-        # Nothing can interrupt the resolver, so it gets a thread that can be left to finish alone.
-        resolver = threading.Thread(target=look_up, name="watcher-resolver", daemon=True)
-        resolver.start()
-        wait([found, self._aborted], timeout, return_when="FIRST_COMPLETED")
-        if not found.done():
+        lookup = Errand("watcher-resolver", lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        either: list[Future[Any]] = [lookup.future, self._aborted]
+        wait(either, timeout, return_when="FIRST_COMPLETED")
+        if not lookup.future.done():
             raise TimeoutError("the name was not resolved in time")
-        resolver.join()
-        return list(found.result())
+        return lookup.collect()
 
     def _connect(self, family: int, address: Any, timeout: float | None) -> "_Plain":
         sock = socket.socket(family, socket.SOCK_STREAM)

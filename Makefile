@@ -3,7 +3,6 @@ VENV ?= .venv
 JOBS ?= 3
 BIN := $(VENV)/bin
 NEWEST := .venv-newest
-CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 
 .PHONY: test test-newest lint demo soak bench
 
@@ -13,10 +12,9 @@ test: lint
 	-$(BIN)/python -c "from watcher.testing.programs import find_program; find_program('kube-apiserver')"
 	$(BIN)/python -m pytest -n $(JOBS) --ignore=tests/bench $(ARGS)
 
-test-newest:
-	$(if $(CONDA),,$(error It takes Python from conda-forge, so it needs micromamba, mamba or conda))
-	test -x $(NEWEST)/bin/pip || "$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/$(NEWEST)" \
-		--override-channels --channel conda-forge python=3.14 pip
+test-newest: $(VENV)/.installed-test
+	test -x $(NEWEST)/bin/pip || $(BIN)/python -c "from pathlib import Path; from watcher.testing import conda; \
+		conda.install(Path('$(NEWEST)').resolve(), ['python=3.14', 'pip'])"
 	$(MAKE) VENV=$(NEWEST) $(NEWEST)/.installed-test
 	$(NEWEST)/bin/python -m pytest -n $(JOBS) --ignore=tests/bench --ignore=tests/real $(ARGS)
 

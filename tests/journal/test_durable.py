@@ -49,7 +49,7 @@ def test_every_event_that_had_begun_is_a_suspect_after_an_unclean_exit(durable):
     entries = watch(journal, *(seen("x", 11 + n) for n in range(3 * HORIZON)))
     begun = entries[: HORIZON + 10]
     for entry in begun:
-        journal.store.begin(entry)
+        journal.store.begin([entry], lambda count: ())
     successor = durable.open(evict=True)
     assert brief(successor.recovered) == brief(entries)
     assert {entry.seq for entry in begun} <= successor.suspects

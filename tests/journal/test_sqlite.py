@@ -152,11 +152,11 @@ def test_no_event_begins_while_writes_fail(place_at, path):
     journal = place.start()
     (entry,) = watch(journal, seen("x", 11))
     store = journal.store
-    store.begin(entry)
+    store.begin([entry], lambda count: ())
     store._database.query("PRAGMA query_only=ON")
     store.update(entry)
     wait_for(lambda: store.error)
     # It waits for the journal, and a stop ends that wait.
     place.stop.set()
     with pytest.raises(Interrupted):
-        store.begin(entry)
+        store.begin([entry], lambda count: ())

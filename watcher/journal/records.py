@@ -47,6 +47,12 @@ class Entry(msgspec.Struct, gc=False, eq=False):
     """It passes the `fields` filter."""
     awaited: bool = False
     """SYNCED waits for it. Not stored."""
+    due: float = 0.0
+    """When it is to be tried next, on the monotonic clock, or 0 for no set time."""
+    error: str = ""
+    """Why the last try failed, already redacted and printable."""
+    retried_at: float | None = None
+    """When it last got a Retry, on the monotonic clock. Not stored."""
 
     def id_parts(self, name: str) -> tuple[str, ...]:
         return (name, self.uid, self.version, self.type, self.salt)

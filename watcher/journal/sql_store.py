@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -135,7 +135,11 @@ class SqlStore:
             self._abandoned = True
             raise
 
-    def begin(self, entry: Entry) -> None:
+    def postpone(self, entry: Entry) -> None:
+        self.update(entry)
+
+    def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:
+        entry = max(entries, key=lambda entry: entry.seq)
         with self._lock:
             self._wanted_horizon = max(self._wanted_horizon, entry.seq + HORIZON)
         # While writes fail, what is put off would only pile up.

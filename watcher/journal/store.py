@@ -1,6 +1,6 @@
 """What a journal asks of the place where it is kept, and that place in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, cast
 
 from watcher.journal.records import Batch, Body, Entry, Letter, Marks, Saved, Subject
@@ -31,8 +31,15 @@ class Store(Protocol):
     def commit(self, batch: Batch) -> None:
         """Write the batch, after all that was put off. It survives a power cut once this returns."""
 
-    def begin(self, entry: Entry) -> None:
-        """See to it that, if the process dies now, this entry is among the next one's suspects."""
+    def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:
+        """See to it that, if the process dies now, these entries are among the next one's suspects.
+
+        If that takes a commit, the commit also covers `upcoming(n)`: up to n entries that will probably
+        begin next. It is called with no lock of the store held.
+        """
+
+    def postpone(self, entry: Entry) -> None:
+        """Like `update`, for an entry that is no longer running: it waits for a retry or was handed back."""
 
     def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
         """Note an entry's changed fields. Like `finish`, this is put off for a moment."""
@@ -75,7 +82,10 @@ class MemoryStore:
     def commit(self, batch: Batch) -> None:
         pass
 
-    def begin(self, entry: Entry) -> None:
+    def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:
+        pass
+
+    def postpone(self, entry: Entry) -> None:
         pass
 
     def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:

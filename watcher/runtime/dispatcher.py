@@ -229,7 +229,7 @@ class Dispatcher:
         delay = self.clock.delay(entry.attempts - entry.crashes) if retry.after is None else retry.after
         if not self.backlog.retry(worker.index, retry, self.clock.now(), delay):
             return False
-        self.journal.store.update(entry)
+        self.journal.store.postpone(entry)
         self._settled(worker, entry, "retried")
         return True
 
@@ -237,7 +237,7 @@ class Dispatcher:
         with self.lock:
             self.setbacks.latest = summary
             self.backlog.postpone(worker.index, self.clock.now() + self.clock.delay(entry.crashes))
-            self.journal.store.update(entry)
+            self.journal.store.postpone(entry)
             self._settled(worker, entry, "crashed")
 
     def _settled(self, worker: Worker, entry: Entry, outcome: str) -> None:

@@ -184,7 +184,7 @@ class Worker:
         if (event := self._event(entry)) is None:
             return
         suspect = entry.seq in host.suspects
-        host.journal.store.begin(entry)
+        host.journal.store.begin([entry], lambda count: ())
         entry.attempts += 1
         if suspect:
             # If this event is what killed the process, it will have no chance to count that afterwards.
@@ -195,7 +195,7 @@ class Worker:
         # The journal may have kept us waiting.
         if host.ending or not host.may_run():
             entry.attempts -= 1
-            host.journal.store.update(entry)
+            host.journal.store.postpone(entry)
             return
         outcome, seconds = self._hook(instance.handle_event, entry, event)
         if outcome is None or isinstance(outcome, Stop):
@@ -208,7 +208,7 @@ class Worker:
             if outcome is not None:
                 host.stop_returned(outcome.reason)
         elif self._cut_short(outcome):
-            host.journal.store.update(entry)
+            host.journal.store.postpone(entry)
         else:
             with host.lock:
                 host.figures.count_call(seconds)

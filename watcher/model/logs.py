@@ -1,18 +1,23 @@
-"""Loggers that follow the program's structlog configuration, and need none."""
+"""Loggers that follow the program's structlog configuration, and need none. Logging never raises."""
 
+import contextlib
+import functools
 import logging
 import sys
 import traceback
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any, cast
 
 import structlog
 from structlog.typing import FilteringBoundLogger as Logger
 
 from watcher.model.errors import WatcherError
-from watcher.model.secrets import hide_urls
+from watcher.model.secrets import hide_urls, looks_secret
 
-__all__ = ["Logger", "describe", "format_traceback", "logger", "printable"]
+__all__ = ["Logger", "describe", "format_traceback", "logger", "printable", "safe_repr", "safe_str"]
 
+_LONGEST_REPR = 200
 _UNCONFIGURED = structlog.make_filtering_bound_logger(logging.INFO)
 
 
@@ -32,18 +37,75 @@ _PLAIN: list[structlog.typing.Processor] = [
 
 
 def logger(**context: Any) -> Logger:
+    """A structlog logger. A line that it cannot process or write goes to standard error, as plain text."""
     if structlog.is_configured():
-        return cast(Logger, structlog.get_logger("watcher").bind(**context))
-    return _UNCONFIGURED(_StandardError(), _PLAIN, context)  # type: ignore[call-arg]
+        try:
+            wrapper = _guarded(structlog.get_config()["wrapper_class"])
+            lazy = structlog.wrap_logger(None, wrapper_class=wrapper, logger_factory_args=("watcher",))
+            return cast(Logger, lazy.bind(**context))
+        except Exception as error:
+            _write_plain(error, ("warning", "the configured logger cannot be made"), context)
+    return cast(Logger, _guarded(_UNCONFIGURED)(_StandardError(), _PLAIN, context))
+
+
+@functools.cache
+def _guarded(wrapper: Any) -> Any:
+    """Subclass a structlog wrapper class at the one method that all its lines pass through."""
+    if not hasattr(wrapper, "_proxy_to_logger"):
+        return wrapper
+
+    def proxy(self: Any, /, *words: Any, **fields: Any) -> Any:
+        try:
+            return wrapper._proxy_to_logger(self, *words, **fields)
+        except Exception as error:
+            failure = error
+        # Outside the except block, so that exc_info=True still means the caller's exception.
+        return _write_plain(failure, words, {**structlog.get_context(self), **fields})
+
+    # structlog takes as the call site the first frame whose module's name does not start with "structlog".
+    scope = {**globals(), "__name__": "structlog_guard"}
+    unseen = FunctionType(proxy.__code__, scope, closure=proxy.__closure__)
+    return type(wrapper.__name__, (wrapper,), {"_proxy_to_logger": unseen})
+
+
+def _write_plain(failure: Exception, words: tuple[Any, ...], fields: dict[str, Any]) -> None:
+    shown = [safe_str(word) for word in words]
+    for name, value in fields.items():
+        if name == "exc_info" and value is True:
+            value = sys.exception()
+        # The processors that were skipped may include one that masks credentials.
+        shown.append(f"{name}={'[hidden]' if looks_secret(name, '') else safe_str(value, repr)}")
+    line = printable(hide_urls(f"{' '.join(shown)} (logging failed: {describe(failure)})"))
+    for stream in filter(None, (sys.stderr, sys.__stderr__)):
+        with contextlib.suppress(Exception):
+            stream.write(f"{line}\n")
+            return
+
+
+def safe_str(value: object, convert: Callable[[object], str] = str) -> str:
+    """The value as text, or its type's name if the conversion raises."""
+    try:
+        return convert(value)
+    except Exception:
+        return f"<unprintable {type(value).__name__}>"
+
+
+def safe_repr(value: object) -> str:
+    """A short `repr` on one line, with URLs hidden."""
+    text = hide_urls(safe_str(value, repr))
+    return printable(text if len(text) <= _LONGEST_REPR else f"{text[: _LONGEST_REPR - 3]}...")
 
 
 def describe(error: BaseException) -> str:
     """One line for a log or a status."""
-    if isinstance(error, WatcherError) and str(error):
-        return str(error)
-    # A SyntaxError has indented lines before its message, and notes come after any.
-    lines = traceback.format_exception_only(error)
-    return hide_urls(next(line for line in lines if not line.startswith(" ")).strip())
+    try:
+        if isinstance(error, WatcherError) and str(error):
+            return str(error)
+        # A SyntaxError has indented lines before its message, and notes come after any.
+        lines = traceback.format_exception_only(error)
+        return hide_urls(next(line for line in lines if not line.startswith(" ")).strip())
+    except Exception:
+        return hide_urls(f"{type(error).__name__}: {safe_str(error)}")
 
 
 def printable(text: str) -> str:
@@ -53,4 +115,10 @@ def printable(text: str) -> str:
 
 def format_traceback(error: BaseException) -> str:
     """The traceback as text, so that no log processor can reach the frames' variables."""
-    return hide_urls("".join(traceback.format_exception(error)).rstrip())
+    try:
+        lines = traceback.format_exception(error)
+    except Exception:
+        lines = [describe(error)]
+        with contextlib.suppress(Exception):
+            lines = traceback.format_tb(error.__traceback__) + lines
+    return hide_urls("".join(lines).rstrip())

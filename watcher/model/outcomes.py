@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from watcher.model.durations import Duration, seconds
 from watcher.model.errors import WatcherError
+from watcher.model.logs import safe_str
 
 S_co = TypeVar("S_co", covariant=True)
 
@@ -63,25 +64,47 @@ def is_clean(reason: Any) -> bool:
     return isinstance(reason, str) and reason in ("normal", "shutdown")
 
 
-class Retry(WatcherError):
+class _Explained(WatcherError):
+    """`why` reads as text, whatever a subclass has put there, and whether or not it ran `__init__`."""
+
+    why: str = ""
+
+    # A type checker that saw this method would accept any attribute name.
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            value = super().__getattribute__(name)
+            return _reason(value) if name == "why" else value
+
+
+def _reason(why: object) -> str:
+    return "" if why is None else safe_str(why)
+
+
+class Retry(_Explained):
     """Deliver this event again, after `after` or a growing delay. Only this object's later events wait.
 
     `why` goes into the log, and into the dead letter if `retry_for` runs out. With `counted=False`, the
     waits before and after this try do not count towards `retry_for`, and it cannot be the last.
     """
 
-    def __init__(self, after: Duration | None = None, *, why: str = "", counted: bool = True) -> None:
-        super().__init__(why)
+    after: float | None = None
+    counted: bool = True
+
+    def __init__(self, after: Duration | None = None, *, why: object = "", counted: bool = True) -> None:
+        self.why = _reason(why)
+        super().__init__(self.why)
         if isinstance(after, str) and not after[:1].isdigit():
             raise ValueError(f"after must be a duration. For a reason, write Retry(why={after!r})")
         self.after = None if after is None else checked_seconds("after", after)
-        self.why = why
         self.counted = counted
 
 
-class Reject(WatcherError):
+class Reject(_Explained):
     """Make this event a dead letter now."""
+
+    why: str = "rejected"
 
     def __init__(self, why: object = "rejected") -> None:
         super().__init__(why)
-        self.why = str(why)
+        self.why = _reason(why)

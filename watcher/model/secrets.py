@@ -4,13 +4,16 @@ import base64
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from watcher.model.fields import Change
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 VALUE_FIELDS = ("data", "stringData")
+HIDDEN = "[hidden]"
+# Shorter values would match all over a traceback, and give themselves away by doing so.
+SHORTEST_VALUE = 4
 
 _URL = re.compile(r"\b([a-zA-Z][a-zA-Z0-9+.-]{0,30}://)(?:\S*@)?([^\s/?#'\"]*)([/?#][^\s'\"]*)?")
 
@@ -51,20 +54,28 @@ def without_values(obj: dict[str, Any]) -> dict[str, Any]:
 def hide_change(change: Change) -> Change:
     """Return a change to a Secret without the values in it."""
     if change.path.startswith(VALUE_FIELDS) or LAST_APPLIED in change.path:
-        return Change(change.path, *(None if value is None else "[hidden]" for value in change[1:]))
+        return Change(change.path, *(None if value is None else HIDDEN for value in change[1:]))
     return change
 
 
 def hide_values(text: str, obj: Mapping[str, Any]) -> str:
     """Remove a Secret's values from the text of an exception, which may quote what a hook was reading."""
-    if is_secret(obj):
-        spellings = set(_spellings(obj))
-        # The URLs inside a value may have been cut already, which leaves the rest of it in the text.
-        for value in sorted(spellings | set(map(hide_urls, spellings)), key=len, reverse=True):
-            # Shorter values would match all over a traceback, and give themselves away by doing so.
-            if len(value) >= 4:
-                text = text.replace(value, "[hidden]")
+    return cut(text, spellings(obj))
+
+
+def cut(text: str, values: Iterable[str]) -> str:
+    """Replace each value in the text. The longest goes first, since it may contain another."""
+    for value in sorted(values, key=lambda value: (-len(value), value)):
+        text = text.replace(value, HIDDEN)
     return text
+
+
+def spellings(obj: Mapping[str, Any]) -> set[str]:
+    """Each way in which an exception may quote a Secret's values. Any other object has none."""
+    found = set(_spellings(obj)) if is_secret(obj) else set()
+    # The URLs inside a value may have been cut already, which leaves the rest of it in the text.
+    found |= {hide_urls(value) for value in found if "://" in value}
+    return {value for value in found if len(value) >= SHORTEST_VALUE}
 
 
 def _spellings(secret: Mapping[str, Any]) -> Iterator[str]:

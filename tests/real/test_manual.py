@@ -44,6 +44,20 @@ def test_the_watchers_of_the_readme_guide_and_recipes_do_what_they_say(example, 
     assert "crashed" not in process.output
 
 
+def test_the_first_example_warns_of_a_pod_that_failed_while_it_was_stopped(example, api, namespace):
+    command = ("-m", "watcher.run", "phases", "-n", namespace, "--journal", "state.db")
+    pod = api.create_pod(namespace, "web")
+    first = example(*command, "--set", "warn_of=Pending")
+    first.wait_for_stderr("phase reached")
+    assert first.stop() == 0
+
+    api.set_status(pod, phase="Failed")
+    second = example(*command)
+    (line,) = second.wait_for_stderr("phase reached")
+    assert json.loads(line)["phase"] == "Failed"
+    assert second.stop() == 0
+
+
 def test_the_embedded_example_runs(example):
     process = example("embedded.py")
     assert process.wait() == 0

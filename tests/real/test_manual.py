@@ -44,8 +44,22 @@ def test_the_watchers_of_the_readme_guide_and_recipes_do_what_they_say(example, 
     assert "crashed" not in process.output
 
 
-def test_the_first_example_warns_of_a_pod_that_failed_while_it_was_stopped(example, api, namespace):
-    command = ("-m", "watcher.run", "phases", "-n", namespace, "--journal", "state.db")
+# After a restart, SYNCED races with the watch. This lets the watch win, so that the cache is ahead.
+LATE_SYNCED = """
+import time
+import phases
+
+class Late(phases.PodPhases):
+    def handle_info(self, message, state):
+        while self.warn_of == "Failed" and self.cache.get("web")["status"]["phase"] != "Failed":
+            time.sleep(0.01)
+        return super().handle_info(message, state)
+"""
+
+
+def test_the_first_example_warns_of_a_pod_that_failed_while_it_was_stopped(example, api, namespace, tmp_path):
+    (tmp_path / "late.py").write_text(LATE_SYNCED)
+    command = ("-m", "watcher.run", "late", "-n", namespace, "--journal", "state.db")
     pod = api.create_pod(namespace, "web")
     first = example(*command, "--set", "warn_of=Pending")
     first.wait_for_stderr("phase reached")

@@ -88,10 +88,10 @@ def test_deadline_ends_a_read_before_its_own_timeout(receiver, session):
     receiver.default = Reply(body=b"123", headers={"Content-Length": "9"})
     pieces = []
     request = session.open("GET", "/", timeout=3600)
-    with pytest.raises(Unreachable, match="no answer in time"), request as (response, network):
+    with pytest.raises(Unreachable, match="no answer in time"), request as response:
         for piece in response.iter_raw():
             pieces.append(piece)
-            network.deadline = time.monotonic()
+            session._transport.network.deadline = time.monotonic()
     assert pieces == [b"123"]
 
 

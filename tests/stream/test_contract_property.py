@@ -10,7 +10,7 @@ from tests.support.recorder import Recorder
 from watcher.journal.journal import Journal
 from watcher.journal.records import Subject
 from watcher.journal.store import MemoryStore
-from watcher.model.observations import Resource
+from watcher.model.observations import Listed, Resource, Rewound, Watched
 from watcher.stream.machine import first_state
 from watcher.stream.reader import Reader
 from watcher.stream.source import Source
@@ -20,17 +20,22 @@ TYPES = {"ADDED": "created", "MODIFIED": "modified", "DELETED": "deleted"}
 
 
 class Consumer:
-    """A sink that applies the journal's events to a view, and checks each against the server's history."""
+    """Applies the journal's events to a view, and checks each against the server's history."""
 
     def __init__(self, seed):
         self.server = ModelServer(seed, requests=40, position=lambda: self.journal.position(""))
         subject = Subject("model", "things", ("",), "", "", False)
         self.journal = Journal(MemoryStore(), SETTINGS, subject, self.server.time)
-        self.rewound = self.journal.rewound
         self.view, self.ids, self.position = {}, set(), 0
 
-    def wait_for_room(self):
-        return self.server.random.choice([1, 2, 100])
+    def take(self, item):
+        match item:
+            case Listed(namespace, page, first, version):
+                self.listed(namespace, page, first, version)
+            case Watched(namespace, batch, position):
+                self.watched(namespace, batch, position)
+            case Rewound():
+                self.journal.rewound()
 
     def listed(self, namespace, page, first, version):
         self.apply(self.journal.listed(namespace, page, first, version))
@@ -63,7 +68,6 @@ class Consumer:
 
 
 def check(condition, message):
-    # The reader would catch an AssertionError and try again. This is not an Exception.
     if not condition:
         pytest.fail(message)
 
@@ -75,8 +79,9 @@ def run(seed):
         SimpleNamespace(credentials=server), SETTINGS, Resource("", "v1", "things", "Thing", False), ""
     )
     source.session = server
-    reader = Reader("model", source, consumer, first_state(None, None), server.time, server.time)
-    reader.run(False, lambda: None)
+    reader = Reader("model", source, first_state(None, None), server.time, server.time)
+    for item in reader.batches(strict=False):
+        consumer.take(item)
     check(server.caught_up, "the reader never caught up")
     check(consumer.view == server.shown(server.version), "the events do not add up to the server's state")
     check(not server.needless_lists, "no gaps: it listed again while the server had the history")

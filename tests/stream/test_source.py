@@ -6,24 +6,18 @@ import time
 from contextlib import closing
 from types import SimpleNamespace
 
-import pytest
-
 from tests.support.logins import serving
 from tests.support.recorder import Recorder
 from tests.support.waiting import TIMEOUT
-from watcher.cluster import transport
 from watcher.cluster.client import Site
 from watcher.model.observations import Resource
 from watcher.stream import source
 
 
-@pytest.mark.parametrize("largest_batch", [1, 1 << 20], ids=["full batch", "all that has arrived"])
-def test_time_spent_waiting_for_room_is_not_taken_for_the_servers_silence(monkeypatch, largest_batch):
+def test_time_spent_waiting_for_room_is_not_taken_for_the_servers_silence(monkeypatch):
     versions, reached = queue.SimpleQueue(), []
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * len(reached))
     monkeypatch.setattr(source, "time", clock)
-    monkeypatch.setattr(transport, "time", clock)
-    monkeypatch.setattr(source, "_LARGEST_BATCH", largest_batch)
 
     def handle(request):
         request.send_response(200)
@@ -36,12 +30,9 @@ def test_time_spent_waiting_for_room_is_not_taken_for_the_servers_silence(monkey
     with serving(handle) as url:
         nodes = Resource("", "v1", "nodes", "Node", False)
         watch = source.Source(Site(None, None, url), Recorder.child_spec().settings, nodes, "")
-        with closing(watch.session):
-            watch.watch(
-                "1",
-                60,
-                on_open=lambda: None,
-                on_batch=lambda batch, position: reached.append(position),
-                on_idle=lambda: versions.put(next(script, None)),
-            )
+        with closing(watch.session), watch.watch("1", 60) as batches:
+            versions.put(next(script))
+            for batch in filter(None, batches):
+                reached.append(batch.position)
+                versions.put(next(script, None))
     assert reached == ["2", "3", "4"]

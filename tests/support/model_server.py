@@ -80,23 +80,30 @@ class ModelServer:
         return None
 
     def read(self, method: str, path: str, **request: Any) -> bytes:
-        with self.open(method, path, **request) as (response, _):
+        with self.open(method, path, **request) as response:
             return b"".join(response.iter_bytes())
 
     @contextmanager
     def open(self, method: str, path: str, params: dict[str, Any], **request: Any) -> Iterator[Any]:
+        self._admit()
+        pieces = [self._list(params)]
+        yield SimpleNamespace(headers={}, iter_bytes=lambda: pieces)
+
+    @contextmanager
+    def stream(self, path: str, *limits: Any, params: dict[str, Any], **request: Any) -> Iterator[Any]:
+        self._admit()
+        yield self._watch(params)
+
+    def close(self) -> None:
+        pass
+
+    def _admit(self) -> None:
         self._left -= 1
         if self._left < -50:
             raise Interrupted("the client goes round in circles")
         self._live()
         if self._chance(0.15):
             raise self.random.choice([Unreachable("reset"), ApiError(500, "no"), ApiError(429, "no")])
-        network = SimpleNamespace(before_blocking=None, deadline=None)
-        pieces = self._watch(params, network) if "watch" in params else [self._list(params)]
-        yield SimpleNamespace(headers={}, iter_raw=lambda: pieces, iter_bytes=lambda: pieces), network
-
-    def close(self) -> None:
-        pass
 
     def _chance(self, probability: float) -> bool:
         return self._left > 0 and self.random.random() < probability
@@ -138,26 +145,34 @@ class ModelServer:
         body = json.dumps({"metadata": metadata, "items": items}).encode()
         return self.random.choice([body[:-1], b"<html>", b"{}"]) if self._chance(0.1) else body
 
-    def _watch(self, params: dict[str, Any], network: Any) -> Iterator[bytes]:
+    def _watch(self, params: dict[str, Any]) -> Iterator[bytes]:
         position = int(params["resourceVersion"])
         self.may_list = position < self._oldest
         if self.may_list and self._chance(0.5):
             raise ApiError(410, "too old")
-        return self._pieces(position, self.time.now() + params["timeoutSeconds"], network)
+        return self._arrivals(position, self.time.now() + params["timeoutSeconds"])
 
-    def _pieces(self, position: int, end: float, network: Any) -> Iterator[bytes]:
-        for line in self._lines(position, end):
-            first, second = sorted(self.random.sample(range(len(line)), 2))
-            for piece in (line[:first], line[first:second], line[second:]):
-                if self._chance(0.03):
-                    yield from self._break(network)
-                    return
-                yield piece
-                if self.random.random() < 0.3:
-                    self.time.wait(0.02)
-                    network.before_blocking()
+    def _arrivals(self, position: int, end: float) -> Iterator[bytes]:
+        arrived = b""
+        try:
+            for line in self._lines(position, end):
+                first, second = sorted(self.random.sample(range(len(line)), 2))
+                for piece in (line[:first], line[first:second], line[second:]):
+                    if self._chance(0.03):
+                        yield arrived
+                        yield from self._break()
+                        return
+                    arrived += piece
+                    if self.random.random() < 0.3:
+                        self.time.wait(0.02)
+                        yield arrived
+                        arrived = b""
+        except Interrupted:
+            yield arrived
+            raise
+        yield arrived
 
-    def _break(self, network: Any) -> Iterator[bytes]:
+    def _break(self) -> Iterator[bytes]:
         """End the watch early: cleanly, with nonsense, with a reset, or because of a restore."""
         luck = self.random.random()
         if luck < 0.25:
@@ -167,7 +182,6 @@ class ModelServer:
             self.may_list |= self._garbled >= 3
             yield b"<html>\n"
             return
-        network.before_blocking()
         if luck < 0.75 and 1 < (position := int(self._position() or 0)) <= self.version:
             del self.states[self.random.randint(max(2, position - 8), position) :]
             self._oldest, self._ceiling = self.version, position

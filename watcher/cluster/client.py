@@ -168,7 +168,7 @@ class Cluster:
             "Accept": "application/json, */*",
             **{key.title(): value for key, value in (headers or {}).items()},
         }
-        with self._session.open(method, path, params=params, headers=sent, body=body) as (response, _):
+        with self._session.open(method, path, params=params, headers=sent, body=body) as response:
             reply = read_body(response, LONGEST_REPLY)
         if reply and "json" in response.headers.get("Content-Type", ""):
             try:

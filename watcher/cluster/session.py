@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -19,7 +19,7 @@ from watcher.model.backoff import parse_retry_after
 from watcher.model.errors import ApiError, ConfigError, Interrupted, Unreachable, Unreadable
 
 if TYPE_CHECKING:
-    from watcher.cluster.transport import Network, Transport
+    from watcher.cluster.transport import Transport
 
 CONNECT_TIMEOUT = 10.0
 # The server gives up on an ordinary request after a minute.
@@ -44,7 +44,7 @@ class Session:
 
     def read(self, method: str, path: str, **request: Any) -> bytes:
         """Return the body of a successful reply. The arguments are those of `open`."""
-        with self.open(method, path, **request) as (response, _):
+        with self.open(method, path, **request) as response:
             return read_body(response, LONGEST_REPLY)
 
     def json(self, method: str, path: str, **request: Any) -> dict[str, Any]:
@@ -52,6 +52,17 @@ class Session:
             return msgspec.json.decode(self.read(method, path, **request), type=dict[str, Any])
         except (ValueError, RecursionError):
             raise Unreadable(f"the reply from {self.server} is not a JSON object") from None
+
+    @contextlib.contextmanager
+    def stream(
+        self, path: str, most: int, read_timeout: Callable[[], float], **request: Any
+    ) -> Iterator[Iterator[bytes]]:
+        """GET a long reply, and yield its `arrivals`. The other arguments are those of `open`."""
+        from watcher.cluster.streaming import arrivals
+        from watcher.cluster.transport import leave_body_unread
+
+        with self.open("GET", path, extensions={"trace": leave_body_unread}, **request) as response:
+            yield arrivals(response, most, read_timeout)
 
     @contextlib.contextmanager
     def open(
@@ -63,7 +74,8 @@ class Session:
         headers: Mapping[str, str] | None = None,
         body: Any = None,
         timeout: float = REQUEST_TIMEOUT,
-    ) -> Iterator[tuple[httpx.Response, Network]]:
+        extensions: Mapping[str, Any] | None = None,
+    ) -> Iterator[httpx.Response]:
         """Yield a successful reply whose body is still to be read. `body` is sent as JSON."""
         sent = {
             **_HEADERS,
@@ -80,14 +92,14 @@ class Session:
                 params=params or None,
                 headers=httpx.Headers([*sent.items(), *access.headers], encoding="utf-8"),
                 content=content,
-                extensions={"timeout": limits},
+                extensions={"timeout": limits, **(extensions or {})},
             )
             with (
                 self._borrow(access) as transport,
                 contextlib.closing(transport.handle_request(request)) as reply,
             ):
                 if reply.is_success:
-                    yield reply, transport.network
+                    yield reply
                     return
                 refusal = _refusal(reply)
             if not (

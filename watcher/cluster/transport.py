@@ -1,7 +1,7 @@
 """httpx's transport, over sockets that we own.
 
 httpcore's own sockets cannot be woken from another thread, lose their options and the TLS name behind a
-proxy, and do not say when a read is about to block. Its network backend is the place to change all three.
+proxy, and cannot hand over all that has arrived. Its network backend is the place to change all three.
 """
 
 import contextlib
@@ -13,8 +13,9 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, wait
+from contextvars import ContextVar
 from typing import Any
 
 import httpcore
@@ -26,6 +27,8 @@ from watcher.model.errors import ConfigError
 
 _TLS_RECORD = 16384
 _SMALL_REQUEST = 32768
+# recv() allocates what it is asked for, and a much larger block would be mapped and unmapped each time.
+_PIECE = 65536
 _SOCKET_OPTIONS = [
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -36,6 +39,12 @@ _SOCKET_OPTIONS = [
 ]
 # httpx builds a context, at the cost of reading every root certificate, unless it is given one.
 _TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_reading_head = ContextVar("reading_head", default=False)
+
+
+def leave_body_unread(step: str, details: object) -> None:
+    """A request's `trace` extension that keeps httpcore from reading past the headers of the reply."""
+    _reading_head.set(step == "http11.receive_response_headers.started")
 
 
 class Transport(httpx.HTTPTransport):
@@ -68,8 +77,6 @@ class Network(httpcore.NetworkBackend):
         self.tls_name = tls_name
         self.deadline: float | None = None
         """A time on the monotonic clock at which any wait fails, however short its own timeout."""
-        self.before_blocking: Callable[[], None] | None = None
-        """Called on the reading thread when all that has arrived has been read."""
         self._lock = threading.Lock()
         self._sockets: set[socket.socket] = set()
         self._aborted: Future[None] = Future()
@@ -155,10 +162,26 @@ def _ready(sock: socket.socket, condition: int, timeout: float | None) -> bool:
     return bool(poll.poll(None if timeout is None else min(timeout * 1000, 2**31 - 1)))
 
 
-class _Stream(httpcore.NetworkStream):
+class Stream(httpcore.NetworkStream):
     def __init__(self, network: Network, sock: socket.socket) -> None:
         self._network = network
         self._sock = sock
+        self._unread = b""
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        data, self._unread = self._unread or self._receive(max_bytes, timeout), b""
+        if _reading_head.get():
+            line, end, self._unread = data.partition(b"\n")
+            return line + end
+        return data
+
+    def unread(self, data: bytes) -> None:
+        """Put bytes back for the next `read`."""
+        self._unread = data + self._unread
+
+    def _receive(self, max_bytes: int, timeout: float | None) -> bytes:
+        """Wait for bytes, and return all that have arrived, up to about `max_bytes`."""
+        raise NotImplementedError
 
     def start_tls(
         self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
@@ -183,17 +206,17 @@ class _Stream(httpcore.NetworkStream):
 
     def get_extra_info(self, info: str) -> Any:
         if info == "is_readable":
-            return self._sock.fileno() < 0 or _ready(self._sock, select.POLLIN, 0)
+            return bool(self._unread) or self._sock.fileno() < 0 or _ready(self._sock, select.POLLIN, 0)
         return None
 
 
-class _Plain(_Stream):
+class _Plain(Stream):
     """A small request is sent whole, when its reply is first asked for. Each call to the system hands the
     interpreter to another thread, which with several workers costs more than the call does."""
 
     _unsent = b""
 
-    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+    def _receive(self, max_bytes: int, timeout: float | None) -> bytes:
         # A peer that never stops sending would never make us wait.
         if self._network.deadline is not None and time.monotonic() > self._network.deadline:
             raise httpcore.ReadTimeout("no answer in time")
@@ -201,28 +224,31 @@ class _Plain(_Stream):
             # As httpcore does: a server may have answered and closed without reading it all.
             with contextlib.suppress(httpcore.WriteError):
                 self._send(timeout)
-            self._await_data(timeout)
         while True:
             try:
-                return self._sock.recv(max_bytes)
+                self._network.wait_for(self._sock, select.POLLIN, timeout)
+            except TimeoutError:
+                raise httpcore.ReadTimeout("no answer in time") from None
+            try:
+                data = self._sock.recv(min(max_bytes, _PIECE))
             except BlockingIOError:
-                pass
+                continue
             except OSError as error:
                 raise httpcore.ReadError(error.strerror) from None
-            self._await_data(timeout)
+            return data if len(data) < _PIECE else self._with_the_rest(data, max_bytes)
+
+    def _with_the_rest(self, first: bytes, max_bytes: int) -> bytes:
+        pieces = [first]
+        # After a reset, what came before it is still good, and the next read finds the connection ended.
+        with contextlib.suppress(OSError):
+            while len(pieces[-1]) == _PIECE and (len(pieces) + 1) * _PIECE <= max_bytes:
+                pieces.append(self._sock.recv(_PIECE))
+        return b"".join(pieces)
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
         self._unsent += buffer
         if len(self._unsent) > _SMALL_REQUEST:
             self._send(timeout)
-
-    def _await_data(self, timeout: float | None) -> None:
-        if self._network.before_blocking:
-            self._network.before_blocking()
-        try:
-            self._network.wait_for(self._sock, select.POLLIN, timeout)
-        except TimeoutError:
-            raise httpcore.ReadTimeout("no answer in time") from None
 
     def _send(self, timeout: float | None) -> None:
         rest, self._unsent = memoryview(self._unsent), b""
@@ -238,10 +264,10 @@ class _Plain(_Stream):
             raise httpcore.WriteError(error.strerror) from None
 
 
-class _Encrypted(_Stream):
+class _Encrypted(Stream):
     """TLS over another stream, through memory: one read of the socket then brings many records."""
 
-    def __init__(self, below: _Stream, tls: ssl.SSLContext, name: str | None, timeout: float | None) -> None:
+    def __init__(self, below: Stream, tls: ssl.SSLContext, name: str | None, timeout: float | None) -> None:
         super().__init__(below._network, below._sock)
         self._below = below
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -254,7 +280,7 @@ class _Encrypted(_Stream):
                 self._fill(_TLS_RECORD, timeout)
         self._flush(timeout)
 
-    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+    def _receive(self, max_bytes: int, timeout: float | None) -> bytes:
         records: list[bytes] = []
         while True:
             try:
@@ -286,7 +312,7 @@ class _Encrypted(_Stream):
 
     def _fill(self, max_bytes: int, timeout: float | None) -> None:
         self._flush(timeout)
-        if data := self._below.read(max_bytes, timeout):
+        if data := self._below._receive(max_bytes, timeout):
             self._incoming.write(data)
         else:
             self._incoming.write_eof()

@@ -15,6 +15,38 @@ class Observation(msgspec.Struct, gc=False):
     gone: bool = False
 
 
+class Listed(msgspec.Struct, frozen=True, gc=False):
+    """One page of a list. `version` is the list's resourceVersion, and None until the last page."""
+
+    namespace: str
+    observations: list[Observation]
+    first: bool
+    version: str | None
+
+
+class Watched(msgspec.Struct, frozen=True, gc=False):
+    """All that has arrived on a watch, and the resourceVersion after it. A bookmark has no observations."""
+
+    namespace: str
+    observations: list[Observation]
+    position: str
+
+
+class Rewound(msgspec.Struct, frozen=True):
+    """The server is behind our position, as after a restore, so it may use a resourceVersion again."""
+
+
+class Relisting(msgspec.Struct, frozen=True):
+    """A relist comes next. A consumer that has no room waits here, so that the list is not stale."""
+
+
+class Opened(msgspec.Struct, frozen=True):
+    """The server has accepted the first watch."""
+
+
+StreamItem = Listed | Watched | Rewound | Relisting | Opened
+
+
 @dataclass(frozen=True)
 class Resource:
     """A kind, as discovery describes it."""

@@ -19,6 +19,7 @@ from watcher.runtime.spec import ChildSpec
 from watcher.runtime.status import Status
 from watcher.runtime.terms import Terms
 from watcher.runtime.worker import Worker
+from watcher.stream.reader import Reader
 
 
 class Child:
@@ -138,11 +139,18 @@ class Child:
         self._connecting_since = self._clock.now()
         self._announce()
         intake = self._feed.open()
+        intake.on_open = self._bell.set
+
+        def read(reader: Reader) -> None:
+            with (
+                contextlib.suppress(Interrupted),
+                contextlib.closing(reader.batches(self.terms.strict)) as items,
+            ):
+                intake.consume(items)
+
         for reader in self._feed.readers:
             role = f"reader {reader.source.namespace}".strip()
-            self._readers.append(
-                self._start_thread(role, partial(reader.run, self.terms.strict, self._bell.set))
-            )
+            self._readers.append(self._start_thread(role, partial(read, reader)))
         self._until(lambda: all(reader.opened for reader in self._feed.readers))
         intake.fix_start()
         logger(watcher=settings.name).info(

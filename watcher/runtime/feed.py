@@ -69,9 +69,7 @@ class Feed:
             source = Source(self._site, settings, resource, namespace)
             self._own(source.session)
             state = first_state(journal.position(namespace), exact)
-            self.readers.append(
-                Reader(settings.name, source, intake, state, self._stop, self._dispatcher.clock)
-            )
+            self.readers.append(Reader(settings.name, source, state, self._stop, self._dispatcher.clock))
         return intake
 
     def close(self) -> None:

@@ -1,10 +1,11 @@
 """The way from observations to the backlog: through the journal, one batch at a time."""
 
 import threading
+from collections.abc import Callable, Iterable
 
 from watcher.journal.journal import Journal
 from watcher.model.logs import logger
-from watcher.model.observations import Observation
+from watcher.model.observations import Listed, Observation, Relisting, Rewound, StreamItem, Watched
 from watcher.runtime.dispatcher import Dispatcher
 
 _MERGE_LOG_INTERVAL = 10.0
@@ -21,7 +22,31 @@ class Intake:
         self._merges_logged = 0
         self._merge_log_at = 0.0
         self.wait_for_room = dispatcher.wait_for_room
+        self.on_open: Callable[[], None] = lambda: None
         dispatcher.attach(journal, kind)
+
+    def consume(self, items: Iterable[StreamItem]) -> None:
+        """Commit each of a reader's items before asking for the next."""
+        for item in items:
+            if isinstance(item, Watched):
+                self._commit_in_parts(item)
+            elif isinstance(item, Listed):
+                self.listed(item.namespace, item.observations, item.first, item.version)
+            elif isinstance(item, Relisting):
+                self.wait_for_room()
+            elif isinstance(item, Rewound):
+                self.rewound()
+            else:
+                self.on_open()
+
+    def _commit_in_parts(self, batch: Watched) -> None:
+        rest = batch.observations
+        while True:
+            room = self.wait_for_room() if rest else 0
+            part, rest = rest[:room], rest[room:]
+            self.watched(batch.namespace, part, part[-1].version if rest else batch.position)
+            if not rest:
+                return
 
     def listed(self, namespace: str, page: list[Observation], first: bool, version: str | None) -> None:
         with self._lock:

@@ -1,11 +1,10 @@
-"""Drives the stream machine for one namespace: makes its requests, and backs off when they fail."""
+"""Drives the stream machine for one namespace: yields what it reads, and backs off when requests fail."""
 
 import contextlib
 import random
 import threading
 import time
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Generator, Iterator
 
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
@@ -13,13 +12,12 @@ from watcher.model.errors import (
     ApiError,
     ConfigError,
     Interrupted,
-    JournalTaken,
     Unreachable,
     Unreadable,
     WatcherError,
 )
 from watcher.model.logs import describe, logger
-from watcher.model.observations import Observation
+from watcher.model.observations import Listed, Opened, Relisting, Rewound, StreamItem
 from watcher.stream import machine
 from watcher.stream.machine import Checking, Confirmed, Failed, Listing, Lost, Moved, Paged, Watching
 from watcher.stream.pace import Pace
@@ -31,20 +29,11 @@ WINDOW = (70, 90)
 SHORTEST_WATCH = 1.0
 
 
-class Sink(Protocol):
-    """Where observations go. Each call returns once they are committed."""
-
-    def wait_for_room(self) -> int: ...
-    def listed(self, namespace: str, page: list[Observation], first: bool, version: str | None) -> None: ...
-    def watched(self, namespace: str, batch: list[Observation], position: str) -> None: ...
-    def rewound(self) -> None: ...
-
-
 class Reader:
-    """`run` and all that it calls belong to one thread. Others read the public attributes."""
+    """`batches` and all that it calls belong to one thread. Others read the public attributes."""
 
     def __init__(
-        self, name: str, source: Source, sink: Sink, state: machine.State, stop: threading.Event, clock: Clock
+        self, name: str, source: Source, state: machine.State, stop: threading.Event, clock: Clock
     ) -> None:
         self.source = source
         self.opened = False
@@ -54,85 +43,87 @@ class Reader:
         self.reconnects = 0
         self.repairs = 0
         self._name = name
-        self._sink = sink
         self._state = state
         self._stop = stop
         self._clock = clock
         self._pace = Pace()
 
-    def run(self, strict: bool, on_open: Callable[[], None]) -> None:
-        """Read until `stop` is set. If `strict`, raise what a person must fix before the first watch."""
-        self._on_open = on_open
+    def batches(self, strict: bool) -> Generator[StreamItem, None, None]:
+        """Yield until `stop` is set. Asking for the next item says that the last one is committed.
+
+        Faults of the server and the network are retried, and any other exception is raised. If `strict`, so
+        is what a person must fix before the first watch. `source.session.abort()` wakes a read that waits.
+        """
 
         def should_retry(error: BaseException) -> bool:
-            fatal = isinstance(error, ConfigError) and strict and not self.opened
-            return (
-                isinstance(error, Exception)
-                and not fatal
-                and not isinstance(error, Interrupted | JournalTaken)
-            )
+            if isinstance(error, ConfigError):
+                return self.opened or not strict
+            return isinstance(error, WatcherError) and not isinstance(error, Interrupted)
 
         with contextlib.suppress(Interrupted), contextlib.closing(self.source.session):
             while not self._stop.is_set():
-                retrying(self._stop, should_retry, self._report)(self._until_a_good_watch)
+                for attempt in retrying(self._stop, should_retry, self._report):
+                    with attempt:
+                        yield from self._until_a_good_watch()
 
-    def _until_a_good_watch(self) -> None:
+    def _until_a_good_watch(self) -> Iterator[StreamItem]:
         """Return after a watch that worked, which ends the backoff. Raise on any other end."""
         has_listed = False
         while True:
+            self._check_stop()
             state = self._state
             has_listed |= isinstance(state, Listing)
             try:
                 if isinstance(state, Listing):
-                    self._list(state)
+                    yield from self._list(state)
                 elif isinstance(state, Checking):
                     self.source.check(state.position)
                     self._advance(Confirmed())
                 else:
-                    return self._watch(state)
-            except (Interrupted, JournalTaken):
+                    yield from self._watch(state)
+                    return
+            except Interrupted:
                 raise
-            except Exception as error:
-                self._recover(error)
+            except WatcherError as error:
+                yield from self._recover(error)
                 if has_listed or not position_lost(error):
                     raise self.source.explain(error) from None
 
-    def _list(self, state: Listing) -> None:
+    def _list(self, state: Listing) -> Iterator[StreamItem]:
         first = state.token is None
         if first and self.opened:
-            self._sink.wait_for_room()
+            yield Relisting()
+            self._check_stop()
         if first and state.exact:
             self.source.check_start(state.exact)
         page = self.source.page(state.token, state.exact)
-        self._sink.listed(
-            self.source.namespace, page.observations, first, None if page.token else page.version
-        )
+        yield Listed(self.source.namespace, page.observations, first, None if page.token else page.version)
         self._advance(Paged(page.version, page.token))
 
-    def _watch(self, state: Watching) -> None:
+    def _watch(self, state: Watching) -> Iterator[StreamItem]:
         window = random.randint(*WINDOW)
         began = self._clock.now()
         accepted = False
-
-        def on_open() -> None:
-            nonlocal accepted
-            if self.error:
-                logger(watcher=self._name).info("watching again", namespace=self.source.namespace or None)
-            self.heard, self.error = self._clock.now(), None
-            accepted = True
-            if not self.opened:
-                self.opened = True
-                self._on_open()
 
         def worked() -> bool:
             return self._state is not state or (accepted and self._clock.now() - began >= SHORTEST_WATCH)
 
         try:
-            self.source.watch(state.position, window, on_open, self._take, self._idle)
+            with self.source.watch(state.position, window) as batches:
+                accepted = True
+                yield from self._accepted()
+                for batch in batches:
+                    if batch is not None:
+                        self._pace.arrived(len(batch.observations))
+                        yield batch
+                        self._advance(Moved(batch.position))
+                        self._check_stop()
+                    elif pause := self._pace.pause(self._clock.now()):
+                        time.sleep(pause)
         except (ApiError, Unreachable, Unreadable) as error:
             if not worked():
                 raise
-            self._recover(error)
+            yield from self._recover(error)
             if not position_lost(error):
                 self._report(self.source.explain(error), 0)
         else:
@@ -143,20 +134,18 @@ class Reader:
         if self._stop.wait(began + SHORTEST_WATCH / 2 - self._clock.now()):
             raise Interrupted
 
-    def _take(self, batch: list[Observation], position: str) -> None:
-        self._pace.arrived(len(batch))
-        while True:
-            room = self._sink.wait_for_room() if batch else 0
-            part, batch = batch[:room], batch[room:]
-            reached = part[-1].version if batch else position
-            self._sink.watched(self.source.namespace, part, reached)
-            self._advance(Moved(reached))
-            if not batch:
-                return
+    def _accepted(self) -> Iterator[StreamItem]:
+        if self.error:
+            logger(watcher=self._name).info("watching again", namespace=self.source.namespace or None)
+        self.heard, self.error = self._clock.now(), None
+        if not self.opened:
+            self.opened = True
+            yield Opened()
+            self._check_stop()
 
-    def _idle(self) -> None:
-        if pause := self._pace.pause(self._clock.now()):
-            time.sleep(pause)
+    def _check_stop(self) -> None:
+        if self._stop.is_set():
+            raise Interrupted
 
     def _advance(self, outcome: machine.Outcome) -> None:
         before, self._state = self._state, machine.step(self._state, outcome)
@@ -170,14 +159,13 @@ class Reader:
                 position=before.position,
             )
 
-    def _recover(self, error: Exception) -> None:
+    def _recover(self, error: WatcherError) -> Iterator[StreamItem]:
         state = self._state
-        if self._stop.is_set():
-            raise Interrupted
+        self._check_stop()
         if isinstance(state, Listing) and state.exact and position_lost(error):
             raise bad_start(state.exact, error) from None
         if in_the_future(error):
-            self._sink.rewound()
+            yield Rewound()
         if isinstance(error, ApiError) and error.status == 404:
             with contextlib.suppress(WatcherError):
                 self.source.rediscover()

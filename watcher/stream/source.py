@@ -1,7 +1,8 @@
 """The three requests of a stream, for one namespace or for all."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from watcher.cluster import advice
@@ -9,7 +10,7 @@ from watcher.cluster.client import PAGE, Site, selector_params
 from watcher.cluster.discovery import resource_path
 from watcher.cluster.session import LONGEST_REPLY, Session, read_body
 from watcher.model.errors import ApiError, ConfigError, WatcherError
-from watcher.model.observations import Observation, Resource
+from watcher.model.observations import Observation, Resource, Watched
 from watcher.model.settings import Settings
 from watcher.stream.wire import Lines, Page, Parser
 
@@ -18,8 +19,6 @@ GRACE = 5.0
 CHECK_TIMEOUT = 15.0
 _LARGEST_BATCH = 1 << 20
 _LARGEST_PAGE = 12 << 20
-
-OnBatch = Callable[[list[Observation], str], None]
 
 
 def position_lost(error: Exception) -> bool:
@@ -64,7 +63,7 @@ class Source:
         elif exact:
             params |= {"resourceVersion": exact, "resourceVersionMatch": "Exact"}
         headers = _metadata("PartialObjectMetadataList") if self._settings.metadata_only else None
-        with self.session.open("GET", self._path, params=params, headers=headers) as (response, _):
+        with self.session.open("GET", self._path, params=params, headers=headers) as response:
             body = read_body(response, LONGEST_REPLY)
         page = self._parser.page(body)
         # The server is slower over a very long list in small pages. After a failure we are back at PAGE.
@@ -84,15 +83,9 @@ class Source:
             self.session.read("GET", self._path, params=params, headers=headers, timeout=CHECK_TIMEOUT)
         )
 
-    def watch(
-        self,
-        position: str,
-        window: int,
-        on_open: Callable[[], None],
-        on_batch: OnBatch,
-        on_idle: Callable[[], None],
-    ) -> None:
-        """Read a watch to its end. A batch is all that has arrived, and comes with the position after it."""
+    @contextlib.contextmanager
+    def watch(self, position: str, window: int) -> Iterator[Iterator[Watched | None]]:
+        """Enter once the server accepts the watch. Among its batches, None says that we have caught up."""
         params = {
             **self._selectors,
             "watch": "true",
@@ -104,16 +97,21 @@ class Source:
         if self._settings.metadata_only:
             headers |= _metadata("PartialObjectMetadata")
         end = time.monotonic() + window
-        lines = Lines()
-        pieces: list[bytes] = []
-        size = 0
 
-        def hand_over() -> None:
-            nonlocal size
-            data, size = b"".join(pieces), 0
-            pieces.clear()
+        def read_timeout() -> float:
+            # Counted from each read, since time that the consumer took is not the server's silence.
+            return max(end - time.monotonic(), 0) + GRACE
+
+        with self.session.stream(
+            self._path, _LARGEST_BATCH, read_timeout, params=params, headers=headers, timeout=window + GRACE
+        ) as arrivals:
+            yield self._batches(arrivals)
+
+    def _batches(self, arrivals: Iterator[bytes]) -> Iterator[Watched | None]:
+        lines = Lines()
+        for data in arrivals:
             batch: list[Observation] = []
-            reached = None
+            reached = failure = None
             try:
                 for seen in map(self._parser.line, lines.feed(data)):
                     if isinstance(seen, str):
@@ -121,32 +119,16 @@ class Source:
                     else:
                         batch.append(seen)
                         reached = seen.version
-            finally:
-                # What came before an error is good.
-                if reached:
-                    on_batch(batch, reached)
-            # Time that we spent paused is not the server's silence.
-            network.deadline = max(end, time.monotonic()) + GRACE
-
-        def before_blocking() -> None:
-            hand_over()
-            on_idle()
-
-        request = self.session.open("GET", self._path, params=params, headers=headers, timeout=window + GRACE)
-        with request as (response, network):
-            on_open()
-            network.before_blocking = before_blocking
-            try:
-                for piece in response.iter_raw():
-                    pieces.append(piece)
-                    size += len(piece)
-                    if size >= _LARGEST_BATCH:
-                        hand_over()
-            finally:
-                try:
-                    hand_over()
-                finally:
-                    network.before_blocking = network.deadline = None
+            except WatcherError as error:
+                failure = error
+            # What came before an error is good.
+            if reached:
+                yield Watched(self.namespace, batch, reached)
+            if failure:
+                raise failure
+            # A read that stopped at the limit gives somewhat less, without the framing of TLS and HTTP.
+            if len(data) < _LARGEST_BATCH / 2:
+                yield None
 
     def explain(self, error: Exception) -> Exception:
         """Return a ConfigError for what a person must fix, and any other error as it is."""
@@ -180,18 +162,10 @@ class Source:
 
         The list at that version proves nothing: it comes from etcd, which remembers more than watches do.
         """
-
-        class Answered(WatcherError):
-            pass
-
-        def on_batch(batch: list[Observation], position: str) -> None:
-            raise Answered
-
         try:
             self.check(version)
-            self.watch(version, 1, lambda: None, on_batch, lambda: None)
-        except Answered:
-            pass
+            with self.watch(version, 1) as batches:
+                next(filter(None, batches), None)
         except ApiError as error:
             if (
                 position_lost(error)

@@ -4,7 +4,7 @@ import builtins
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 import httpx
@@ -58,7 +58,8 @@ class Cluster:
     is for `kubectl proxy`. Nothing is read until the first use.
 
     Calls take any kind that `kubectl get` does, and plain dicts. They raise ApiError when the server
-    refuses and Unreachable when it does not answer, and do not try again.
+    refuses and Unreachable when it does not answer. They try again only after a 429 or 5xx with
+    Retry-After: up to 10 times, and for up to 30 seconds of waiting.
     """
 
     def __init__(
@@ -70,6 +71,8 @@ class Cluster:
         self._site = Site(kubeconfig, context, server)
         self._opening = threading.Lock()
         self._opened: Session | None = None
+        self._stop = threading.Event()
+        self._before_call: Callable[[], None] = lambda: None
 
     @property
     def namespace(self) -> str:
@@ -80,6 +83,7 @@ class Cluster:
         self, kind: str, name: str, namespace: str | None = None, *, api_version: str | None = None
     ) -> dict[str, Any] | None:
         """Return the object, or None if there is none."""
+        self._before_call()
         try:
             return self._session.json("GET", self._path(kind, api_version, namespace, name))
         except ApiError as error:
@@ -97,6 +101,7 @@ class Cluster:
         api_version: str | None = None,
     ) -> builtins.list[dict[str, Any]]:
         """Return the objects in a namespace, or in all of them."""
+        self._before_call()
         resource = self._site.resource(self._session, kind, api_version)
         selectors = selector_params(selector_text(label_selector), selector_text(field_selector))
         params = {"limit": PAGE, **selectors}
@@ -121,6 +126,7 @@ class Cluster:
         api_version: str | None = None,
     ) -> dict[str, Any]:
         """Change an object and return it. By default a dict is a merge patch, and a list a JSON patch."""
+        self._before_call()
         type = type or ("json" if isinstance(patch, builtins.list) else "merge")
         if type not in _PATCH_TYPES:
             raise ValueError(f"a patch's type is one of {', '.join(_PATCH_TYPES)}; got {type!r}")
@@ -142,6 +148,7 @@ class Cluster:
         tail_lines: int | None = None,
     ) -> str:
         """Return the log of a Pod's container."""
+        self._before_call()
         given = {"container": container, "previous": previous or None, "tailLines": tail_lines}
         params = {key: value for key, value in given.items() if value is not None}
         path = self._path("pods", "v1", namespace, name, "log")
@@ -159,6 +166,7 @@ class Cluster:
         headers: Mapping[str, str] | None = None,
     ) -> Any:
         """Call any path on the API server. `body` is sent as JSON; the reply is decoded if it is JSON."""
+        self._before_call()
         if not path.startswith("/"):
             raise ValueError("the path must start with a slash, as in /apis/metrics.k8s.io/v1beta1/nodes")
         if params and "?" in path:
@@ -179,6 +187,7 @@ class Cluster:
 
     def api_client(self) -> Any:
         """Return a `kubernetes.client.ApiClient` with the same credentials. The caller closes it."""
+        self._before_call()
         return self._site.credentials.api_client()
 
     def close(self) -> None:
@@ -196,7 +205,7 @@ class Cluster:
     def _session(self) -> Session:
         with self._opening:
             if self._opened is None:
-                self._opened = Session(self._site.credentials)
+                self._opened = Session(self._site.credentials, retry_until=self._stop)
                 weakref.finalize(self, self._opened.close)
             return self._opened
 
@@ -213,10 +222,18 @@ def resource_of(cluster: Cluster, kind: str, api_version: str | None = None) -> 
     return cluster._site.resource(cluster._session, kind, api_version)
 
 
-def sibling(cluster: Cluster) -> Cluster:
-    """Return the same cluster with connections of its own, for an owner that will close them."""
+def sibling(
+    cluster: Cluster, stop: threading.Event | None = None, before_call: Callable[[], None] | None = None
+) -> Cluster:
+    """Return the same cluster with connections of its own, for an owner that will close them.
+
+    Once `stop` is set, calls still work, but raise where they would wait for a Retry-After. `before_call`
+    runs on the caller's thread before each public call that does I/O.
+    """
     other = Cluster()
     other._site = cluster._site
+    other._stop = stop or other._stop
+    other._before_call = before_call or other._before_call
     return other
 
 

@@ -26,17 +26,24 @@ CONNECT_TIMEOUT = 10.0
 REQUEST_TIMEOUT = 70.0
 # A page of 500 objects, each as large as etcd allows, fits.
 LONGEST_REPLY = 1 << 30
+# client-go repeats a request as often. It has no limit on the wait, since its caller has a deadline.
+MOST_RETRIES = 10
+LONGEST_TOTAL_WAIT = 30.0
 _LONGEST_ERROR = 1 << 16
 _GZIP = 16 + isal_zlib.MAX_WBITS
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip", "User-Agent": "k8s-watcher"}
 
 
 class Session:
-    """Connections to one API server. Safe from any thread."""
+    """Connections to one API server. Safe from any thread.
 
-    def __init__(self, credentials: Credentials) -> None:
+    With `retry_until`, a request is repeated when the server asks for that, until the event is set.
+    """
+
+    def __init__(self, credentials: Credentials, retry_until: threading.Event | None = None) -> None:
         self.server = credentials.server
         self._credentials = credentials
+        self._retry_until = retry_until
         self._aborted = threading.Event()
         self._lock = threading.Lock()
         self._transport: Transport | None = None
@@ -84,7 +91,9 @@ class Session:
         }
         content = None if body is None else msgspec.json.encode(body, enc_hook=_as_dict)
         limits = {"connect": min(CONNECT_TIMEOUT, timeout), "read": timeout, "write": timeout}
-        for may_refresh in (True, False):
+        may_refresh = True
+        waits: list[float] = []
+        while True:
             access = self._credentials.current(self._aborted)
             request = httpx.Request(
                 method,
@@ -102,10 +111,13 @@ class Session:
                     yield reply
                     return
                 refusal = _refusal(reply)
-            if not (
-                may_refresh and refusal.status == 401 and self._credentials.refresh(access, self._aborted)
-            ):
+            if may_refresh and refusal.status == 401 and self._credentials.refresh(access, self._aborted):
+                may_refresh = False
+                continue
+            wait = _wait_to_retry(reply, waits)
+            if wait is None or self._retry_until is None or self._retry_until.wait(wait):
                 raise refusal
+            waits.append(wait)
 
     def abort(self) -> None:
         """Make every request in progress, and every later one, raise Interrupted."""
@@ -169,6 +181,16 @@ class Session:
         made = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
         problem = "lost the connection to" if made else "cannot reach"
         return Unreachable(f"{problem} {self.server}: {str(error)[:200] or type(error).__name__}")
+
+
+def _wait_to_retry(reply: httpx.Response, earlier: list[float]) -> float | None:
+    """Return the seconds to wait before a refused request is repeated, or None if it is not to be."""
+    asked = reply.headers.get("Retry-After", "")
+    # As in client-go, a date does not count, and neither does the delay in the body's Status.
+    if (reply.status_code != 429 and reply.status_code < 500) or not (asked.isascii() and asked.isdigit()):
+        return None
+    wait = float(asked)
+    return wait if len(earlier) < MOST_RETRIES and sum(earlier) + wait <= LONGEST_TOTAL_WAIT else None
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.waiting import TIMEOUT
 from watcher.cluster import transport
-from watcher.cluster.credentials import load_credentials
+from watcher.cluster.auth.credentials import load_credentials
 from watcher.cluster.session import Session
 from watcher.model.errors import Interrupted, Unreachable
 

@@ -15,7 +15,7 @@ import yaml
 
 from tests.support.logins import Plugin, document, encoded, serving, write
 from tests.support.signer import Signer
-from watcher.cluster import credentials
+from watcher.cluster.auth import credentials
 from watcher.cluster.client import Cluster
 from watcher.model.errors import ApiError, ConfigError
 

@@ -1,1 +1,1 @@
-"""Credentials, discovery, HTTP to the API server, and the Lease."""
+"""HTTP to the API server, discovery and the Lease."""

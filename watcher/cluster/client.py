@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import httpx
 import msgspec
 
-from watcher.cluster.credentials import Credentials, load_credentials
+from watcher.cluster.auth.credentials import Credentials, load_credentials
 from watcher.cluster.discovery import discover, resource_path
 from watcher.cluster.session import LONGEST_REPLY, Session, read_body
 from watcher.model.errors import ApiError, Unreadable
@@ -188,7 +188,9 @@ class Cluster:
     def api_client(self) -> Any:
         """Return a `kubernetes.client.ApiClient` with the same credentials. The caller closes it."""
         self._before_call()
-        return self._site.credentials.api_client()
+        from watcher.cluster.official import api_client
+
+        return api_client(self._site.credentials)
 
     def close(self) -> None:
         """Close the connections that calls have left open. A later call opens a new one."""

@@ -3,20 +3,18 @@
 import ssl
 import threading
 import weakref
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 from urllib.parse import unquote
 
 import urllib3
 from kubernetes.client import ApiClient, Configuration
 
+from watcher.cluster.auth.credentials import Access, Credentials
 from watcher.cluster.tls import nameless_file, path_of, verifying_as_go
 from watcher.model.errors import ConfigError
 
-if TYPE_CHECKING:
-    from watcher.cluster.credentials import Access, Credentials
 
-
-def api_client(credentials: "Credentials") -> Any:
+def api_client(credentials: Credentials) -> Any:
     configuration = Configuration(host=credentials.server, proxy="", no_proxy="")
     client = ApiClient(configuration)
     client.rest_client.pool_manager = _Pools(credentials, configuration.connection_pool_maxsize)
@@ -27,7 +25,7 @@ def api_client(credentials: "Credentials") -> Any:
 class _Pools:
     """Stands in for urllib3's PoolManager, which is where every request of the package ends up."""
 
-    def __init__(self, credentials: "Credentials", size: int) -> None:
+    def __init__(self, credentials: Credentials, size: int) -> None:
         self._credentials = credentials
         self._size = size
         self._lock = threading.Lock()
@@ -46,7 +44,7 @@ class _Pools:
         self._manager.clear()
 
     def _send(
-        self, access: "Access", method: str, url: str, headers: dict[str, str] | None = None, **options: Any
+        self, access: Access, method: str, url: str, headers: dict[str, str] | None = None, **options: Any
     ) -> urllib3.BaseHTTPResponse:
         merged = urllib3.HTTPHeaderDict(headers)
         merged.discard("Authorization")
@@ -88,7 +86,7 @@ def _socks_manager(proxy: str, options: dict[str, Any]) -> urllib3.PoolManager:
     return SOCKSProxyManager(proxy.replace("socks5:", "socks5h:", 1), **options)
 
 
-def _serve_websockets(configuration: Any, credentials: "Credentials") -> None:
+def _serve_websockets(configuration: Any, credentials: Credentials) -> None:
     """Keep the configuration current for `kubernetes.stream`, which reads it and bypasses the pools."""
     files: dict[bytes, IO[bytes]] = {}
     lock = threading.Lock()

@@ -13,7 +13,7 @@ import httpx
 import msgspec
 from isal import isal_zlib
 
-from watcher.cluster.credentials import Access, Credentials
+from watcher.cluster.auth.credentials import Access, Credentials
 from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE
 from watcher.model.backoff import parse_retry_after
 from watcher.model.errors import ApiError, ConfigError, Interrupted, Unreachable, Unreadable

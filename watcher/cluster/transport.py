@@ -21,7 +21,7 @@ from typing import Any
 import httpcore
 import httpx
 
-from watcher.cluster.errand import Errand
+from watcher.cluster.background import BackgroundCall
 from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE, verifying_as_go
 from watcher.model.errors import ConfigError
 
@@ -115,7 +115,9 @@ class Network(httpcore.NetworkBackend):
         with contextlib.suppress(ValueError):
             ipaddress.ip_address(host)
             return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        lookup = Errand("watcher-resolver", lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        lookup = BackgroundCall(
+            "watcher-resolver", lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        )
         either: list[Future[Any]] = [lookup.future, self._aborted]
         wait(either, timeout, return_when="FIRST_COMPLETED")
         if not lookup.future.done():

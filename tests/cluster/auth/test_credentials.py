@@ -11,8 +11,9 @@ import yaml
 
 from tests.support.logins import Plugin, document, encoded, write
 from tests.support.signer import Signer
-from watcher.cluster import credentials
-from watcher.cluster.credentials import load_credentials
+from watcher.cluster.auth import credentials
+from watcher.cluster.auth.credentials import load_credentials
+from watcher.cluster.official import api_client
 from watcher.model.errors import ConfigError
 
 SECRET = "hunter2"
@@ -238,23 +239,23 @@ def test_keys_never_get_a_name_on_disk(load, tmp_path, monkeypatch, memfd):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
     if not memfd:
         monkeypatch.delattr(os, "memfd_create", raising=False)
-    with load(pair(CERTIFICATE, KEY)).api_client():
+    with api_client(load(pair(CERTIFICATE, KEY))):
         assert os.listdir(tmp_path / "scratch") == []
 
 
 def test_websockets_of_the_official_client_never_drop_an_impersonation(load):
     user = {"token": "t", **pair(CERTIFICATE, KEY)}
-    own = load(user).api_client().configuration
+    own = api_client(load(user)).configuration
     assert own.get_api_key_with_prefix("BearerToken") == "Bearer t"
     ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(own.cert_file, own.key_file)
-    other = load({**user, "as": "bob"}).api_client().configuration
+    other = api_client(load({**user, "as": "bob"})).configuration
     assert (other.get_api_key_with_prefix("BearerToken"), other.key_file) == (None, None)
 
 
 def test_ordinary_path_does_not_import_the_costly_packages(tmp_path):
     (tmp_path / "config").write_text(json.dumps(document(Plugin(tmp_path).user())))
     program = (
-        "import sys; from watcher.cluster.credentials import load_credentials;"
+        "import sys; from watcher.cluster.auth.credentials import load_credentials;"
         "load_credentials(sys.argv[1], None, None).current();"
         "assert not {'kubernetes', 'yaml', 'urllib3'} & set(sys.modules)"
     )

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Errand(Generic[T]):
+class BackgroundCall(Generic[T]):
     """Starts at once. Wait for `future` as long as you care to, and `collect` once it is done."""
 
     def __init__(self, name: str, call: Callable[[], T]) -> None:

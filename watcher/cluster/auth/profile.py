@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from watcher.cluster.kubeconfig import Endpoint, Profile, User, read_profile
+from watcher.cluster.auth.kubeconfig import Endpoint, Profile, User, read_profile
 from watcher.model.errors import ConfigError
 
 

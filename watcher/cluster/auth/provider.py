@@ -7,9 +7,9 @@ import threading
 import time
 from concurrent.futures import wait
 
-from watcher.cluster import oidc, plugin
-from watcher.cluster.errand import Errand
-from watcher.cluster.kubeconfig import AuthProvider
+from watcher.cluster.auth import oidc, plugin
+from watcher.cluster.auth.kubeconfig import AuthProvider
+from watcher.cluster.background import BackgroundCall
 from watcher.model.errors import ConfigError
 
 
@@ -18,7 +18,7 @@ class Provider:
 
     def __init__(self, section: AuthProvider) -> None:
         self._name, self._config = section.name, section.config
-        self._renewal: Errand[None] | None = None
+        self._renewal: BackgroundCall[None] | None = None
 
     def grant(self, cancel: threading.Event | None) -> plugin.Grant:
         """Return the token, renewed if it has expired."""
@@ -31,7 +31,7 @@ class Provider:
         under_way = self._renewal if self._renewal and not self._renewal.future.done() else None
         if self._expiry() <= time.time():
             # It outlives a caller who stops waiting, since the issuer may take each refresh token only once.
-            self._renewal = under_way or Errand("watcher-oidc", lambda: oidc.renew(self._config))
+            self._renewal = under_way or BackgroundCall("watcher-oidc", lambda: oidc.renew(self._config))
             _wait_for(self._renewal, cancel)
         if not (expires := self._expiry()):
             raise oidc.not_renewed("the new one is not a JWT")
@@ -47,7 +47,7 @@ class Provider:
             return 0
 
 
-def _wait_for(renewal: Errand[None], cancel: threading.Event | None) -> None:
+def _wait_for(renewal: BackgroundCall[None], cancel: threading.Event | None) -> None:
     deadline = time.monotonic() + plugin.TIMEOUT
     while not renewal.future.done():
         plugin.check_cancel(cancel)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.logins import document, encoded, serving, write
 from tests.support.signer import Signer
-from watcher.cluster.credentials import load_credentials
+from watcher.cluster.auth.credentials import load_credentials
 from watcher.model.errors import ConfigError, Interrupted
 
 

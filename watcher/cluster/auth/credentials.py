@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from watcher.cluster.kubeconfig import Profile, User
-from watcher.cluster.plugin import POLL, Grant, check_cancel, run_plugin
-from watcher.cluster.profile import find_profile
-from watcher.cluster.provider import Provider
+from watcher.cluster.auth.kubeconfig import Profile, User
+from watcher.cluster.auth.plugin import POLL, Grant, check_cancel, run_plugin
+from watcher.cluster.auth.profile import find_profile
+from watcher.cluster.auth.provider import Provider
 from watcher.cluster.proxy import checked_proxy, proxy_for
 from watcher.cluster.tls import Pems, tls_context
 from watcher.model.errors import ConfigError
@@ -68,12 +67,6 @@ class Credentials:
             if stale is self._access:
                 self._grant = None
             return self._update(asked, cancel) != stale
-
-    def api_client(self) -> Any:
-        """Return a new `kubernetes.client.ApiClient` that keeps using these credentials."""
-        from watcher.cluster.official import api_client
-
-        return api_client(self)
 
     @contextmanager
     def _turn(self, cancel: threading.Event | None) -> Iterator[float]:

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from watcher.cluster.kubeconfig import Endpoint, Exec, Section
+from watcher.cluster.auth.kubeconfig import Endpoint, Exec, Section
 from watcher.model.errors import ConfigError, Interrupted
 
 TIMEOUT = 60.0

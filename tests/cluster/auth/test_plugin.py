@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.logins import Plugin, document, write
 from tests.support.signer import Signer
-from watcher.cluster import plugin as plugin_module
-from watcher.cluster.credentials import load_credentials
+from watcher.cluster.auth import plugin as plugin_module
+from watcher.cluster.auth.credentials import load_credentials
 from watcher.model.errors import ConfigError, Interrupted
 
 
@@ -142,7 +142,7 @@ def test_interactive_plugin_gets_the_terminal_or_says_that_it_needs_one(tmp_path
     plugin = Plugin(tmp_path, 'read code; [ "$code" = 1234 ] || exit 1')
     path = write(tmp_path / "config", document(plugin.user(interactiveMode="Always")))
     program = (
-        "import os, sys; from watcher.cluster.credentials import load_credentials\n"
+        "import os, sys; from watcher.cluster.auth.credentials import load_credentials\n"
         "if os.isatty(0): os.login_tty(os.dup(0))\n"
         "load_credentials(sys.argv[1], None, None).current()"
     )

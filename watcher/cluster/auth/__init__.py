@@ -1,0 +1,1 @@
+"""The way into a cluster: kubeconfig files, exec plugins and tokens."""

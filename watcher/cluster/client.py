@@ -12,6 +12,7 @@ import msgspec
 
 from watcher.cluster.auth.credentials import Credentials, load_credentials
 from watcher.cluster.discovery import discover, resource_path
+from watcher.cluster.forks import after_fork
 from watcher.cluster.session import LONGEST_REPLY, Session, read_body
 from watcher.model.errors import ApiError, Unreadable
 from watcher.model.observations import Resource
@@ -36,6 +37,7 @@ class Site:
         self._lock = threading.Lock()
         self._credentials: Credentials | None = None
         self._resources: dict[tuple[str, str | None], Resource] = {}
+        after_fork(self, Site._forked)
 
     @property
     def credentials(self) -> Credentials:
@@ -50,9 +52,12 @@ class Site:
             self._resources[key] = discover(session, kind, api_version)
         return self._resources[key]
 
+    def _forked(self) -> None:
+        self._lock = threading.Lock()
+
 
 class Cluster:
-    """A cluster and the credentials for it. Safe from any thread.
+    """A cluster and the credentials for it. Safe from any thread, and in the child of a `fork()`.
 
     With no argument it uses KUBECONFIG, then ~/.kube/config, then the pod's service account. `server` alone
     is for `kubectl proxy`. Nothing is read until the first use.
@@ -73,6 +78,7 @@ class Cluster:
         self._opened: Session | None = None
         self._stop = threading.Event()
         self._before_call: Callable[[], None] = lambda: None
+        after_fork(self, Cluster._forked)
 
     @property
     def namespace(self) -> str:
@@ -210,6 +216,10 @@ class Cluster:
                 self._opened = Session(self._site.credentials, retry_until=self._stop)
                 weakref.finalize(self, self._opened.close)
             return self._opened
+
+    def _forked(self) -> None:
+        # The owner that would set `stop` stays behind in the parent.
+        self._opening, self._opened, self._stop = threading.Lock(), None, threading.Event()
 
     def _path(self, kind: str, api_version: str | None, namespace: str | None, *rest: str | None) -> str:
         resource = self._site.resource(self._session, kind, api_version)

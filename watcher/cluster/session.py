@@ -14,6 +14,7 @@ import msgspec
 from isal import isal_zlib
 
 from watcher.cluster.auth.credentials import Access, Credentials
+from watcher.cluster.forks import after_fork
 from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE
 from watcher.model.backoff import parse_retry_after
 from watcher.model.errors import ApiError, ConfigError, Interrupted, Unreachable, Unreadable
@@ -48,6 +49,7 @@ class Session:
         self._lock = threading.Lock()
         self._transport: Transport | None = None
         self._in_use: Counter[Transport] = Counter()
+        after_fork(self, Session._forked)
 
     def read(self, method: str, path: str, **request: Any) -> bytes:
         """Return the body of a successful reply. The arguments are those of `open`."""
@@ -130,6 +132,11 @@ class Session:
         """Close the connections, each as soon as it is idle. A later request opens a new one."""
         with self._lock:
             self._retire()
+
+    def _forked(self) -> None:
+        for transport in filter(None, (self._transport, *self._in_use)):
+            transport.network.disown()
+        self._lock, self._transport, self._in_use = threading.Lock(), None, Counter()
 
     def _retire(self) -> None:
         if self._transport is not None and self._transport not in self._in_use:

@@ -62,6 +62,15 @@ class Transport(httpx.HTTPTransport):
         # HTTPTransport takes no backend. Reading the attribute first makes its renaming a loud failure.
         _, self._pool._network_backend = self._pool._network_backend, self.network
 
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        try:
+            return super().handle_request(request)
+        except Exception as error:
+            # httpcore lets the errors of this optional package through, as when the proxy hangs up.
+            if type(error).__module__.startswith("socksio."):
+                raise httpx.ProxyError(f"the SOCKS proxy failed: {error}") from None
+            raise
+
 
 def _proxy(url: str | None) -> httpx.Proxy | str | None:
     if url and url.lower().startswith("https:"):
@@ -90,6 +99,11 @@ class Network(httpcore.NetworkBackend):
                 # close() would leave the reader blocked; only shutdown() wakes it.
                 with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        """Close a forked child's copies of the sockets. Unlike `abort`, this leaves the parent's open."""
+        for sock in self._sockets:
+            sock.close()
 
     def connect_tcp(
         self,

@@ -15,6 +15,7 @@ from watcher.cluster.auth.kubeconfig import Profile, User
 from watcher.cluster.auth.plugin import POLL, Grant, check_cancel, run_plugin
 from watcher.cluster.auth.profile import find_profile
 from watcher.cluster.auth.provider import Provider
+from watcher.cluster.forks import after_fork
 from watcher.cluster.proxy import checked_proxy, proxy_for
 from watcher.cluster.tls import Pems, tls_context
 from watcher.model.errors import ConfigError
@@ -54,6 +55,7 @@ class Credentials:
         self._grant: Grant | None = None
         self._failure = (float("-inf"), "")
         self._access: Access | None = None
+        after_fork(self, Credentials._forked)
 
     def current(self, cancel: threading.Event | None = None) -> Access:
         """Return what to send now. Raises `Interrupted` if it has to wait and `cancel` is set."""
@@ -67,6 +69,9 @@ class Credentials:
             if stale is self._access:
                 self._grant = None
             return self._update(asked, cancel) != stale
+
+    def _forked(self) -> None:
+        self._lock = threading.Lock()
 
     @contextmanager
     def _turn(self, cancel: threading.Event | None) -> Iterator[float]:

@@ -10,6 +10,7 @@ from concurrent.futures import wait
 from watcher.cluster.auth import oidc, plugin
 from watcher.cluster.auth.kubeconfig import AuthProvider
 from watcher.cluster.background import BackgroundCall
+from watcher.cluster.forks import after_fork
 from watcher.model.errors import ConfigError
 
 
@@ -19,6 +20,7 @@ class Provider:
     def __init__(self, section: AuthProvider) -> None:
         self._name, self._config = section.name, section.config
         self._renewal: BackgroundCall[None] | None = None
+        after_fork(self, Provider._forked)
 
     def grant(self, cancel: threading.Event | None) -> plugin.Grant:
         """Return the token, renewed if it has expired."""
@@ -38,6 +40,9 @@ class Provider:
         if expires <= time.time():
             raise oidc.not_renewed("the new one has expired too, by this machine's clock")
         return plugin.Grant(self._config["id-token"], expires=expires)
+
+    def _forked(self) -> None:
+        self._renewal = None
 
     def _expiry(self) -> float:
         try:

@@ -5,23 +5,13 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.journals import brief, bury, finish, flush, relist, seen, watch
+from tests.support.journals import brief, bury, finish, flush, query, relist, rows, seen, watch
 from tests.support.waiting import wait_for
 from watcher.journal.admin import Admin
 from watcher.journal.shared import opener
-from watcher.journal.sql_store import HORIZON
 from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
 
 TABLES = ("names", "bodies", "objects", "events", "marks", "letters")
-
-
-def query(place, *statements):
-    with closing(opener(place.location)(place.location, False)) as database:
-        return [database.query(statement) for statement in statements]
-
-
-def rows(place):
-    return dict(zip(TABLES, query(place, *(f"SELECT * FROM watcher_{t}" for t in TABLES)), strict=True))
 
 
 def replay(place, journal, force=False):
@@ -42,18 +32,6 @@ def test_events_index_and_position_commit_together_or_not_at_all(durable):
     assert isinstance(raised.value.__context__, JournalUnavailable)
     journal = durable.reopen(journal)
     assert (journal.position("a"), journal.newest("a/x"), journal.recovered) == ("10", seen("x", 1).raw, [])
-
-
-def test_every_event_that_had_begun_is_a_suspect_after_an_unclean_exit(durable):
-    journal = durable.start()
-    entries = watch(journal, *(seen("x", 11 + n) for n in range(3 * HORIZON)))
-    begun = entries[: HORIZON + 10]
-    for entry in begun:
-        journal.store.begin([entry], lambda count: ())
-    successor = durable.open(evict=True)
-    assert brief(successor.recovered) == brief(entries)
-    assert {entry.seq for entry in begun} <= successor.suspects
-    assert entries[-1].seq not in successor.suspects
 
 
 def test_finished_event_is_recorded_with_no_further_change(durable):
@@ -117,7 +95,10 @@ def test_name_is_refused_while_in_use_and_free_afterwards(durable):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ("UPDATE watcher_format SET version = 2", r"has format 2.*\nUpgrade"),
+        ("UPDATE watcher_format SET version = 3", r"has format 3.*\nUpgrade"),
+        ("DELETE FROM watcher_format", r"corrupt.*\nRestore"),
+        ("UPDATE watcher_names SET running = '{'", r"corrupt.\nRestore"),
+        ("ALTER TABLE watcher_events DROP COLUMN due", r"corrupt.\nRestore"),
         ("UPDATE watcher_names SET progress = '{'", r"corrupt.\nRestore"),
         ("UPDATE watcher_events SET type = 'mended'", r"corrupt.\nRestore"),
         ("DELETE FROM watcher_bodies WHERE id = 1", r"corrupt.\nRestore"),

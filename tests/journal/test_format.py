@@ -1,20 +1,68 @@
 """Journals that were written in format 1. Never write the fixtures again: add a pair for each new format."""
 
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from tests.support.journal_commands import as_json, command
-from tests.support.journals import brief, finish, relist, seen
+from tests.support.journals import brief, finish, query, relist, rows, seen
+from tests.support.waiting import wait_for
+from watcher.journal.admin import Admin
+from watcher.model.errors import ConfigError, JournalUnavailable
 from watcher.model.events import event_id
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
+# A name is held by the same lock in every release.
+HOLDER = """
+import sys, threading
+from watcher.journal.admin import Admin
+admin = Admin(sys.argv[1])
+for name in sys.argv[2:]:
+    admin.hold(name)
+print("holding", flush=True)
+threading.Event().wait()
+"""
+KILLED_AFTER_A_STATEMENT = """
+import os, signal, sys
+from tests.support.journals import Place
+from watcher.journal.database import Database
+query = Database.query
 
-def test_journal_of_format_1_goes_on_where_it_was(request, durable):
+def query_and_die(database, sql, *values):
+    found = query(database, sql, *values)
+    if sys.argv[2] in sql:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return found
+
+Database.query = query_and_die
+Place(sys.argv[1]).open("orders")
+"""
+
+
+@pytest.fixture
+def old(request, durable):
+    """A journal of format 1."""
     if "postgres" in request.node.callspec.id:
         request.getfixturevalue("postgres").execute((FIXTURES / "format-1.sql").read_text())
     else:
         shutil.copyfile(FIXTURES / "format-1.sqlite", durable.location)
+    return durable
+
+
+def format_of(place):
+    return query(place, "SELECT version FROM watcher_format")[0][0][0]
+
+
+def test_journal_of_format_1_goes_on_where_it_was(old):
+    goes_on_where_it_was(old)
+    assert format_of(old) == 2
+
+
+def goes_on_where_it_was(durable):
     (letter,) = as_json(durable.location, "dead-letters", "list")
     assert (letter["name"], letter["reason"], letter["outdated"]) == ("bad", "it is bad", False)
     assert command(durable.location, "dead-letters", "replay", "--all").status == 0
@@ -37,3 +85,82 @@ def test_journal_of_format_1_goes_on_where_it_was(request, durable):
     repair = relist(journal, 20, seen("bad", 12), seen("busy", 16), known)
     assert brief(repair) == ["deleted a/new 14 relist", "modified a/busy 16 relist"]
     assert durable.start(name="another").position("a") == "10"
+
+
+@pytest.mark.parametrize("statement", ["DROP TABLE watcher_marks", "UPDATE watcher_format"])
+def test_kill_during_the_migration_loses_nothing(old, python, statement):
+    before = rows(old)
+    assert python("-c", KILLED_AFTER_A_STATEMENT, old.location, statement).wait() == -signal.SIGKILL
+    assert (format_of(old), rows(old)) == (1, before)
+    wait_for(lambda: not as_json(old.location, "journal", "status")[0]["running"])
+    goes_on_where_it_was(old)
+
+
+def test_start_of_another_watcher_migrates_all_and_events_within_the_horizon_stay_suspects(old):
+    query(old, "UPDATE watcher_names SET horizon = 8")
+    old.start(name="another")
+    assert format_of(old) == 2
+    journal = old.open("orders")
+    assert ([entry.seq for entry in journal.recovered], journal.suspects) == ([7, 8, 9], {7, 8})
+
+
+def test_commands_work_on_format_1_and_never_migrate(old):
+    (status,) = as_json(old.location, "journal", "status")
+    assert (status["name"], status["pending"], status["dead_letters"]) == ("orders", 3, 1)
+    assert as_json(old.location, "dead-letters", "show", "b32c")["object"]["metadata"]["name"] == "bad"
+    for words in ("dead-letters replay --all", "dead-letters drop --all", "journal reset orders"):
+        assert command(old.location, *words.split()).status == 0
+    with Admin(old.location, create=True) as admin:
+        assert admin.names() == []
+    assert (format_of(old), any(rows(old).values())) == (1, False)
+
+
+@pytest.mark.parametrize("name", ["orders", "another"])
+def test_migration_is_refused_while_an_older_process_holds_names(old, python, name):
+    query(old, "INSERT INTO watcher_names (name, epoch) VALUES ('idle', 1), ('mails', 1)")
+    holder, before = python("-c", HOLDER, old.location, "orders", "mails"), rows(old)
+    holder.wait_for_stdout("holding")
+    with pytest.raises(ConfigError, match=r"an older release uses it for mails, orders.\nStop every older"):
+        old.open(name)
+    assert (format_of(old), rows(old)) == (1, before)
+    holder.kill()
+    wait_for(lambda: not any(status["running"] for status in as_json(old.location, "journal", "status")))
+    goes_on_where_it_was(old)
+
+
+def test_older_process_cannot_write_after_the_migration(old):
+    old.open("orders")
+    with pytest.raises(JournalUnavailable, match="horizon"):
+        query(old, "UPDATE watcher_names SET horizon = 0")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ("UPDATE watcher_marks SET marks = '['", "rows of orders .* are corrupt"),
+        ("DELETE FROM watcher_bodies WHERE id = 7", "rows of orders .* are corrupt"),
+        ("UPDATE watcher_names SET progress = replace(progress, 'configmaps', 'pods')", "written for kind"),
+    ],
+)
+def test_journal_that_is_refused_is_not_migrated(old, damage, message):
+    query(old, damage)
+    before = rows(old)
+    with pytest.raises(ConfigError, match=message):
+        old.open("orders")
+    assert (format_of(old), rows(old)) == (1, before)
+
+
+@pytest.mark.parametrize("durable", ["postgres"], indirect=True)
+def test_deployments_that_start_together_do_not_take_each_other_for_older(old, place_at):
+    names = [f"w{n}" for n in range(6)]
+    query(old, *(f"INSERT INTO watcher_names (name, epoch) VALUES ('{name}', 1)" for name in names))
+    places = {name: place_at(f"{old.location}?application_name={name}") for name in names}
+    with ThreadPoolExecutor(len(names)) as pool:
+        assert all(pool.map(lambda name: places[name].start(name=name).started, names))
+    goes_on_where_it_was(old)
+
+
+@pytest.mark.parametrize("durable", ["postgres"], indirect=True)
+def test_holder_of_the_lease_migrates_past_a_former_leader_that_hangs(old, python):
+    python("-c", HOLDER, old.location, "orders").wait_for_stdout("holding")
+    assert len(old.open("orders", evict=True).recovered) == 3

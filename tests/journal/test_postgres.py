@@ -23,14 +23,13 @@ journal = Place(sys.argv[1]).start()
 watch(journal, seen("x", 11))
 store, write_rows = journal.store, journal.store._write_rows
 
-def pause_before_the_commit(batches):
+def pause_before_the_commit(*arguments):
     store._write_rows = write_rows
-    horizon = write_rows(batches)
+    write_rows(*arguments)
     # Only the takeover can then end this transaction.
     store._database.query("SET idle_in_transaction_session_timeout = 0")
     print("pausing", flush=True)
     os.kill(os.getpid(), signal.SIGSTOP)
-    return horizon
 
 store._write_rows = pause_before_the_commit
 watch(journal, seen("stale", 12))

@@ -81,11 +81,11 @@ DAMAGE = {
     "truncated": (lambda path: os.truncate(path, 20_000), CORRUPT),
     "bad page": (lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"\xff" * 4096), CORRUPT),
     "bad schema": (overwrite(b"CREATE TABLE", b"CREATE T\xffBLE"), CORRUPT),
-    "bad column": (overwrite(b"horizon", b"horizen"), CORRUPT),
+    "bad column": (overwrite(b"running", b"runneng"), CORRUPT),
     "bad text": (overwrite(b"a/x", b"a/\xff"), CORRUPT),
     "bad row": (lambda path: execute(path, "UPDATE watcher_events SET type = ''"), CORRUPT),
     "foreign": (lambda path: execute(path, "DROP TABLE watcher_format"), "a database, but not a journal"),
-    "newer": (lambda path: execute(path, "UPDATE watcher_format SET version = 2"), r"format 2.*\nUpgrade"),
+    "newer": (lambda path: execute(path, "UPDATE watcher_format SET version = 3"), r"format 3.*\nUpgrade"),
 }
 
 

@@ -2,13 +2,15 @@
 
 import json
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from msgspec.structs import replace
 
 from tests.support.recorder import Recorder
 from watcher.journal.journal import Journal
 from watcher.journal.records import Batch, Subject
+from watcher.journal.schema import watcher_tables
+from watcher.journal.shared import opener
 from watcher.journal.sql_store import SqlStore
 from watcher.journal.store import MemoryStore
 from watcher.model.clock import Clock
@@ -64,17 +66,19 @@ class Place:
     def __init__(self, location):
         self.location = location and str(location)
         self.stop = threading.Event()
+        self.clock = Clock()
+        self.woken = threading.Event()
         self._stores = []
 
     def open(self, name="w", *, evict=False, subject=None, store=None, **options):
         """With `evict`, an owner that is still open is left as a kill would leave it."""
         settings = Recorder.child_spec(name=name, **options).settings
         if self.location:
-            store = SqlStore(self.location, name, evict, self.stop, lambda: None, Clock())
+            store = SqlStore(self.location, name, evict, self.stop, self.woken.set, self.clock)
         store = store or MemoryStore()
         with ExitStack() as undo:
             undo.callback(store.close)
-            journal = Journal(store, settings, replace(SUBJECT, **(subject or {})), Clock())
+            journal = Journal(store, settings, replace(SUBJECT, **(subject or {})), self.clock)
             undo.pop_all()
         self._stores.append(store)
         return journal
@@ -101,3 +105,28 @@ class Place:
         self.stop.set()
         while self._stores:
             self._stores.pop().close()
+
+
+class StillClock(Clock):
+    """It moves only when a test adds to `elapsed`."""
+
+    def __init__(self, booted=1000.0):
+        self.elapsed = 0.0
+        self._booted = booted
+
+    def now(self):
+        return self._booted + self.elapsed
+
+    def wall(self):
+        return 2_000_000_000.0 + self.elapsed
+
+
+def query(place, *statements):
+    with closing(opener(place.location)(place.location, False)) as database:
+        return [database.query(statement) for statement in statements]
+
+
+def rows(place):
+    ((found,),) = query(place, "SELECT version FROM watcher_format")[0]
+    tables = ["names", *watcher_tables(found)]
+    return dict(zip(tables, query(place, *(f"SELECT * FROM watcher_{t}" for t in tables)), strict=True))

@@ -8,9 +8,8 @@ import msgspec
 
 from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, REPLAY, unescape
 from watcher.journal.records import Letter, Progress
+from watcher.journal.schema import read_format, watcher_tables
 from watcher.journal.shared import Shared
-
-_TABLES = ("bodies", "objects", "events", "marks", "letters")
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,10 @@ class Filed:
 
 
 class Admin:
-    """A context manager. All but `reset` may be used while the watchers run."""
+    """A context manager. All but `reset` may be used while the watchers run.
+
+    It works on every format that this release reads, and never migrates one.
+    """
 
     def __init__(self, location: str, create: bool = False) -> None:
         self._shared = Shared.at(location, create)
@@ -84,7 +86,7 @@ class Admin:
                     count = "SELECT count(*) FROM watcher_{} WHERE watcher = ?"
                     ((events,),) = self._database.query(count.format("events"), watcher)
                     ((letters,),) = self._database.query(count.format("letters"), watcher)
-                    self._database.erase(watcher, _TABLES)
+                    self._database.erase(watcher, watcher_tables(read_format(self._database)))
         finally:
             self._database.release(name)
         return events, letters

@@ -1,4 +1,4 @@
-"""One connection to a SQL journal, and its tables."""
+"""One connection to a SQL journal."""
 
 import contextlib
 import hashlib
@@ -6,42 +6,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import unquote
 
-from watcher.journal.records import FORMAT
-from watcher.model.errors import ConfigError, JournalUnavailable
+from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
 
-TABLES = """
-CREATE TABLE watcher_format (version INTEGER NOT NULL);
-CREATE TABLE watcher_names (
-    id {serial}, name TEXT NOT NULL UNIQUE, epoch BIGINT NOT NULL, progress TEXT, horizon BIGINT
-);
-CREATE TABLE watcher_bodies (
-    watcher BIGINT NOT NULL, id BIGINT NOT NULL, json {bytes} NOT NULL, PRIMARY KEY (watcher, id)
-);
-CREATE TABLE watcher_objects (
-    watcher BIGINT NOT NULL, slot TEXT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL, version TEXT NOT NULL,
-    body BIGINT NOT NULL, size BIGINT NOT NULL, PRIMARY KEY (watcher, slot)
-) {narrow};
-CREATE TABLE watcher_events (
-    watcher BIGINT NOT NULL, seq BIGINT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL,
-    version TEXT NOT NULL, type TEXT NOT NULL, origin TEXT NOT NULL, body BIGINT NOT NULL, old BIGINT,
-    size BIGINT NOT NULL, arrived DOUBLE PRECISION NOT NULL, salt TEXT NOT NULL, attempts BIGINT NOT NULL,
-    crashes BIGINT NOT NULL, held DOUBLE PRECISION NOT NULL, forced INTEGER NOT NULL,
-    PRIMARY KEY (watcher, seq)
-) {narrow};
-CREATE TABLE watcher_marks (
-    watcher BIGINT NOT NULL, uid TEXT NOT NULL, marks TEXT NOT NULL, PRIMARY KEY (watcher, uid)
-);
-CREATE TABLE watcher_letters (
-    watcher BIGINT NOT NULL, replay INTEGER NOT NULL, id TEXT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL,
-    version TEXT NOT NULL, type TEXT NOT NULL, origin TEXT NOT NULL, salt TEXT NOT NULL,
-    attempts BIGINT NOT NULL, reason TEXT NOT NULL, time DOUBLE PRECISION NOT NULL, body {bytes} NOT NULL,
-    old {bytes}, slot TEXT NOT NULL, PRIMARY KEY (watcher, id)
-);
-CREATE INDEX watcher_letters_replay ON watcher_letters (watcher, replay)
-"""
 LETTER_COLUMNS = "id, key, uid, version, type, origin, salt, attempts, reason, time"
 KEPT, REPLAY, FORCED_REPLAY = range(3)
 _LONGEST_SLOT = 400
@@ -54,11 +23,16 @@ class Damaged(JournalUnavailable):
 class Database(ABC):
     """Safe from any thread. Statements use `?`, and a fault raises JournalUnavailable."""
 
+    types: ClassVar[dict[str, str]]
+    """This dialect's words for the placeholders in the schema."""
+
     def __init__(self, label: str) -> None:
         self.label = label
         """Where it is, without any password."""
         self.stopping: Callable[[], bool] = lambda: False
         """Whether a watcher that uses it is waiting to stop."""
+        self.inherited = False
+        """Whether it belongs to the process that this one was forked from."""
         self._lock = threading.RLock()
         self._claims: Counter[str] = Counter()
 
@@ -73,6 +47,14 @@ class Database(ABC):
     def many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None: ...
 
     @abstractmethod
+    def changing_schema(self) -> contextlib.AbstractContextManager[None]:
+        """Keep other threads out, and wait for any other process that creates or migrates the tables."""
+
+    @abstractmethod
+    def lock_tables(self) -> None:
+        """Keep other watchers from writing until this transaction ends."""
+
+    @abstractmethod
     def _lock_name(self, name: str, evict: bool) -> bool:
         """Take a lock that other processes see, and that ends when this one dies."""
 
@@ -80,10 +62,19 @@ class Database(ABC):
     def _unlock_name(self, name: str) -> None: ...
 
     @abstractmethod
-    def _locked_elsewhere(self, name: str) -> bool: ...
+    def locked_elsewhere(self, name: str) -> bool: ...
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def disown(self) -> None:
+        """In a forked child, let go of the parent's connection and locks without touching them."""
+        self.inherited = True
+        self._lock = threading.RLock()
+
+    def _check_owner(self) -> None:
+        if self.inherited:
+            raise JournalTaken(f"this connection to the journal {self.label} belongs to the parent process")
 
     def _dialect(self, sql: str) -> str:
         return sql
@@ -105,6 +96,8 @@ class Database(ABC):
             self._claims[name] += 1
 
     def release(self, name: str) -> None:
+        if self.inherited:
+            return
         with self._lock:
             self._claims -= Counter([name])
             if name not in self._claims:
@@ -112,24 +105,17 @@ class Database(ABC):
 
     def in_use(self, name: str) -> bool:
         with self._lock:
-            return name in self._claims or self._locked_elsewhere(name)
+            return name in self._claims or self.locked_elsewhere(name)
 
     def erase(self, watcher: int, tables: Iterable[str]) -> None:
         for table in tables:
             self.query(f"DELETE FROM watcher_{table} WHERE watcher = ?", watcher)
 
-    def _create(self, **types: str) -> None:
-        for statement in TABLES.format(**types).split(";"):
-            self.query(statement)
-        self.query("INSERT INTO watcher_format VALUES (?)", FORMAT)
-
-    def _check_format(self) -> None:
-        (version,) = self.query("SELECT max(version) FROM watcher_format")[0]
-        if version != FORMAT:
-            raise ConfigError(
-                f"the journal {self.label} has format {version}, and this release reads format {FORMAT}.\n"
-                "Upgrade k8s-watcher, or use another journal."
-            )
+    def corrupt(self, name: str) -> ConfigError:
+        return ConfigError(
+            f"the rows of {name} in the journal {self.label} are corrupt.\n"
+            "Restore it from a backup, or start afresh with `watcher journal reset`."
+        )
 
     @contextlib.contextmanager
     def _closed_on_error(self) -> Iterator[None]:

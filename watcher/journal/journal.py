@@ -2,10 +2,11 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from watcher.journal.once import OnceKeys
 from watcher.journal.records import Batch, Entry, Known, Letter, Marks, Progress, Saved, Subject
 from watcher.journal.store import Store
 from watcher.model.clock import Clock
@@ -35,7 +36,7 @@ class Journal:
         saved = self._adopt(store.load(), subject)
         self._progress = saved.progress or Progress(subject)
         self._index = saved.objects
-        self._marks = saved.marks
+        self._once = OnceKeys(saved.marks)
         self._seqs = itertools.count(saved.entries[-1].seq + 1 if saved.entries else 1)
         self._never_listed = set() if self._progress.started else set(subject.namespaces)
         self._unseen: dict[str, set[str]] = {}
@@ -211,7 +212,8 @@ class Journal:
         return batch.entries
 
     def snapshot(self, pending: Iterable[Entry]) -> Saved:
-        return Saved(self._progress, self._index, sorted(pending, key=lambda entry: entry.seq), self._marks)
+        entries = sorted(pending, key=lambda entry: entry.seq)
+        return Saved(self._progress, self._index, entries, self._once.by_uid)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -238,19 +240,18 @@ class Journal:
     def _taken(self) -> JournalTaken:
         return JournalTaken(f"another process has changed the journal of {self._name}")
 
-    def marks(self, uid: str) -> Marks:
-        return self._marks.get(uid, {})
+    def marks(self, uid: str) -> Mapping[str, float | None]:
+        """Return an object's `once` keys, not a copy. Some may have expired."""
+        return self._once.by_uid.get(uid, {})
 
     def finish(self, entry: Entry, used: Marks | None = None, letter: Letter | None = None) -> None:
         """Mark an entry done, with the `once` keys that it used or the dead letter that it became."""
         marks: Marks | None = None
         if entry.type is DELETED:
-            if self._marks.pop(entry.uid, None):
+            if self._once.forget(entry.uid):
                 marks = {}
         elif used and (entry.origin != "replay" or self._exists(entry)):
-            now = self._clock.wall()
-            live = {key: free for key, free in self.marks(entry.uid).items() if free is None or free > now}
-            marks = self._marks[entry.uid] = live | used
+            marks = self._once.use(entry.uid, used, self._clock.wall())
         self.store.finish(entry, marks, letter)
 
     def _exists(self, entry: Entry) -> bool:

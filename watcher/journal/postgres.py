@@ -5,12 +5,13 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from watcher.journal.database import Database, lock_number
+from watcher.journal import schema
+from watcher.journal.database import Damaged, Database, lock_number
 from watcher.model.errors import ConfigError, JournalUnavailable
 
 # How long one use of the connection may take before those who wait for it cut it.
@@ -47,6 +48,12 @@ _REFUSALS = (
     "invalid",
     "permission denied",
 )
+_DAMAGED = (
+    psycopg.errors.UndefinedTable,
+    psycopg.errors.UndefinedColumn,
+    psycopg.errors.DuplicateColumn,
+    psycopg.errors.DataCorrupted,
+)
 
 
 def parse_url(url: str) -> dict[str, Any]:
@@ -68,6 +75,12 @@ def parse_url(url: str) -> dict[str, Any]:
 
 
 class Postgres(Database):
+    types: ClassVar = {
+        "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+        "bytes": "BYTEA",
+        "narrow": "",
+    }
+
     def __init__(self, url: str, create: bool) -> None:
         self._parameters = given = parse_url(url)
         port = f":{given['port']}" if "port" in given else ""
@@ -103,13 +116,30 @@ class Postgres(Database):
                 raise ConfigError(
                     f"there is no journal in {self.label}. Pass the --journal that the watcher uses."
                 )
-            with self.transaction():
-                self.query("SELECT pg_advisory_xact_lock(?)", self._number(""))
+            with self.changing_schema(), self.transaction():
                 if not self.query(exists):
-                    self._create(
-                        serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", bytes="BYTEA", narrow=""
-                    )
-        self._check_format()
+                    schema.create(self)
+        schema.read_format(self)
+
+    @contextlib.contextmanager
+    def changing_schema(self) -> Iterator[None]:
+        with self.exclusively():
+            self.query("SELECT pg_advisory_lock(?)", self._number(""))
+            try:
+                yield
+            except JournalUnavailable as error:
+                if "must be owner" in str(error) or "permission denied" in str(error):
+                    raise ConfigError(
+                        f"{error}.\nTo create or migrate the tables, start once as the user that owns them, "
+                        "who must also be allowed to create tables."
+                    ) from None
+                raise
+            finally:
+                self._unlock_name("")
+
+    def lock_tables(self) -> None:
+        # Every write of a watcher begins with this table.
+        self.query("LOCK TABLE watcher_names")
 
     def _number(self, name: str) -> int:
         return lock_number(f"{self._schema}/{name}")
@@ -131,6 +161,7 @@ class Postgres(Database):
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[psycopg.Connection[Any]]:
+        self._check_owner()
         while not self._lock.acquire(timeout=1):
             patience = PATIENCE_AT_A_STOP if self.stopping() else PATIENCE
             if (since := self._busy_since) is not None and time.monotonic() - since > patience:
@@ -148,7 +179,8 @@ class Postgres(Database):
         except psycopg.Error as error:
             # Later lines can quote a row.
             text = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise JournalUnavailable(f"cannot use the journal {self.label}: {text}") from None
+            fault = Damaged if isinstance(error, _DAMAGED) else JournalUnavailable
+            raise fault(f"cannot use the journal {self.label}: {text}") from None
         finally:
             self._depth -= 1
             self._busy_since = time.monotonic() if self._depth else None
@@ -193,8 +225,16 @@ class Postgres(Database):
             with contextlib.suppress(JournalUnavailable):
                 self.query("SELECT pg_advisory_unlock(?)", self._number(name))
 
-    def _locked_elsewhere(self, name: str) -> bool:
+    def locked_elsewhere(self, name: str) -> bool:
         return bool(self.query(_HOLDERS, self._number(name)))
+
+    def disown(self) -> None:
+        super().disown()
+        if self._connection is not None:
+            # Closing would end the parent's session. Keeping the socket would keep its names held after
+            # the parent's death.
+            with contextlib.suppress(OSError, psycopg.Error), open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), self._connection.fileno(), inheritable=False)
 
     def close(self) -> None:
         with self._lock:

@@ -6,13 +6,14 @@ import msgspec
 
 from watcher.model.events import EventType, Origin
 
-FORMAT = 1
-
 Body = bytes | int
 """An object's JSON in memory, or the number of its row on disk."""
 
 Marks = dict[str, float | None]
 """The keys that `once` has used on one object, and the Unix time at which each is free again."""
+
+EXPIRED = 0.0
+"""In a change to an object's Marks, the time that removes a key."""
 
 
 class Known(msgspec.Struct, gc=False):
@@ -122,7 +123,10 @@ class Batch:
     entries: list[Entry] = field(default_factory=list)
     finished: list[int] = field(default_factory=list)
     released: list[Body] = field(default_factory=list)
+    cleared_marks: list[str] = field(default_factory=list)
+    """The UIDs whose `once` keys all go, before `marks` is applied."""
     marks: dict[str, Marks] = field(default_factory=dict)
+    """By UID, only the keys that have changed."""
     letters: list[Letter] = field(default_factory=list)
     revived: list[str] = field(default_factory=list)
     declined: list[str] = field(default_factory=list)

@@ -3,15 +3,14 @@
 from dataclasses import astuple, replace
 from typing import Any
 
-import msgspec
-
 from watcher.journal.database import KEPT, Database, escape, slot, unescape
-from watcher.journal.records import Batch, Entry, Known, Letter, Marks, Saved
+from watcher.journal.records import EXPIRED, Batch, Entry, Known, Letter, Marks, Saved
 from watcher.model.clock import Clock
 from watcher.model.events import EventType
 
 _EVENT_COLUMNS = (
-    "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts, crashes, held, forced"
+    "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts, crashes, held, forced, "
+    "due, error"
 )
 
 
@@ -32,11 +31,13 @@ class Rows:
             if self.select("key", table, f"AND {column} IS NOT NULL AND NOT EXISTS ({held}) LIMIT 1"):
                 raise ValueError("a body is missing")
         objects = self.select("key, uid, version, body, size", "objects")
-        marks = self.select("uid, marks", "marks")
+        marks: dict[str, Marks] = {}
+        for uid, key, free_at in self.select("uid, key, free_at", "marks"):
+            marks.setdefault(uid, {})[unescape(key)] = None if free_at is None else float(free_at)
         return Saved(
             objects={unescape(key): Known(*rest) for key, *rest in objects},
             entries=[self._entry(row) for row in self.select(_EVENT_COLUMNS, "events", "ORDER BY seq")],
-            marks={uid: msgspec.json.decode(text, type=Marks) for uid, text in marks},
+            marks=marks,
         )
 
     def write(self, batch: Batch) -> None:
@@ -60,16 +61,23 @@ class Rows:
         self._delete("objects", "slot", [slot(key) for key, known in batch.objects.items() if known is None])
         to_wall = self._clock.wall() - self._clock.now()
         many(
-            f"INSERT INTO watcher_events VALUES ({', '.join('?' * 16)}) ON CONFLICT (watcher, seq) "
+            f"INSERT INTO watcher_events (watcher, {_EVENT_COLUMNS}) VALUES ({', '.join('?' * 18)}) "
+            "ON CONFLICT (watcher, seq) "
             "DO UPDATE SET old = excluded.old, attempts = excluded.attempts, crashes = excluded.crashes, "
-            "held = excluded.held, forced = excluded.forced",
+            "held = excluded.held, forced = excluded.forced, due = excluded.due, error = excluded.error",
             [self._event_row(entry, to_wall) for entry in batch.entries],
         )
         self._delete("events", "seq", batch.finished)
-        self._delete("marks", "uid", list(batch.marks))
+        self._delete("marks", "uid", batch.cleared_marks)
+        marks = [(uid, *mark) for uid, changes in batch.marks.items() for mark in changes.items()]
         many(
-            "INSERT INTO watcher_marks VALUES (?, ?, ?)",
-            [(me, uid, msgspec.json.encode(marks).decode()) for uid, marks in batch.marks.items() if marks],
+            "DELETE FROM watcher_marks WHERE watcher = ? AND uid = ? AND slot = ?",
+            [(me, uid, slot(key)) for uid, key, free_at in marks if free_at == EXPIRED],
+        )
+        many(
+            "INSERT INTO watcher_marks VALUES (?, ?, ?, ?, ?) ON CONFLICT (watcher, uid, slot) "
+            "DO UPDATE SET free_at = excluded.free_at",
+            [(me, uid, slot(key), escape(key), free_at) for uid, key, free_at in marks if free_at != EXPIRED],
         )
         self._delete("letters", "id", batch.revived)
         many(
@@ -87,14 +95,17 @@ class Rows:
             self._database.many(sql, [(self._watcher, value) for value in values])
 
     def _entry(self, row: Any) -> Entry:
-        entry = Entry(*row)
+        *fields, due, error = row
+        entry, now, wall = Entry(*fields), self._clock.now(), self._clock.wall()
         entry.key, entry.type, entry.forced = unescape(entry.key), EventType(entry.type), bool(entry.forced)
-        entry.arrived = self._clock.now() - max(0.0, self._clock.wall() - entry.arrived)
+        entry.arrived = now - max(0.0, wall - entry.arrived)
+        entry.due, entry.error = due and now + max(0.0, due - wall), error
         return entry
 
     def _event_row(self, e: Entry, to_wall: float) -> tuple[Any, ...]:
         about = (self._watcher, e.seq, escape(e.key), e.uid, e.version, str(e.type), e.origin, e.body, e.old)
-        return (*about, e.size, e.arrived + to_wall, e.salt, e.attempts, e.crashes, e.held, int(e.forced))
+        tries = (e.attempts, e.crashes, e.held, int(e.forced), e.due and e.due + to_wall, e.error)
+        return (*about, e.size, e.arrived + to_wall, e.salt, *tries)
 
     def _letter_row(self, letter: Letter) -> tuple[Any, ...]:
         return (self._watcher, KEPT, *astuple(replace(letter, key=escape(letter.key))), slot(letter.key))

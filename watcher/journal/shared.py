@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from watcher.journal.database import Database
@@ -19,11 +19,14 @@ POLL_INTERVAL = 1.0
 class Tenant(Protocol):
     def stopping(self) -> bool: ...
 
-    def tidy(self) -> None:
+    def flush(self) -> None:
         """Write what has been put off."""
 
     def polled(self, letters: dict[int, tuple[int, bool]]) -> None:
         """Take the number of dead letters, and whether one is to be replayed, by watcher."""
+
+    def failed(self, error: BaseException) -> None:
+        """Take what `flush`, `polled` or the poll itself has raised."""
 
 
 def is_url(location: str) -> bool:
@@ -62,9 +65,10 @@ class Shared:
     def __init__(self, location: str) -> None:
         self._location = location
         self._users = 0
+        self._inherited = False
         self._lock = threading.Lock()
         self._tenants: list[Tenant] = []
-        self._untidy = threading.Event()
+        self._flush_wanted = threading.Event()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self.database: Database
@@ -80,21 +84,41 @@ class Shared:
         try:
             with shared._lock:
                 if shared._thread is None:
-                    shared.database = open_database(location, create)
-                    shared.database.stopping = shared._stopping
-                    shared._closing.clear()
-                    shared._thread = threading.Thread(target=shared._run, name="watcher-journal", daemon=True)
-                    shared._thread.start()
+                    shared._start(open_database(location, create))
         except BaseException:
             shared.leave()
             raise
         return shared
+
+    def _start(self, database: Database) -> None:
+        self.database = database
+        database.stopping = self._stopping
+        self._closing.clear()
+        thread = threading.Thread(target=self._run, name="watcher-journal", daemon=True)
+        try:
+            thread.start()
+        except BaseException:
+            self._closing.set()
+            database.close()
+            raise
+        self._thread = thread
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        """The child has none of the threads, and must use none of the connections."""
+        inherited, cls._registry, cls._registry_lock = cls._registry, {}, threading.Lock()
+        for shared in inherited.values():
+            shared._inherited = True
+            if hasattr(shared, "database"):
+                shared.database.disown()
 
     def add(self, tenant: Tenant) -> None:
         with self._lock:
             self._tenants = [*self._tenants, tenant]
 
     def leave(self, tenant: Tenant | None = None) -> None:
+        if self._inherited:
+            return
         # It stays registered until it is closed: a second descriptor on the lock file would lose its locks.
         with self._lock:
             self._tenants = [other for other in self._tenants if other is not tenant]
@@ -103,7 +127,7 @@ class Shared:
                 last = not self._users
             if last and self._thread:
                 self._closing.set()
-                self._untidy.set()
+                self._flush_wanted.set()
                 self._thread.join()
                 self._thread = None
                 self.database.close()
@@ -111,9 +135,9 @@ class Shared:
                 if not self._users:
                     self._registry.pop(self._location, None)
 
-    def tidy_soon(self) -> None:
-        if not self._untidy.is_set():
-            self._untidy.set()
+    def flush_soon(self) -> None:
+        if not self._flush_wanted.is_set():
+            self._flush_wanted.set()
 
     def _stopping(self) -> bool:
         return any(tenant.stopping() for tenant in self._tenants)
@@ -121,15 +145,17 @@ class Shared:
     def _run(self) -> None:
         poll_at = time.monotonic()
         while True:
-            self._untidy.wait(POLL_INTERVAL)
+            self._flush_wanted.wait(POLL_INTERVAL)
             if self._closing.wait(FLUSH_DELAY):
                 return
-            self._untidy.clear()
+            self._flush_wanted.clear()
             for tenant in self._tenants:
-                tenant.tidy()
+                with _reporting_to(tenant):
+                    tenant.flush()
             if time.monotonic() >= poll_at and self._tenants:
                 poll_at = time.monotonic() + POLL_INTERVAL
-                self._poll()
+                with _reporting_to(*self._tenants):
+                    self._poll()
 
     def _poll(self) -> None:
         with contextlib.suppress(JournalUnavailable):
@@ -138,4 +164,19 @@ class Shared:
             )
             letters = {watcher: (count, bool(replay)) for watcher, count, replay in rows}
             for tenant in self._tenants:
-                tenant.polled(letters)
+                with _reporting_to(tenant):
+                    tenant.polled(letters)
+
+
+@contextlib.contextmanager
+def _reporting_to(*tenants: Tenant) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        for tenant in tenants:
+            # Its `wake` may be what raised, and the others still need this thread.
+            with contextlib.suppress(Exception):
+                tenant.failed(error)
+
+
+os.register_at_fork(after_in_child=Shared._after_fork)

@@ -8,26 +8,25 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from watcher.journal import schema
 from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Damaged, unescape
 from watcher.journal.records import Batch, Body, Entry, Letter, Marks, Progress, Saved, Subject
 from watcher.journal.rows import Rows
+from watcher.journal.running import RunningSet
 from watcher.journal.shared import Shared
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
-from watcher.model.errors import ConfigError, Interrupted, JournalTaken, JournalUnavailable
-from watcher.model.logs import logger
+from watcher.model.errors import Interrupted, JournalTaken, JournalUnavailable
+from watcher.model.logs import describe, logger
 
 T = TypeVar("T")
 
-# How far past the last event begun the stored horizon lies. Events up to it may begin with no commit
-# first, and they are the suspects after a kill.
-HORIZON = 256
 _REPLAY_AT_ONCE = 100
 _LONGEST_PAUSE = 5.0
 
 
 class SqlStore:
-    """See Store. `wake` is called, on any thread, when there are replays or the journal has been taken."""
+    """See Store. `wake` is called, on any thread, when `replays` has something to return or to raise."""
 
     durable = True
 
@@ -40,7 +39,6 @@ class SqlStore:
         wake: Callable[[], None],
         clock: Clock,
     ) -> None:
-        self.error: str | None = None
         self.dead_letters = 0
         self._name = name
         self._stop = stop
@@ -53,16 +51,38 @@ class SqlStore:
         self._abandoned = False
         self._closed = False
         self._replays_wanted = True
-        self._horizon = self._wanted_horizon = 0
+        self._running = RunningSet()
+        self._outage: str | None = None
+        self._failure: BaseException | None = None
+        self._evict = evict
+        self._claimed = False
         self._id = self._epoch = 0
         self._loaded = False
         self._shared = Shared.at(location, create=True)
         self._database = self._shared.database
         try:
-            self._database.claim(name, evict)
+            # Whoever holds a name in an older format is taken for an older release, so `load` claims it.
+            with self._checked():
+                if schema.read_format(self._database) == schema.FORMAT:
+                    self._claim()
         except BaseException:
             self._shared.leave()
             raise
+
+    @property
+    def error(self) -> str | None:
+        if self._failure:
+            return f"the journal's thread has failed: {describe(self._failure)}"
+        return self._outage
+
+    def _claim(self) -> None:
+        self._database.claim(self._name, self._evict)
+        self._claimed = True
+
+    def _release(self) -> None:
+        if self._claimed:
+            self._claimed = False
+            self._database.release(self._name)
 
     def subject(self) -> Subject | None:
         sql = "SELECT progress FROM watcher_names WHERE name = ?"
@@ -73,34 +93,53 @@ class SqlStore:
         return None
 
     def load(self) -> Saved:
-        # Every write checks the epoch, so the last owner can commit nothing after this.
-        with self._checked(), self._database.transaction():
-            ((self._id, self._epoch, progress, horizon),) = self._database.query(
-                "INSERT INTO watcher_names (name, epoch) VALUES (?, 1) ON CONFLICT (name) "
-                "DO UPDATE SET epoch = watcher_names.epoch + 1 RETURNING id, epoch, progress, horizon",
-                self._name,
-            )
-            saved = self._read_saved(progress, horizon or 0)
+        saved = self._take_over() if self._claimed else self._migrate()
         self._loaded = True
         self._shared.add(self)
         return saved
+
+    def _migrate(self) -> Saved:
+        with self._database.changing_schema(), contextlib.ExitStack() as undo:
+            undo.callback(self._release)
+            found = schema.read_format(self._database)
+            if not self._evict:
+                # The claim would blame the holder of our name, and not say that it is an older release.
+                schema.refuse_if_in_older_use(self._database, found)
+            self._claim()
+            saved = self._take_over()
+            undo.pop_all()
+        if found < schema.FORMAT:
+            logger(watcher=self._name).info(
+                "migrated the journal", old_format=found, new_format=schema.FORMAT
+            )
+        return saved
+
+    def _take_over(self) -> Saved:
+        # One transaction, so that a journal whose rows are refused is not migrated either.
+        with self._checked(), self._database.transaction():
+            schema.migrate(self._database)
+            # Every write checks the epoch, so the last owner can commit nothing after this.
+            ((self._id, self._epoch, progress, running),) = self._database.query(
+                "INSERT INTO watcher_names (name, epoch) VALUES (?, 1) ON CONFLICT (name) "
+                "DO UPDATE SET epoch = watcher_names.epoch + 1 RETURNING id, epoch, progress, running",
+                self._name,
+            )
+            return self._read_saved(progress, running)
 
     @contextlib.contextmanager
     def _checked(self) -> Iterator[None]:
         try:
             yield
         except (Damaged, TypeError, ValueError):
-            raise ConfigError(
-                f"the rows of {self._name} in the journal {self._database.label} are corrupt.\n"
-                "Restore it from a backup, or start afresh with `watcher journal reset`."
-            ) from None
+            raise self._database.corrupt(self._name) from None
 
-    def _read_saved(self, progress: str | None, horizon: int) -> Saved:
+    def _read_saved(self, progress: str | None, running: str) -> Saved:
         self._rows = Rows(self._database, self._id, self._clock)
         saved = self._rows.read()
         saved.progress = msgspec.json.decode(progress, type=Progress) if progress else None
-        saved.suspects = {entry.seq for entry in saved.entries if entry.seq <= horizon}
-        self._horizon = self._wanted_horizon = max(saved.suspects, default=0)
+        marked = msgspec.json.decode(running, type=set[int])
+        saved.suspects = marked.intersection(entry.seq for entry in saved.entries)
+        self._running = RunningSet(saved.suspects)
         self._body_ids = itertools.count((self._rows.select("max(id)", "bodies")[0][0] or 0) + 1)
         self.dead_letters = self._rows.select("count(*)", "letters")[0][0]
         self._used = saved.progress is not None and saved.progress.started
@@ -112,8 +151,10 @@ class SqlStore:
 
     def clear(self) -> None:
         with self._database.transaction():
-            self._fence("progress = NULL")
-            self._database.erase(self._id, ("bodies", "objects", "events", "marks"))
+            self._fence("progress = NULL, running = '[]'")
+            self._database.erase(self._id, (table for table in schema.watcher_tables() if table != "letters"))
+            with self._lock:
+                self._running = RunningSet()
 
     def keep(self, raw: bytes, batch: Batch) -> Body:
         body = next(self._body_ids)
@@ -122,52 +163,88 @@ class SqlStore:
 
     def read(self, body: Body) -> bytes | None:
         sql = "SELECT json FROM watcher_bodies WHERE watcher = ? AND id = ?"
-        rows = self._insist(lambda: self._database.query(sql, self._id, body))
+        rows = self._retry(lambda: self._database.query(sql, self._id, body))
         return bytes(rows[0][0]) if rows else None
 
     def commit(self, batch: Batch) -> None:
         if self._abandoned and batch.progress:
             # That commit may have gone through, and this position would then lag behind the index.
             raise Interrupted("the watcher is stopping")
+        if batch.entries:
+            with self._lock:
+                self._running.mark_new((entry.seq for entry in batch.entries), self._clock.now())
         try:
-            self._insist(lambda: self._write(batch))
+            self._retry(lambda: self._write(batch))
         except Interrupted:
             self._abandoned = True
             raise
 
-    def postpone(self, entry: Entry) -> None:
-        self.update(entry)
-
     def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:
-        entry = max(entries, key=lambda entry: entry.seq)
+        seqs, now = [entry.seq for entry in entries], self._clock.now()
         with self._lock:
-            self._wanted_horizon = max(self._wanted_horizon, entry.seq + HORIZON)
+            ready = self._may_begin(seqs)
+            count = 0 if ready else self._running.pace(now)
+            self._running.begin(seqs, now)
+        if ready:
+            return
+        if count:
+            ahead = [entry.seq for entry in upcoming(count)]
+            with self._lock:
+                self._running.mark_ahead(ahead, now)
+        self._retry(lambda: self._write_begun(seqs))
+
+    def _may_begin(self, seqs: Collection[int]) -> bool:
         # While writes fail, what is put off would only pile up.
-        if entry.seq > self._horizon or self.error:
-            self.commit(Batch())
+        return self._running.covers(seqs) and not self._outage and not self._failure
+
+    def _write_begun(self, seqs: Collection[int]) -> None:
+        with self._database.exclusively():
+            # The commit that we have waited behind may have covered them.
+            with self._lock:
+                ready = self._may_begin(seqs)
+            if not ready:
+                self._write(Batch())
+
+    def postpone(self, entry: Entry) -> None:
+        with self._lock:
+            self._note(entry)
+            self._running.unmark(entry.seq)
+        self._shared.flush_soon()
 
     def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
         with self._lock:
-            batch = self._open = self._open or Batch()
-            # A copy, so that a later change to the entry cannot be written ahead of its own batch.
-            batch.entries.append(msgspec.structs.replace(entry))
-            batch.finished += () if absorbed is None else (absorbed,)
+            batch = self._note(entry)
             batch.released += released
-        self._shared.tidy_soon()
+            if absorbed is not None:
+                batch.finished.append(absorbed)
+                self._running.unmark(absorbed)
+        self._shared.flush_soon()
+
+    def _note(self, entry: Entry) -> Batch:
+        batch = self._open = self._open or Batch()
+        # A copy, so that a later change to the entry cannot be written ahead of its own batch.
+        batch.entries.append(msgspec.structs.replace(entry))
+        return batch
 
     def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None:
         with self._lock:
             batch = self._open = self._open or Batch()
             batch.finished.append(entry.seq)
             batch.released += entry.owned()
-            if marks is not None:
-                batch.marks[entry.uid] = marks
+            self._running.unmark(entry.seq)
+            if marks:
+                batch.marks.setdefault(entry.uid, {}).update(marks)
+            elif marks is not None:
+                batch.marks.pop(entry.uid, None)
+                batch.cleared_marks.append(entry.uid)
             if letter:
                 batch.letters.append(letter)
                 self.dead_letters += 1
-        self._shared.tidy_soon()
+        self._shared.flush_soon()
 
     def replays(self) -> list[tuple[Letter, bool]]:
+        if self._failure:
+            raise self._failure
         if self._taken:
             raise self._lost()
         if not self._replays_wanted:
@@ -176,7 +253,7 @@ class SqlStore:
             f"SELECT replay, {LETTER_COLUMNS}, body, old FROM watcher_letters "
             "WHERE watcher = ? AND replay > ? ORDER BY time LIMIT ?"
         )
-        rows = self._insist(lambda: self._database.query(sql, self._id, KEPT, _REPLAY_AT_ONCE))
+        rows = self._retry(lambda: self._database.query(sql, self._id, KEPT, _REPLAY_AT_ONCE))
         self._replays_wanted = len(rows) == _REPLAY_AT_ONCE
         if self._replays_wanted:
             self._wake()
@@ -187,14 +264,29 @@ class SqlStore:
     def stopping(self) -> bool:
         return self._stop.is_set()
 
-    def tidy(self) -> None:
-        if (self._open or self._put_off) and not self._taken:
-            try:
+    def flush(self) -> None:
+        if self._taken:
+            return
+        with self._lock:
+            self._running.expire(self._clock.now())
+            wanted = self._open or self._put_off or self._running.changed
+        try:
+            if wanted:
                 self._write(Batch())
-            except JournalUnavailable as error:
-                self._report(error, 1.0)
-            except JournalTaken:
-                pass
+            else:
+                self._expire_soon()
+        except JournalUnavailable as error:
+            self._report(error, 1.0)
+        except JournalTaken:
+            pass
+
+    def _expire_soon(self) -> None:
+        if self._running.has_ahead:
+            self._shared.flush_soon()
+
+    def failed(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self._wake()
 
     def polled(self, letters: dict[int, tuple[int, bool]]) -> None:
         count, replays = letters.get(self._id, (0, False))
@@ -206,26 +298,30 @@ class SqlStore:
             self._wake()
 
     def close(self) -> None:
+        if self._database.inherited:
+            return
         try:
             if self._loaded:
                 self._write_last()
-        except (JournalUnavailable, JournalTaken) as error:
-            logger(watcher=self._name).warning("the last events handled may come again", error=str(error))
+        except Exception as error:
+            logger(watcher=self._name).warning(
+                "the last events handled may come again", error=describe(error)
+            )
         finally:
             self._closed = True
-            self._database.release(self._name)
+            self._release()
             self._shared.leave(self)
 
     def _write_last(self) -> None:
         with self._database.transaction():
-            self._closed, self._wanted_horizon = True, 0
-            self._write_rows(self._all_put_off())
+            self._closed = True
+            self._write_rows(self._unwritten()[0], ())
             if not self._used and not self.dead_letters:
                 # A first start that failed leaves nothing behind.
-                self._database.erase(self._id, ("bodies", "objects", "events"))
+                self._database.erase(self._id, schema.watcher_tables())
                 self._database.query("DELETE FROM watcher_names WHERE id = ?", self._id)
 
-    def _insist(self, call: Callable[[], T]) -> T:
+    def _retry(self, call: Callable[[], T]) -> T:
         try:
             return call()
         except JournalUnavailable:
@@ -237,35 +333,38 @@ class SqlStore:
             return result
 
     def _report(self, error: BaseException, delay: float) -> None:
-        if self.error != str(error):
+        if self._outage != str(error):
             logger(watcher=self._name).warning("paused until the journal works again", error=str(error))
-        self.error = str(error)
+        self._outage = str(error)
 
     def _recovered(self) -> None:
-        if self.error:
-            self.error = None
+        if self._outage:
+            self._outage = None
             logger(watcher=self._name).info("the journal works again")
 
-    def _all_put_off(self) -> list[Batch]:
+    def _unwritten(self) -> tuple[list[Batch], frozenset[int]]:
+        """Return what was put off, and the events that may be running, as of one moment."""
         with self._lock:
             if self._open:
                 self._put_off.append(self._open)
                 self._open = None
-            return list(self._put_off)
+            return list(self._put_off), self._running.to_store()
 
     def _write(self, batch: Batch) -> None:
         with self._database.exclusively():
             if self._closed:
                 return
-            earlier = self._all_put_off()
+            earlier, running = self._unwritten()
             with self._database.transaction():
-                horizon = self._write_rows([*earlier, batch])
-            self._horizon = horizon
+                self._write_rows([*earlier, batch], running)
             with self._lock:
+                marks_changed = self._running.stored(running)
                 del self._put_off[: len(earlier)]
                 self.dead_letters = max(0, self.dead_letters - len(batch.revived))
         self._used |= batch.progress is not None and batch.progress.started
-        if earlier or batch.progress:
+        self._expire_soon()
+        # A write that changes nothing may succeed on a full disk.
+        if earlier or batch.progress or marks_changed:
             self._recovered()
 
     def _fence(self, assignments: str, *values: Any) -> None:
@@ -280,11 +379,11 @@ class SqlStore:
             f"another process has taken {self._name} over in the journal {self._database.label}"
         )
 
-    def _write_rows(self, batches: list[Batch]) -> int:
-        horizon = self._wanted_horizon
+    def _write_rows(self, batches: list[Batch], running: Collection[int]) -> None:
         progress = batches[-1].progress if batches else None
         encoded = msgspec.json.encode(progress).decode() if progress else None
-        self._fence("horizon = ?, progress = coalesce(?, progress)", horizon, encoded)
+        self._fence(
+            "running = ?, progress = coalesce(?, progress)", msgspec.json.encode(running).decode(), encoded
+        )
         for batch in batches:
             self._rows.write(batch)
-        return horizon

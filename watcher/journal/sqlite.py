@@ -5,22 +5,35 @@ import errno
 import fcntl
 import os
 import sqlite3
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from watcher.journal import schema
 from watcher.journal.database import Damaged, Database, lock_number
 from watcher.model.errors import ConfigError, JournalUnavailable
 
 # A missing column is a plain error, and text that cannot be decoded has no code.
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, 0)
+_SETTINGS = ("synchronous=FULL", "fullfsync=ON", "journal_size_limit=8388608", "secure_delete=FAST")
 
 
 class Sqlite(Database):
+    types: ClassVar = {
+        "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        "bytes": "BLOB",
+        "narrow": "WITHOUT ROWID",
+    }
+
     def __init__(self, path: str, create: bool) -> None:
         super().__init__(path)
         self._locks: int | None = None
         self._committed = False
+        self._uri = Path(path).absolute().as_uri()
+        self._connection: sqlite3.Connection | None = None
+        self._configured = False
+        self._closed = False
         if not create and not (os.path.isfile(path) and os.path.getsize(path)):
             raise ConfigError(f"there is no journal at {path}. Pass the --journal that the watcher uses.")
         try:
@@ -29,11 +42,25 @@ class Sqlite(Database):
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
             if not os.access(path, os.R_OK | os.W_OK):
                 raise PermissionError(errno.EACCES, "Permission denied")
-            self._connection = sqlite3.connect(path, timeout=5, isolation_level=None, check_same_thread=False)
-        except (OSError, sqlite3.Error) as error:
+        except OSError as error:
             raise self._cannot_open(error) from None
+        _fork_guard.add(self)
         with self._closed_on_error():
+            try:
+                with self._lock:
+                    self._connect()
+            except sqlite3.Error as error:
+                raise self._cannot_open(error) from None
             self._prepare()
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._closed:
+            raise JournalUnavailable(f"cannot use the journal {self.label}: it has been closed")
+        self._connection = sqlite3.connect(
+            f"{self._uri}?mode=rw", uri=True, timeout=5, isolation_level=None, check_same_thread=False
+        )
+        self._configured = False
+        return self._connection
 
     def _cannot_open(self, error: Exception) -> ConfigError:
         return ConfigError(
@@ -45,7 +72,7 @@ class Sqlite(Database):
         try:
             ((verdict,),) = self.query("PRAGMA quick_check(1)")
             if verdict == "ok" and self._has_tables():
-                self._check_format()
+                schema.read_format(self)
         except Damaged as error:
             verdict = str(error).partition(f"{self.label}: ")[2]
         if verdict != "ok":
@@ -62,26 +89,27 @@ class Sqlite(Database):
         except OSError as error:
             raise self._cannot_open(error) from None
         # Two processes that switch a new file to WAL at once would see each other as a deadlock.
-        fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, 0)
-        try:
-            for setting in (
-                "journal_mode=WAL",
-                "synchronous=FULL",
-                "fullfsync=ON",
-                "journal_size_limit=8388608",
-            ):
-                self.query(f"PRAGMA {setting}")
-            self.query("PRAGMA secure_delete=FAST")
+        with self.changing_schema():
+            self.query("PRAGMA journal_mode=WAL")
             if not self._has_tables():
                 for suffix in ("", "-wal", "-shm"):
                     with contextlib.suppress(OSError):
                         os.chmod(self.label + suffix, 0o600)
                 with self.transaction():
-                    self._create(
-                        serial="INTEGER PRIMARY KEY AUTOINCREMENT", bytes="BLOB", narrow="WITHOUT ROWID"
-                    )
-        finally:
-            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, 0)
+                    schema.create(self)
+
+    @contextlib.contextmanager
+    def changing_schema(self) -> Iterator[None]:
+        assert self._locks is not None
+        with self._lock:
+            fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, 0)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, 0)
+
+    def lock_tables(self) -> None:
+        """A transaction holds the whole file already."""
 
     def _has_tables(self) -> bool:
         tables = [name for (name,) in self.query("SELECT name FROM sqlite_master")]
@@ -93,9 +121,15 @@ class Sqlite(Database):
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[sqlite3.Connection]:
+        self._check_owner()
         with self._lock:
             try:
-                yield self._connection
+                connection = self._connection or self._connect()
+                if not self._configured:
+                    for setting in _SETTINGS:
+                        connection.execute(f"PRAGMA {setting}").close()
+                    self._configured = True
+                yield connection
             except (sqlite3.Error, UnicodeDecodeError) as error:
                 damaged = getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGED
                 fault = Damaged if damaged else JournalUnavailable
@@ -114,7 +148,8 @@ class Sqlite(Database):
 
     def many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
         if rows:
-            self._connection.executemany(sql, rows)
+            with self.exclusively() as connection:
+                connection.executemany(sql, rows)
 
     def _lock_name(self, name: str, evict: bool) -> bool:
         assert self._locks is not None
@@ -128,7 +163,7 @@ class Sqlite(Database):
         assert self._locks is not None
         fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, 1 + lock_number(name))
 
-    def _locked_elsewhere(self, name: str) -> bool:
+    def locked_elsewhere(self, name: str) -> bool:
         assert self._locks is not None
         os.lseek(self._locks, 1 + lock_number(name), os.SEEK_SET)
         try:
@@ -146,14 +181,66 @@ class Sqlite(Database):
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError, ValueError, sqlite3.Error):
                 if not self._committed and os.path.getsize(f"{self.label}-wal"):
-                    reader = sqlite3.connect(f"{Path(self.label).as_uri()}?mode=ro", uri=True)
+                    reader = sqlite3.connect(f"{self._uri}?mode=ro", uri=True)
                     stack.enter_context(contextlib.closing(reader)).execute("PRAGMA schema_version")
+            yield
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            with self._sparing_the_wal():
+                self._connection.close()
+            self._connection = None
+
+    @contextlib.contextmanager
+    def disconnected(self) -> Iterator[None]:
+        """Keep the file closed until the next use after this. The names stay held."""
+        with self._lock:
+            self._disconnect()
             yield
 
     def close(self) -> None:
         with self._lock:
-            with self._sparing_the_wal():
-                self._connection.close()
+            self._closed = True
+            self._disconnect()
             if self._locks is not None:
                 os.close(self._locks)
                 self._locks = None
+        _fork_guard.discard(self)
+
+
+class _ForkGuard:
+    """Lets no connection cross a fork(), as SQLite demands.
+
+    A child inherits SQLite's record of the file's locks, but not the locks. Even a new connection there
+    would then take none, and the parent's close would delete the WAL while the child writes to it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._databases: set[Sqlite] = set()
+        self._paused = contextlib.ExitStack()
+        os.register_at_fork(before=self._pause, after_in_parent=self._resume, after_in_child=self._forget)
+
+    def add(self, database: Sqlite) -> None:
+        with self._lock:
+            self._databases.add(database)
+
+    def discard(self, database: Sqlite) -> None:
+        with self._lock:
+            self._databases.discard(database)
+
+    def _pause(self) -> None:
+        self._lock.acquire()
+        for database in self._databases:
+            self._paused.enter_context(database.disconnected())
+
+    def _resume(self) -> None:
+        self._paused.close()
+        self._lock.release()
+
+    def _forget(self) -> None:
+        self._databases.clear()
+        self._resume()
+
+
+_fork_guard = _ForkGuard()

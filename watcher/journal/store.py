@@ -10,8 +10,10 @@ class Store(Protocol):
     """Safe from any thread. A call waits out a fault of the store, or raises Interrupted at a stop."""
 
     durable: bool
-    error: str | None
     dead_letters: int
+
+    @property
+    def error(self) -> str | None: ...
 
     def subject(self) -> Subject | None:
         """Return what the store was written for, if it was ever used. This changes nothing."""
@@ -44,10 +46,14 @@ class Store(Protocol):
     def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
         """Note an entry's changed fields. Like `finish`, this is put off for a moment."""
 
-    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None: ...
+    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None:
+        """`marks` has the object's `once` keys that changed. If it is empty, all of them are removed."""
 
     def replays(self) -> list[tuple[Letter, bool]]:
-        """Return dead letters whose replay was asked for, and whether it was forced."""
+        """Return dead letters whose replay was asked for, and whether it was forced.
+
+        Call it after each wake. It raises what has gone wrong on the journal's own thread.
+        """
 
     def close(self) -> None: ...
 

@@ -1,0 +1,120 @@
+"""The connection and the thread that a process's watchers share: their failures, and fork()."""
+
+import os
+import signal
+import threading
+
+import pytest
+
+from tests.support.journal_commands import as_json
+from tests.support.journals import brief, finish, seen, watch
+from tests.support.waiting import TIMEOUT, wait_for
+from watcher.journal.shared import Shared
+
+FORKING = """
+import os, sys, threading
+from tests.support.journals import Place, finish, seen, watch
+from tests.support.waiting import wait_for
+from watcher.journal.admin import Admin
+from watcher.model.errors import ConfigError, JournalTaken
+
+def flushed(name):
+    with Admin(sys.argv[1]) as admin:
+        wait_for(lambda: not any(s.pending for s in admin.summaries() if s.name == name))
+
+inherited = Place(sys.argv[1])
+parent = inherited.start(name="parent")
+(reading, writing), parent_pid = os.pipe(), os.getpid()
+if not (pid := os.fork()):
+    place = Place(sys.argv[1])
+    child = place.start(name="child")
+    finish(child, watch(child, seen("x", 11)))
+    flushed("child")
+    for refused, call in (
+        (ConfigError, lambda: place.open("parent")),
+        (JournalTaken, lambda: watch(parent, seen("stray", 11))),
+    ):
+        try:
+            call()
+        except refused:
+            continue
+        os._exit(3)
+    inherited.close()
+    if sys.argv[2] == "child exits":
+        place.close()
+        sys.exit()
+    os.write(writing, b".")
+    wait_for(lambda: os.getppid() != parent_pid)
+    watch(child, seen("late", 12))
+    print("child", os.getpid(), flush=True)
+    threading.Event().wait(60)
+    os._exit(0)
+os.close(writing)
+os.read(reading, 1)
+if sys.argv[2] == "child exits":
+    assert os.waitpid(pid, 0)[1] == 0
+    finish(parent, watch(parent, seen("y", 12)))
+    flushed("parent")
+    print("parent goes on", flush=True)
+    threading.Event().wait()
+elif sys.argv[2] == "parent stops":
+    inherited.close()
+os._exit(0)
+"""
+
+
+def running(place):
+    return [status["name"] for status in as_json(place.location, "journal", "status") if status["running"]]
+
+
+def fail(*arguments):
+    raise RuntimeError("a slip of ours")
+
+
+@pytest.mark.parametrize("method", ["flush", "polled"])
+def test_exception_in_the_thread_fails_its_watcher_and_no_other(durable, monkeypatch, method):
+    broken, sound = durable.start(name="broken"), durable.start(name="sound")
+    monkeypatch.setattr(broken.store, method, fail)
+    assert durable.woken.wait(TIMEOUT)
+    watch(broken, seen("x", 11))
+    assert "RuntimeError: a slip of ours" in broken.store.error
+    with pytest.raises(RuntimeError, match="a slip of ours"):
+        broken.replay()
+    finish(sound, watch(sound, seen("x", 11)))
+    wait_for(lambda: as_json(durable.location, "journal", "status")[1]["pending"] == 0)
+    assert (sound.store.error, sound.replay()) == (None, [])
+
+
+def test_exception_in_the_poll_fails_every_watcher(place_at, path, monkeypatch):
+    place = place_at(path)
+    journals = [place.start(name=name) for name in "ab"]
+    monkeypatch.setattr(Shared, "_poll", fail)
+    wait_for(lambda: all("a slip of ours" in (journal.store.error or "") for journal in journals))
+
+
+def test_journal_opens_after_its_thread_could_not_start(durable, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", fail)
+        with pytest.raises(RuntimeError, match="a slip of ours"):
+            durable.open()
+    journal = durable.start()
+    finish(journal, watch(journal, seen("x", 11)))
+    wait_for(lambda: as_json(durable.location, "journal", "status")[0]["pending"] == 0)
+
+
+def test_forked_child_has_its_own_connection_and_leaves_the_parent_alone(durable, python):
+    process = python("-c", FORKING, durable.location, "child exits")
+    process.wait_for_stdout("parent goes on")
+    assert running(durable) == ["parent"]
+    assert "paused" not in process.output
+
+
+@pytest.mark.parametrize("ending", ["parent stops", "parent dies"])
+def test_forked_child_loses_nothing_when_the_parent_ends_and_keeps_none_of_its_names(durable, python, ending):
+    (line,) = python("-c", FORKING, durable.location, ending).wait_for_stdout("child")
+    try:
+        wait_for(lambda: running(durable) == ["child"])
+    finally:
+        os.kill(int(line.split()[1]), signal.SIGKILL)
+    wait_for(lambda: not running(durable))
+    assert brief(durable.open("child").recovered) == ["created a/late 12 watch"]

@@ -15,6 +15,7 @@ import yaml
 
 from tests.support.logins import Plugin, document, encoded, serving, write
 from tests.support.signer import Signer
+from tests.support.streams import watching
 from watcher.cluster.auth import credentials
 from watcher.cluster.client import Cluster
 from watcher.model.errors import ApiError, ConfigError
@@ -249,6 +250,18 @@ def test_https_proxy_is_used_once_the_system_trusts_it(config, connect, connect_
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "trusted.pem"))
     assert user_of(connect(path))["username"] == "admin"
     assert len(connect_proxy.targets) == 1
+
+
+@pytest.mark.parametrize("address", ["url", "secure_url"])
+def test_watch_works_through_a_proxy(config, connect_proxy, api, namespace, tmp_path, monkeypatch, address):
+    (tmp_path / "trusted.pem").write_bytes(STRANGER.pem)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "trusted.pem"))
+    with watching(Cluster(config(proxy_url=getattr(connect_proxy, address))), namespace=namespace) as watch:
+        for name in "ab":
+            api.create_configmap(namespace, name)
+            watch.expect(f"created {name}")
+        assert watch.ref.status.reconnects == 0
+    assert connect_proxy.targets
 
 
 def test_proxy_from_the_environment_with_cidrs_in_no_proxy(config, agreed, connect_proxy, monkeypatch):

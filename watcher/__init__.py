@@ -1,5 +1,8 @@
 """React to changes in a Kubernetes cluster without losing any."""
 
+from watcher.behaviour.mailbox import Timer
+from watcher.behaviour.spec import ChildSpec
+from watcher.behaviour.watcher import Result, Watcher
 from watcher.cluster.client import Cluster
 from watcher.cluster.lease import Lease
 from watcher.invoker.invoker import FunctionInvoker
@@ -10,14 +13,12 @@ from watcher.model.events import Event, EventType
 from watcher.model.fields import Change
 from watcher.model.options import option
 from watcher.model.outcomes import SYNCED, TIMEOUT, Continue, NoReply, Reject, Retry, Stop
-from watcher.runtime.behaviour import Result, Watcher
-from watcher.runtime.connect import connect
-from watcher.runtime.mailbox import Timer
-from watcher.runtime.ref import WatcherRef
-from watcher.runtime.spec import ChildSpec
-from watcher.runtime.status import Status, SupervisorStatus
-from watcher.runtime.supervisor import Supervisor
+from watcher.model.pool import Pool
 from watcher.service.metrics import Metrics
+from watcher.supervision.connect import connect
+from watcher.supervision.ref import WatcherRef
+from watcher.supervision.status import Status, SupervisorStatus
+from watcher.supervision.supervisor import Supervisor
 
 __all__ = [
     "SYNCED",
@@ -35,6 +36,7 @@ __all__ = [
     "Lease",
     "Metrics",
     "NoReply",
+    "Pool",
     "Reject",
     "Request",
     "Result",

@@ -3,12 +3,13 @@
 import dataclasses
 import threading
 import time
+import zlib
 
 import pytest
 
 from tests.support.script import Gate, Script, Scripted, captured_logs
 from tests.support.waiting import TIMEOUT, wait_for
-from watcher import Continue, StartTimeout, Stop, WatcherError
+from watcher import Continue, Pool, StartTimeout, Stop, WatcherError
 
 
 @pytest.fixture
@@ -81,15 +82,18 @@ def test_all_hooks_of_an_instance_run_on_one_daemon_thread(start, api, namespace
     assert threads[0] not in before
 
 
-def test_slow_worker_holds_up_no_other(start, api, namespace):
+@pytest.mark.parametrize("workers", [4, Pool(4)], ids=["pinned", "pool"])
+def test_slow_worker_holds_up_no_other(start, api, namespace, workers):
     gate = Gate()
     script = Script({"created a": gate})
-    with start(script, workers=4), gate:
+    with start(script, workers=workers), gate:
         api.create_configmap(namespace, "a")
         script.wait_for("created a")
-        for name in "bcdef":
+        for name in "bcdefgh":
             api.create_configmap(namespace, name)
-        wait_for(lambda: len(script.events) > 1)
+        home = {name: zlib.crc32(f"{namespace}/{name}".encode()) % 4 for name in "abcdefgh"}
+        others = [name for name in "bcdefgh" if isinstance(workers, Pool) or home[name] != home["a"]]
+        wait_for(lambda: len(script.events) == 1 + len(others))
 
 
 @pytest.mark.parametrize("durable", [False, True])
@@ -141,7 +145,7 @@ def test_at_stop_ends_a_call_that_blocks(start):
 
 
 def test_endless_continue_cannot_keep_a_watcher_from_stopping(start, api, namespace, monkeypatch):
-    monkeypatch.setattr("watcher.runtime.instance.EVENT_CHAIN_GRACE", 0.1)
+    monkeypatch.setattr("watcher.behaviour.instance.EVENT_CHAIN_GRACE", 0.1)
 
     def again(watcher):
         time.sleep(0.01)

@@ -69,7 +69,7 @@ def test_clean_stop_wins_over_another_workers_restart(start):
 
 
 def test_stop_lets_an_events_chain_end_so_that_it_is_not_repeated(start, api, namespace, monkeypatch):
-    monkeypatch.setattr("watcher.runtime.instance.CHAIN_GRACE", -1)
+    monkeypatch.setattr("watcher.behaviour.instance.CHAIN_GRACE", -1)
     script = Script(
         {
             "created a": lambda w: w.stopping.wait(TIMEOUT) and Continue(1, None),
@@ -85,17 +85,17 @@ def test_stop_lets_an_events_chain_end_so_that_it_is_not_repeated(start, api, na
 STOP_FROM_A_SIGNAL = """
 import signal, sys
 from watcher import Cluster, Watcher
-from watcher.runtime.backlog import Backlog
+from watcher.delivery.queue import Queue
 
 ref = Watcher.start_link(kind="cm", namespace="default", cluster=Cluster(sys.argv[1]))
 signal.signal(signal.SIGUSR1, lambda *_: ref.stop())
-oldest = Backlog.oldest
+oldest = Queue.oldest
 
-def signal_under_the_lock(backlog):
-    Backlog.oldest = oldest
+def signal_under_the_lock(queue):
+    Queue.oldest = oldest
     signal.raise_signal(signal.SIGUSR1)
 
-Backlog.oldest = signal_under_the_lock
+Queue.oldest = signal_under_the_lock
 ref.status
 print(ref.wait())
 """

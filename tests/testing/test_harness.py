@@ -1,4 +1,4 @@
-"""The Harness itself. `tests/runtime/` uses it to test the dispatch code."""
+"""The Harness itself. `tests/delivery/` uses it to test the dispatch code."""
 
 import asyncio
 import socket

@@ -26,9 +26,9 @@ from watcher.journal.shared import is_url, opener
 from watcher.model.errors import ConfigError
 from watcher.model.secrets import looks_secret
 from watcher.model.settings import DNS_LABEL
-from watcher.runtime.supervisor import HANDOVER_WARNING
 from watcher.service.access import Grant, find_kind, grants_for, lease_grants
 from watcher.service.manifests import STATE_DIRECTORY, Workload, manifests
+from watcher.supervision.supervisor import HANDOVER_WARNING
 from watcher.triggers.definition import GROUP, PLURAL
 
 _WATCH = ("list", "watch")

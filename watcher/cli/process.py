@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from watcher.model.logs import logger
-from watcher.runtime.supervisor import Supervisor
+from watcher.supervision.supervisor import Supervisor
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _FINISHED = 0

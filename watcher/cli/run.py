@@ -8,7 +8,7 @@ from watcher.cli.flags import cluster_flags, cluster_of, options_of, process_fla
 from watcher.cli.logs import configure_logs
 from watcher.cli.process import exit_on_signal, run_until_stopped
 from watcher.cli.targets import specs_of
-from watcher.runtime.supervisor import Supervisor
+from watcher.supervision.supervisor import Supervisor
 
 
 @click.command("run")

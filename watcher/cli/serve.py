@@ -30,7 +30,7 @@ from watcher.journal.shared import is_url, opener
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable
 from watcher.model.logs import logger
 from watcher.model.observations import Resource
-from watcher.runtime.supervisor import HANDOVER_WARNING, Supervisor
+from watcher.supervision.supervisor import HANDOVER_WARNING, Supervisor
 from watcher.triggers.controller import Controller, Fleet
 from watcher.triggers.definition import NOT_INSTALLED
 from watcher.triggers.plan import FISSION_TYPES, Plan

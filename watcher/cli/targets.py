@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from watcher.behaviour.spec import HOOKS, ChildSpec, overrides
+from watcher.behaviour.watcher import Watcher
 from watcher.cluster.client import Cluster
 from watcher.model.errors import ConfigError, suggestion
 from watcher.model.options import declared
-from watcher.runtime.behaviour import Watcher
-from watcher.runtime.spec import HOOKS, ChildSpec, overrides
 
 BUNDLED = Path(__file__).resolve().parents[2] / "handlers"
 

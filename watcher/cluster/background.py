@@ -23,5 +23,5 @@ class BackgroundCall(Generic[T]):
     def _run(self, call: Callable[[], T]) -> None:
         try:
             self.future.set_result(call())
-        except Exception as error:
+        except BaseException as error:
             self.future.set_exception(error)

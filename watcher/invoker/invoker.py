@@ -13,8 +13,9 @@ from typing import Any, Literal
 import httpx
 import msgspec
 
+from watcher.behaviour.watcher import HookResult, S, Watcher
 from watcher.invoker import request as formats
-from watcher.invoker.gate import Gate, pause
+from watcher.invoker.circuit_breaker import CircuitBreaker, pause
 from watcher.invoker.request import Request, function_path
 from watcher.invoker.sender import Sender, checked_url
 from watcher.model.backoff import parse_retry_after
@@ -23,16 +24,16 @@ from watcher.model.errors import ConfigError
 from watcher.model.events import Event, EventType
 from watcher.model.options import option, wrong_value
 from watcher.model.outcomes import Reject, Retry
+from watcher.model.pool import StatelessPool
 from watcher.model.settings import DNS_LABEL
-from watcher.runtime.behaviour import HookResult, S, Watcher
 
 # A router learns of a new function late, and credentials get mended.
 _PASSING = frozenset({401, 403, 404, 408, 429})
 _LONGEST_RETRY_AFTER = 3600.0
 
 # The cache is what the workers of one running watcher share, and no other watcher.
-_gates: weakref.WeakKeyDictionary[object, Gate] = weakref.WeakKeyDictionary()
-_gates_lock = threading.Lock()
+_breakers: weakref.WeakKeyDictionary[object, CircuitBreaker] = weakref.WeakKeyDictionary()
+_breakers_lock = threading.Lock()
 
 
 def sender_for(url: httpx.URL, options: Mapping[str, Any], secret: str | None = None) -> Sender:
@@ -67,10 +68,11 @@ class FunctionInvoker(Watcher[S]):
     hmac_secret: str | None = option(None)
     send_secret_values: bool = option(False)
 
-    workers = 8
+    workers: int = StatelessPool(8)
     # `timeout` ends a call that hangs, and a restart would not cure the function.
     stuck_after = None
 
+    _watcher_slow_after = 60.0
     _watcher_methods = {"build_request": ("event",), "after_call": ("status", "delivered")}
 
     def build_request(self, event: Event) -> Request | None:
@@ -100,10 +102,10 @@ class FunctionInvoker(Watcher[S]):
         return None
 
     def _deliver(self, request: Request, id: str) -> None:
-        gate = self._gate
-        if not gate.admits(id, self.now()):
+        breaker = self._breaker
+        if not breaker.admits(id, self.now()):
             after = pause(id, self.event.attempt)
-            raise Retry(after, why=f"the function is failing: {gate.fault}", counted=gate.refuses(id))
+            raise Retry(after, why=f"the function is failing: {breaker.fault}", counted=breaker.refuses(id))
         body = request.body.encode() if isinstance(request.body, str) else request.body
         body = body if isinstance(body, bytes) else msgspec.json.encode(body)
         try:
@@ -120,14 +122,14 @@ class FunctionInvoker(Watcher[S]):
         status = reply.status
         if status >= 500 or status in _PASSING:
             raise self._failed(id, str(status), "", True, parse_retry_after(reply.retry_after, time.time()))
-        if gate.answered(id):
+        if breaker.answered(id):
             self.log.info("the function answers again")
         self._note(str(status), 200 <= status < 400)
         if not 200 <= status < 400:
             raise Reject(f"the function answered {status}: {reply.start}")
 
     def _failed(self, id: str, status: str, detail: str, reached: bool, after: float | None) -> Retry:
-        if self._gate.failed(id, status, reached):
+        if self._breaker.failed(id, status, reached):
             self.log.warning("the function is failing; events wait", url=self._where, error=status + detail)
         self._note(status, False)
         after = min(after, _LONGEST_RETRY_AFTER) if after else None
@@ -142,9 +144,9 @@ class FunctionInvoker(Watcher[S]):
         return f"{self._sender.url.scheme}://{self._sender.url.netloc.decode()}"
 
     @cached_property
-    def _gate(self) -> Gate:
-        with _gates_lock:
-            return _gates.setdefault(self.cache, Gate())
+    def _breaker(self) -> CircuitBreaker:
+        with _breakers_lock:
+            return _breakers.setdefault(self.cache, CircuitBreaker())
 
     @cached_property
     def _sender(self) -> Sender:

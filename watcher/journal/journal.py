@@ -218,6 +218,9 @@ class Journal:
     def __len__(self) -> int:
         return len(self._index)
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._index
+
     def keys(self) -> Iterator[str]:
         return iter(self._index.copy())
 

@@ -11,6 +11,7 @@ from watcher.model.errors import ConfigError, suggestion
 from watcher.model.events import EventType
 from watcher.model.fields import Path, parse_path
 from watcher.model.options import wrong_value
+from watcher.model.pool import Pool
 
 ALL_NAMESPACES = ""
 DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -34,6 +35,10 @@ class Settings:
     journal: str | None
     adopt_journal: bool
     workers: int
+    pooled: bool
+    """Whether any worker takes any object."""
+    stateless: bool
+    """Whether an idle worker may give up its thread."""
     max_attempts: int
     retry_for: float | None
     max_pending: int
@@ -48,7 +53,7 @@ class Settings:
     permissions: Mapping[str, tuple[str, ...]]
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Settings":
+    def of(cls, options: Mapping[str, Any], pooled: bool = False, stateless: bool = False) -> "Settings":
         """Check what the options' types cannot say."""
         for name in ("name", "kind"):
             if not options[name].strip() or not options[name].isprintable():
@@ -71,6 +76,8 @@ class Settings:
             journal=journal,
             adopt_journal=options["adopt_journal"],
             workers=_positive(options, "workers", 1),
+            pooled=pooled,
+            stateless=stateless,
             max_attempts=_positive(options, "max_attempts", 1),
             retry_for=_duration(options, "retry_for"),
             max_pending=_positive(options, "max_pending", most),
@@ -89,8 +96,10 @@ class Settings:
 def _positive(options: Mapping[str, Any], name: str, default: int) -> int:
     value: int = default if options[name] is None else options[name]
     if value < 1:
-        raise wrong_value(name, "at least 1", value)
-    return value
+        raise wrong_value(
+            name, "a Pool of a whole number, at least 1" if isinstance(value, Pool) else "at least 1", value
+        )
+    return int(value)
 
 
 def _duration(options: Mapping[str, Any], name: str) -> float | None:

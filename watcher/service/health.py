@@ -1,6 +1,6 @@
 """Whether a process should be restarted, and whether it works. Each returns the reasons why not."""
 
-from watcher.runtime.status import Status, SupervisorStatus
+from watcher.supervision.status import Status, SupervisorStatus
 
 
 def liveness(status: SupervisorStatus) -> list[str]:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from watcher.runtime.ref import WatcherRef
-from watcher.runtime.status import Status, SupervisorStatus
-from watcher.runtime.supervisor import Supervisor
+from watcher.supervision.ref import WatcherRef
+from watcher.supervision.status import Status, SupervisorStatus
+from watcher.supervision.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from prometheus_client.metrics_core import Metric

@@ -2,10 +2,10 @@
 
 import prometheus_client as prometheus
 
-from watcher.runtime.supervisor import Supervisor
 from watcher.service.health import liveness, readiness
 from watcher.service.listener import Handler
 from watcher.service.metrics import Metrics
+from watcher.supervision.supervisor import Supervisor
 
 _CHECKS = {"/healthz": liveness, "/readyz": readiness}
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, cast
 
+from watcher.behaviour.spec import Restart
+from watcher.behaviour.watcher import S, Watcher
 from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
 from watcher.journal.records import Entry, Letter, Marks, Subject
@@ -15,15 +17,13 @@ from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
 from watcher.model.events import EventType, decode
 from watcher.model.logs import describe
-from watcher.model.observations import Observation
+from watcher.model.observations import Listed, Observation, Watched
 from watcher.model.outcomes import checked_seconds
 from watcher.model.settings import ALL_NAMESPACES
-from watcher.runtime.behaviour import S, Watcher
-from watcher.runtime.dispatcher import Dispatcher, Surroundings
-from watcher.runtime.intake import Intake
-from watcher.runtime.spec import Restart
-from watcher.runtime.status import Status
-from watcher.runtime.supervisor import MAX_RESTARTS
+from watcher.supervision.group import WorkerGroup
+from watcher.supervision.run_policy import RunPolicy
+from watcher.supervision.status import Status
+from watcher.supervision.supervisor import MAX_RESTARTS
 from watcher.testing.objects import Object, Objects
 
 _MOST_STEPS = 100_000
@@ -102,21 +102,20 @@ class Harness(Generic[S]):
         self._store = _KeepingStore()
         self._last_states: dict[int, Any] = {}
         stand_in = cast(Cluster, _NoCluster() if cluster is None else cluster)
-        around = Surroundings(
-            stand_in, self._clock, max_restarts, True, lambda: True, lambda _: None, lambda: None
+        self._group = WorkerGroup(
+            spec, RunPolicy(max_restarts), stand_in, self._clock, lambda: None, lambda: None
         )
-        self._dispatcher = Dispatcher(spec, around)
-        self._intake: Intake | None = None
-        self._dispatcher.begin()
+        self._dispatcher = self._group.dispatcher
+        self._group.begin()
         self._settle()
         subject = Subject("", self._objects.kind, self._objects.scopes, "", "", False)
         journal = Journal(self._store, spec.settings, subject, self._clock)
-        self._intake = intake = Intake(self._dispatcher, journal, self._objects.kind)
+        self._group.attach(journal, self._objects.kind)
         existing = [seen for obj in objects for seen in self._objects.create(obj)[1]]
         for namespace in subject.namespaces:
             page = [seen for seen in existing if namespace in (ALL_NAMESPACES, seen.key.partition("/")[0])]
-            intake.listed(namespace, page, True, "1")
-        intake.fix_start()
+            self._dispatcher.consume([Listed(namespace, page, True, "1")])
+        self._dispatcher.fix_start()
         self._dispatcher.deliver()
         self._settle()
 
@@ -136,8 +135,8 @@ class Harness(Generic[S]):
 
     @property
     def status(self) -> Status:
-        status, ending = self._dispatcher.status(), self._dispatcher.ending
-        if ending and ending.final:
+        status, ending = self._group.status(), self._group.ending
+        if ending:
             failure = describe(ending.error) if ending.error else None
             return replace(status, phase="failed" if failure else "stopped", error=failure)
         return status
@@ -145,8 +144,8 @@ class Harness(Generic[S]):
     @property
     def reason(self) -> Any:
         """Why the watcher has ended, or None while it runs."""
-        ending = self._dispatcher.ending
-        return ending.reason if ending and ending.final else None
+        ending = self._group.ending
+        return ending.reason if ending else None
 
     def create(self, obj: Mapping[str, Any] | str, /, **fields: Any) -> Object:
         """Create an object from a dict, a name or "namespace/name". Return it with its metadata."""
@@ -160,7 +159,7 @@ class Harness(Generic[S]):
         return self._observe(*self._objects.delete(obj))
 
     def send(self, message: Any) -> None:
-        self._dispatcher.send(message)
+        self._group.send(message)
         self._settle()
 
     def advance(self, seconds: Duration) -> None:
@@ -172,8 +171,8 @@ class Harness(Generic[S]):
         self._settle()
 
     def stop(self) -> None:
-        running = not self._dispatcher.ended
-        self._dispatcher.stop()
+        running = not self._group.ended
+        self._group.stop()
         if running:
             self._settle()
 
@@ -184,43 +183,41 @@ class Harness(Generic[S]):
         self.stop()
 
     def _observe(self, obj: Object, observations: list[Observation]) -> Object:
-        if self._intake is None or self._dispatcher.ended:
+        if self._group.ended:
             raise WatcherError(f"the watcher has ended, with the reason {self.reason!r}")
-        self._intake.watched(ALL_NAMESPACES, observations, "1")
+        self._dispatcher.commit(Watched(ALL_NAMESPACES, observations, "1"))
         self._settle()
         return copy.deepcopy(obj)
 
     def _settle(self) -> float | None:
         """Run every job that is due, and return when the next will be."""
-        dispatcher = self._dispatcher
-        tick = self._intake.tick() if self._intake and not dispatcher.ended else None
+        group = self._group
         for _ in range(_MOST_STEPS):
+            self._tick()
             if not self._step():
                 self._run_tasks()
                 if not self._step():
                     break
         else:
             raise WatcherError("the watcher never rests: a hook keeps sending to itself, or retrying at once")
-        if dispatcher.ending and dispatcher.ending.error:
-            raise dispatcher.ending.error
-        times = (tick, *(worker.next_due() for worker in dispatcher.workers.values()))
+        if group.ending and group.ending.error:
+            raise group.ending.error
+        times = (self._tick(), *(worker.next_due() for worker in group.workers.values()))
         return min((due for due in times if due is not None), default=None)
 
+    def _tick(self) -> float | None:
+        return self._dispatcher.tick() if self._dispatcher.delivering and not self._group.ended else None
+
     def _run_tasks(self) -> None:
-        for worker in self._dispatcher.workers.values():
+        for worker in self._group.workers.values():
             if worker.instance and worker.instance.loop:
                 worker.instance.loop.run(_give_way())
 
     def _step(self) -> bool:
-        dispatcher, busy = self._dispatcher, False
-        for worker in list(dispatcher.workers.values()):
-            dispatcher.run_stop_callbacks()
-            with dispatcher.lock:
-                job = worker.next_job(self._clock.time)
-                instance = worker.instance
-            if job is not None:
-                worker.do(job)
-                busy = True
-            if instance and instance.initialised:
+        workers, busy = list(self._group.workers.values()), False
+        for worker in workers:
+            self._group.run_callbacks()
+            busy |= worker.step()
+            if (instance := worker.instance) and instance.initialised:
                 self._last_states[worker.index] = instance.state
-        return busy
+        return busy or len(self._group.workers) > len(workers)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from watcher.behaviour.watcher import Watcher
 from watcher.cluster.client import Cluster, site_of
 from watcher.cluster.discovery import resource_path
 from watcher.cluster.session import Session
@@ -14,8 +15,7 @@ from watcher.model.errors import ApiError, Interrupted, JournalUnavailable, Watc
 from watcher.model.events import EventType
 from watcher.model.logs import describe
 from watcher.model.outcomes import SYNCED
-from watcher.runtime.behaviour import Watcher
-from watcher.runtime.supervisor import Supervisor
+from watcher.supervision.supervisor import Supervisor
 from watcher.triggers import conditions
 from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, TRIGGERS
 from watcher.triggers.plan import Plan

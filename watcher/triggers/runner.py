@@ -4,16 +4,16 @@ import contextlib
 import time
 from typing import Any
 
+from watcher.behaviour.spec import with_memory
+from watcher.behaviour.watcher import HookResult
 from watcher.cluster.client import Cluster
 from watcher.invoker.invoker import FunctionInvoker
 from watcher.journal.store import MemoryStore
 from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.logs import describe, logger
-from watcher.runtime.behaviour import HookResult
-from watcher.runtime.ref import WatcherRef
-from watcher.runtime.spec import with_memory
-from watcher.runtime.supervisor import Supervisor
+from watcher.supervision.ref import WatcherRef
+from watcher.supervision.supervisor import Supervisor
 from watcher.triggers.conditions import Verdict, not_watching, watching
 from watcher.triggers.plan import Plan
 
@@ -22,6 +22,7 @@ _PATIENCE = 4.0
 
 
 class TriggerInvoker(FunctionInvoker[None]):
+    workers = FunctionInvoker.workers
     existing = True
     adopt_journal = True
     timeout = 3600

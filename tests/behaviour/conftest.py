@@ -1,0 +1,1 @@
+from tests.delivery.conftest import logs, start  # noqa: F401

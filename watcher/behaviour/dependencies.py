@@ -1,0 +1,47 @@
+"""What all instances of one running watcher use."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from watcher.behaviour.cache import Cache
+from watcher.behaviour.loop import CallerLoop
+from watcher.behaviour.spec import ChildSpec
+from watcher.cluster.client import Cluster
+from watcher.journal.journal import Journal
+from watcher.journal.records import Entry
+from watcher.model.clock import Clock
+from watcher.model.events import split_key
+from watcher.model.logs import Logger, logger
+
+
+@dataclass(eq=False)
+class Dependencies:
+    spec: ChildSpec
+    cluster: Cluster
+    clock: Clock
+    may_run: Callable[[], bool]
+    """Asked before each hook but `terminate`. Once False, it stays so."""
+    tally: Callable[[str, Mapping[str, str]], None]
+    call_soon: Callable[[Callable[[], object]], None]
+    """Has a thread that runs no hooks make a call."""
+    fail: Callable[[BaseException], None]
+    caller_loop: CallerLoop | None
+    cache: Cache = field(default_factory=Cache)
+    journal: Journal = field(init=False)
+    kind: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.redactor = self.cache._redactor
+
+    def attach(self, journal: Journal, kind: str) -> None:
+        """The first `init` runs before the journal is open. No event does."""
+        self.journal, self.kind = journal, kind
+        self.cache._attach(journal)
+
+    def log(self, entry: Entry | None = None) -> Logger:
+        """Return a logger that is bound to the watcher, and to an event's object."""
+        if entry is None:
+            return logger(watcher=self.spec.name)
+        namespace, name = split_key(entry.key)
+        where = {"namespace": namespace} if namespace else {}
+        return logger(watcher=self.spec.name, kind=self.kind, **where, name=name, uid=entry.uid)

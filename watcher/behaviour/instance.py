@@ -1,0 +1,192 @@
+"""One object of a user's class, from `init` to `terminate`: its state, and the calls to its hooks."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Awaitable, Callable
+from inspect import isawaitable, iscoroutine
+from typing import Any
+
+from watcher.behaviour.dependencies import Dependencies
+from watcher.behaviour.loop import LoopClosed, OwnLoop
+from watcher.behaviour.mailbox import Mailbox, Timer
+from watcher.behaviour.outcome import RETURNED, Outcome, Stopped, outcome_of
+from watcher.journal.records import Entry, Marks
+from watcher.model.errors import Interrupted, WatcherError
+from watcher.model.events import Event
+from watcher.model.logs import Logger
+from watcher.model.outcomes import Continue, NoReply, Reject, Retry, Stop, checked_seconds
+
+# How long a chain of `Continue` may go on once a stop is asked for. An event's gets longer, since that
+# event stays pending if it is cut short.
+CHAIN_GRACE = 1.0
+EVENT_CHAIN_GRACE = 20.0
+
+
+class Instance:
+    """The four methods that call hooks belong to the worker's thread. Each returns how the hook went."""
+
+    def __init__(self, dependencies: Dependencies, mailbox: Mailbox) -> None:
+        self.dependencies = dependencies
+        self.state: Any = None
+        self.initialised = False
+        """Whether `init` has returned, so that `terminate` is owed."""
+        self.timeout_at: float | None = None
+        self.entry: Entry | None = None
+        self.used: Marks = {}
+        """The `once` keys that the last event has used."""
+        self.busy_since: float | None = None
+        """When the hook that is running began."""
+        self.awaiting: Awaitable[Any] | None = None
+        self.loop: OwnLoop | None = None
+        self.stopping = threading.Event()
+        self.stop: Stopped | None = None
+        """Why it is to terminate, once it has been asked to."""
+        self.send = mailbox.put
+        self._set_timer = mailbox.timer_setter()
+        self._stop_callbacks: list[Callable[[], object]] = []
+        self._context = contextvars.copy_context()
+        self._terminating = False
+        self._log: Logger | None = None
+
+    def init(self) -> Outcome:
+        return self._guarded(self._init)
+
+    def handle_event(self, entry: Entry, event: Event) -> Outcome:
+        attributes = self.watcher.__dict__
+        self.entry, attributes["event"], self._log, self.timeout_at, self.used = entry, event, None, None, {}
+        try:
+            return self._guarded(self._chain, "handle_event", event.type, event.obj, self.state)
+        finally:
+            self.entry = attributes["event"] = self._log = None
+
+    def handle_info(self, message: Any) -> Outcome:
+        return self._guarded(self._chain, "handle_info", message, self.state)
+
+    def terminate(self, reason: Any) -> Outcome:
+        return self._guarded(self._terminate, reason)
+
+    def _guarded(self, call: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        self.busy_since = self.dependencies.clock.now()
+        try:
+            return call(*arguments)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise
+            stopping = self.stop is not None or not self.dependencies.may_run()
+            return outcome_of(error, in_event=self.entry is not None, stopping=stopping)
+        finally:
+            self.busy_since = None
+
+    def _init(self) -> Outcome:
+        spec = self.dependencies.spec
+        cls: Any = spec.cls
+        self.watcher: Any = cls.__new__(cls)
+        vars(self.watcher).update(spec.options, _watcher_instance=self, event=None)
+        cls.__init__(self.watcher)
+        # Many clients and pools can be awaited, and so can a task. From `init`, such a thing is the state.
+        result = self._result_of(self.watcher.init(spec.arg), iscoroutine)
+        self.initialised = True
+        return self._follow(result)
+
+    def _terminate(self, reason: Any) -> Outcome:
+        self._terminating = True
+        try:
+            if self.initialised:
+                self._result_of(self.watcher.terminate(reason, self.state))
+        finally:
+            if self.loop:
+                self.loop.close()
+        return RETURNED
+
+    def _chain(self, hook: str, *arguments: Any) -> Outcome:
+        result = getattr(self.watcher, hook)(*arguments)
+        if result is None and self.loop is None:
+            return RETURNED
+        return self._follow(self._result_of(result))
+
+    def _result_of(self, result: Any, is_work: Callable[[Any], bool] = isawaitable) -> Any:
+        """Await what a hook has returned, and what that gives in turn. Until then its work is not done."""
+        awaited = self.state
+        while result is not self.state and result is not awaited and is_work(result):
+            awaited, result = result, self._await(result)
+        if self.loop and awaited is self.state:
+            self.loop.turn()
+        return result
+
+    def _await(self, awaitable: Awaitable[Any]) -> Any:
+        self.awaiting = awaitable
+        try:
+            if caller_loop := self.dependencies.caller_loop:
+                return caller_loop.run(awaitable, self._context, self.stopping, not self._terminating)
+            self.loop = self.loop or OwnLoop()
+            return self.loop.run(awaitable)
+        except LoopClosed as error:
+            self.dependencies.fail(error)
+            raise Interrupted(str(error)) from None
+        finally:
+            self.awaiting = None
+
+    def _follow(self, result: Any) -> Outcome:
+        clock, cut_at = self.dependencies.clock, None
+        while isinstance(result, Continue):
+            self.state = result.state
+            if cut_at is None and self.stop:
+                cut_at = clock.now() + (CHAIN_GRACE if self.entry is None else EVENT_CHAIN_GRACE)
+            if not self.dependencies.may_run() or (cut_at is not None and clock.now() > cut_at):
+                raise Interrupted("the watcher is stopping")
+            result = self._result_of(self.watcher.handle_continue(result.arg, self.state))
+        if isinstance(result, Retry | Reject) or result is Retry or result is Reject:
+            # Taken for a state, it would mark the event done.
+            raise result
+        if isinstance(result, Stop):
+            self.state = result.state
+            return Stopped(result.reason)
+        if isinstance(result, NoReply):
+            self.state = result.state
+            if result.timeout is not None:
+                self.timeout_at = clock.now() + checked_seconds("timeout", result.timeout)
+        elif result is not None:
+            self.state = result
+        return RETURNED
+
+    # From any thread.
+
+    @property
+    def log(self) -> Logger:
+        log = self._log
+        if log is None:
+            log = self._log = self.dependencies.log(self.entry)
+        return log
+
+    def send_after(self, seconds: float, message: Any) -> Timer:
+        timer = Timer(message)
+        self._set_timer(self.dependencies.clock.now() + seconds, timer)
+        return timer
+
+    def once(self, key: str, within: float | None) -> bool:
+        if self.entry is None:
+            raise WatcherError("once() is about the object in hand, so it needs an event")
+        key, now = str(key).encode(errors="backslashreplace").decode(), self.dependencies.clock.wall()
+        marks = self.used if key in self.used else self.dependencies.journal.marks(self.entry.uid)
+        free_at = marks.get(key, now)
+        if free_at is None or free_at > now:
+            return False
+        self.used[key] = None if within is None else now + within
+        return True
+
+    def at_stop(self, callback: Callable[[], object]) -> None:
+        self._stop_callbacks.append(callback)
+        if self.stop:
+            self._release_callbacks()
+
+    def ask_to_stop(self, reason: Any) -> None:
+        self.stop = Stopped(reason)
+        self.stopping.set()
+        self._release_callbacks()
+
+    def _release_callbacks(self) -> None:
+        # Two threads may be here at once.
+        with contextlib.suppress(IndexError):
+            while True:
+                self.dependencies.call_soon(self._stop_callbacks.pop(0))

@@ -1,0 +1,143 @@
+"""A watcher class with its argument and options, checked and ready to start."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from typing import Any, Literal, get_args
+
+from typing_extensions import Format
+
+from watcher.cluster.client import Cluster
+from watcher.journal.store import MemoryStore
+from watcher.model.errors import ConfigError, suggestion
+from watcher.model.logs import logger
+from watcher.model.options import declared, resolve
+from watcher.model.pool import Pool, StatelessPool
+from watcher.model.settings import Settings
+
+Restart = Literal["permanent", "transient", "temporary"]
+
+HOOKS = {
+    "init": ("arg",),
+    "handle_event": ("event_type", "obj", "state"),
+    "handle_info": ("message", "state"),
+    "handle_continue": ("arg", "state"),
+    "terminate": ("reason", "state"),
+}
+_ON_SELF = ("cache", "cluster", "log", "once", "send", "send_after", "stopping")
+_MADE_BY_PYTHON = ("__dict__", "__weakref__", "__annotate__", "__annotate_func__")
+# A hook's annotations may name types that only checkers import.
+_UNEVALUATED: dict[str, Any] = {"annotation_format": Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
+
+
+@dataclass(frozen=True, eq=False)
+class ChildSpec:
+    """What `Watcher.child_spec` returns, for a Supervisor to start."""
+
+    cls: type[Any]
+    restart: Restart
+    cluster: Cluster = field(repr=False)
+    arg: Any = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+    settings: Settings = field(repr=False)
+    _memory: MemoryStore | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+
+def make_spec(
+    cls: type[Any], arg: Any, restart: Restart, cluster: Cluster | None, given: Mapping[str, Any]
+) -> ChildSpec:
+    if restart not in get_args(Restart):
+        cure = suggestion(str(restart), get_args(Restart))
+        raise ConfigError(f"restart is 'permanent', 'transient' or 'temporary'; got {restart!r}.{cure}")
+    if not isinstance(cluster, Cluster | None):
+        raise ConfigError("cluster must be a Cluster, as in cluster=Cluster(kubeconfig=...).")
+    _check_hooks(cls)
+    options = resolve(cls, given)
+    if options["name"] is None:
+        options["name"] = f"{cls.__module__}.{cls.__qualname__}"
+    _check_near_misses(cls, options)
+    # By the framework's annotations, in case the class has declared one of these names anew.
+    ours = resolve(_base(cls), {name: options[name] for name in declared(_base(cls))})
+    sizes = [given.get("workers"), *(vars(owner).get("workers") for owner in cls.__mro__)]
+    stateless = _is_stateless(cls)
+    pooled = stateless or any(
+        isinstance(size, Pool) and not isinstance(size, StatelessPool) for size in sizes
+    )
+    settings = Settings.of(ours, pooled, stateless)
+    if isinstance(options["workers"], Pool):
+        options["workers"] = settings.workers
+    return ChildSpec(cls, restart, cluster or Cluster(), arg, options, settings)
+
+
+def with_memory(spec: ChildSpec, memory: MemoryStore) -> ChildSpec:
+    """Return a spec that, if it has no durable journal, goes on from the last one that used `memory`."""
+    return replace(spec, _memory=memory)
+
+
+def overrides(cls: type, hook: str) -> bool:
+    return sum(hook in vars(owner) for owner in cls.__mro__) > 1
+
+
+def _base(cls: type) -> type:
+    return next(owner for owner in reversed(cls.__mro__) if "_watcher_methods" in vars(owner))
+
+
+def _is_stateless(cls: type) -> bool:
+    """Whether it is one of our invokers, or adds nothing to one but values."""
+    ours = next((o for o in cls.__mro__ if isinstance(vars(o).get("workers"), StatelessPool)), None)
+    if ours is None:
+        return False
+    added = (item for owner in cls.__mro__ if owner not in ours.__mro__ for item in vars(owner).items())
+    options = declared(cls)
+    return not any(
+        (callable(value) or hasattr(value, "__get__")) and not isinstance(value, type)
+        for name, value in added
+        if name not in options and name not in _MADE_BY_PYTHON
+    )
+
+
+def _check_hooks(cls: type[Any]) -> None:
+    for hook, parameters in {**HOOKS, **cls._watcher_methods, "__init__": ()}.items():
+        function = getattr(cls, hook)
+        wanted = f"def {hook}({', '.join(('self', *parameters))})"
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError(f"{cls.__name__}.{hook} has a yield, so it would never run. Use return.")
+        if hook not in HOOKS and inspect.iscoroutinefunction(function):
+            raise ConfigError(f"{cls.__name__}.{hook} cannot be async. Write {wanted}.")
+        if not inspect.isfunction(inspect.getattr_static(cls, hook)):
+            continue
+        try:
+            inspect.signature(function, follow_wrapped=False, **_UNEVALUATED).bind(None, *parameters)
+        except TypeError:
+            cure = "\nSet things up in init(self, arg)." if hook == "__init__" else ""
+            raise ConfigError(
+                f"{cls.__name__}.{hook} has the wrong signature. Write {wanted}.{cure}"
+            ) from None
+
+
+def _check_near_misses(cls: type[Any], options: Mapping[str, Any]) -> None:
+    log = logger(watcher=options["name"])
+    for name in _ON_SELF:
+        if overrides(cls, name) and not hasattr(inspect.getattr_static(cls, name), "__get__"):
+            log.warning(f"{cls.__name__}.{name} hides the framework's self.{name}. Give it another name.")
+    unwritten = [hook for hook in (*HOOKS, *cls._watcher_methods) if not overrides(cls, hook)]
+    for name in set(dir(cls)) - set(dir(_base(cls))) - options.keys() - cls._watcher_methods.keys():
+        if name.startswith("_"):
+            continue
+        value = inspect.getattr_static(cls, name)
+        choices = unwritten if callable(value) else () if hasattr(value, "__get__") else options
+        # The flag is --selector.
+        spelt = "label_selector" if name == "selector" else name.lower()
+        for meant in get_close_matches(spelt, choices, n=1, cutoff=0.85):
+            what = "a hook" if callable(value) else "an option"
+            problem = f"{cls.__name__}.{name} is not {what}. Did you mean {meant}?"
+            # Without these two, events would be lost, or sent in the wrong form.
+            if meant in ("handle_event", "build_request"):
+                raise ConfigError(problem)
+            log.warning(problem)

@@ -1,0 +1,368 @@
+"""One watcher's journal and queue, kept in step and made safe for threads.
+
+Readers put batches in with `consume`. Workers take events out with `borrow`, and report each with `finish`,
+`postpone` or `give_back`. The dispatcher starts no thread, calls no hook and reads time only from its clock,
+so the test harness and the simulation run it as it is.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+
+from watcher.delivery.counters import Counters, Counts
+from watcher.delivery.policy import RetryAt
+from watcher.delivery.quarantine import Quarantine
+from watcher.delivery.queue import CRASHED, RETRYING, SCHEDULED, Queue
+from watcher.delivery.roster import Roster
+from watcher.journal.journal import Journal
+from watcher.journal.records import Batch, Entry, Letter, Marks
+from watcher.model.clock import Clock
+from watcher.model.errors import Interrupted
+from watcher.model.logs import logger
+from watcher.model.observations import Listed, Relisting, Rewound, StreamItem, Watched
+from watcher.model.settings import Settings
+
+_MERGE_LOG_INTERVAL = 10.0
+_NOBODY = -1
+
+
+class Dispatcher:
+    """Safe from any thread. Workers are known by their numbers.
+
+    `wake(worker)` has a worker ask again, and `notify()` has the owner call `tick`. Neither may block.
+    """
+
+    journal: Journal
+
+    def __init__(
+        self, settings: Settings, clock: Clock, wake: Callable[[int], None], notify: Callable[[], None]
+    ) -> None:
+        self.delivering = False
+        self._settings = settings
+        self._clock = clock
+        self._wake = wake
+        self._notify = notify
+        # Held across a commit, so that events enter the queue in the journal's order.
+        self._commit_lock = threading.Lock()
+        # No I/O runs under this one. It is re-entrant for a signal handler that reads the status.
+        self._lock = threading.RLock()
+        self._room = threading.Condition(self._lock)
+        self._readers_waiting = 0
+        self._closed = False
+        everyone = range(settings.workers)
+        teams = [everyone] if settings.pooled else [range(n, n + 1) for n in everyone]
+        self._rosters = [Roster(team) for team in teams]
+        self._queue = Queue(settings, len(teams), self._merge)
+        self._quarantine = Quarantine()
+        self._waiting_suspects: dict[int, Entry] = {}
+        self._awaiting_sync: set[int] = set()
+        self._counters = Counters()
+        self._alarm = math.inf
+        self._resync_at = math.inf
+        self._merges_logged = 0
+        self._merge_log_at = 0.0
+
+    # From the owner.
+
+    def attach(self, journal: Journal) -> None:
+        self.journal = journal
+        self._quarantine = Quarantine(journal.suspects, self._settings.max_attempts)
+        recovered, journal.recovered = journal.recovered, []
+        self._add(recovered)
+
+    def fix_start(self) -> None:
+        """Until now, the start could still fail and leave no trace."""
+        with self._commit_lock:
+            self.journal.mark_started()
+
+    def deliver(self) -> None:
+        """Let events through."""
+        with self._lock:
+            self.delivering = True
+            self._resync_at = self._clock.now() + (self._settings.resync or math.inf)
+            self._announce_sync()
+            self._offer_all()
+
+    def tick(self) -> float | None:
+        """Do what is due, and return when to be called next at the latest."""
+        now = self._clock.now()
+        with self._commit_lock:
+            self._add(self.journal.replay())
+            if self._resync_at <= now:
+                self._resync()
+                self._resync_at = now + (self._settings.resync or math.inf)
+        log_at = self._log_merges(now)
+        with self._lock:
+            if self._alarm <= now:
+                self._alarm = math.inf
+                self._offer_all()
+            due = min(self._alarm, self._resync_at, log_at)
+        return None if due == math.inf else due
+
+    def close(self) -> None:
+        """Let the readers that wait for room go."""
+        with self._lock:
+            self._closed = True
+            self._room.notify_all()
+
+    def counts(self) -> Counts:
+        with self._lock:
+            oldest = self._queue.oldest()
+            age = None if oldest is None else max(0.0, self._clock.now() - oldest)
+            return self._counters.snapshot(self._queue.pending, age)
+
+    def pending(self) -> list[Entry]:
+        with self._lock:
+            return list(self._queue.entries())
+
+    def first_list_is_handled(self) -> bool:
+        return self.delivering and not any(map(self._queue.awaits, range(len(self._rosters))))
+
+    def _resync(self) -> None:
+        # Round after round would keep the backlog full, and real changes unread.
+        if not self._readers_waiting:
+            self._add(self.journal.resync({entry.key for entry in self.pending()}))
+
+    def _log_merges(self, now: float) -> float:
+        unlogged = self._counters.events["modified", "merged"] - self._merges_logged
+        if unlogged and now >= self._merge_log_at:
+            logger(watcher=self._settings.name).warning(
+                "events behind a Retry fill the backlog; merged each object's into its newest",
+                merged=unlogged,
+            )
+            self._merges_logged += unlogged
+            self._merge_log_at = now + _MERGE_LOG_INTERVAL
+            return math.inf
+        return self._merge_log_at if unlogged else math.inf
+
+    # From readers.
+
+    def consume(self, items: Iterable[StreamItem]) -> None:
+        """Commit each of a reader's items before asking for the next."""
+        for item in items:
+            if isinstance(item, Watched):
+                self._commit_in_parts(item)
+            elif isinstance(item, Listed):
+                with self._commit_lock:
+                    self._add(
+                        self.journal.listed(item.namespace, item.observations, item.first, item.version)
+                    )
+            elif isinstance(item, Relisting):
+                self._wait_for_room()
+            elif isinstance(item, Rewound):
+                with self._commit_lock:
+                    self.journal.rewound()
+            else:
+                self._notify()
+
+    def commit(self, batch: Watched) -> None:
+        """Take a batch whether or not there is room."""
+        with self._commit_lock:
+            self._add(self.journal.watched(batch.namespace, batch.observations, batch.position))
+
+    def room(self) -> int:
+        """How many events `consume` can take without waiting."""
+        with self._lock:
+            return self._queue.room()
+
+    def _commit_in_parts(self, batch: Watched) -> None:
+        rest = batch.observations
+        while True:
+            room = self._wait_for_room() if rest else 0
+            part, rest = rest[:room], rest[room:]
+            self.commit(Watched(batch.namespace, part, part[-1].version if rest else batch.position))
+            if not rest:
+                return
+
+    def _wait_for_room(self) -> int:
+        with self._lock:
+            while not self._closed:
+                if room := self._queue.room():
+                    return room
+                self._readers_waiting += 1
+                self._room.wait()
+                self._readers_waiting -= 1
+        raise Interrupted("the watcher is stopping")
+
+    def _add(self, entries: Sequence[Entry]) -> None:
+        if entries:
+            with self._lock:
+                for partition in self._queue.add(entries):
+                    self._offer(partition)
+
+    def _merge(self, earlier: Entry, later: Entry, why: str) -> None:
+        self.journal.merge(earlier, later)
+        self._quarantine.clear(earlier)
+        self._counters.events[earlier.type, why] += 1
+        if why == "merged":
+            self._notify()
+
+    # From workers.
+
+    def needs(self, worker: int) -> bool:
+        """Whether a worker that has no instance should start one. If not, it is woken when it should."""
+        partition = self._partition(worker)
+        with self._lock:
+            roster = self._rosters[partition]
+            if worker not in roster.called:
+                roster.rests(worker, has_instance=False)
+                self._offer(partition)
+            return worker in roster.called
+
+    def is_synced(self, worker: int) -> bool:
+        """Whether SYNCED is due to this worker. If not, it is woken when it is."""
+        with self._lock:
+            if self.delivering and not self._queue.awaits(self._partition(worker)):
+                return True
+            self._awaiting_sync.add(worker)
+            return False
+
+    def borrow(self, worker: int) -> Entry | None:
+        """Lend the worker a key, and return its next event. If there is none, it is woken when there is."""
+        partition = self._partition(worker)
+        with self._lock:
+            roster, now = self._rosters[partition], self._clock.now()
+            if self._quarantine:
+                entry = self._borrow_in_quarantine(worker, now)
+            else:
+                entry = self._queue.borrow(partition, now) if self.delivering else None
+            if entry is None and worker not in self._waiting_suspects:
+                roster.rests(worker, has_instance=True)
+            else:
+                roster.leaves(worker)
+            self._offer(partition)
+            return entry
+
+    def step_aside(self, worker: int) -> None:
+        """Note that the worker has something else to do, so that another is called in its place."""
+        partition = self._partition(worker)
+        with self._lock:
+            self._rosters[partition].leaves(worker)
+            if suspect := self._waiting_suspects.pop(worker, None):
+                self._queue.put_back(suspect, SCHEDULED)
+                self._released(worker)
+            self._offer(partition)
+
+    def begin(self, entry: Entry) -> None:
+        """Count an attempt, and see to it that the journal knows what was running if the process dies."""
+        store = self.journal.store
+        if store.durable:
+            store.begin([entry], partial(self._upcoming, entry))
+        entry.attempts += 1
+        if entry in self._quarantine:
+            # If this event is what killed the process, it will have no chance to count that afterwards.
+            entry.crashes += 1
+            store.update(entry)
+            entry.crashes -= 1
+            store.commit(Batch())
+
+    def finish(
+        self, worker: int, entry: Entry, outcome: str, used: Marks | None = None, letter: Letter | None = None
+    ) -> None:
+        """Mark a borrowed event done: handled, filtered or a dead letter."""
+        self.journal.finish(entry, used, letter)
+        self._acquit(entry)
+        with self._lock:
+            self._counters.events[entry.type, outcome] += 1
+            self._queue.done(entry, succeeded=outcome == "handled")
+            self._released(worker, cleared=entry)
+
+    def postpone(self, worker: int, entry: Entry, retry: RetryAt) -> None:
+        """Have a borrowed event come again. Only its object's later events wait for it."""
+        entry.due, entry.held, entry.error = retry.at, retry.held, retry.why
+        entry.retried_at = self._clock.now() if retry.counted else None
+        self.journal.store.postpone(entry)
+        self._acquit(entry)
+        with self._lock:
+            self._counters.events[entry.type, "crashed" if retry.crashed else "retried"] += 1
+            self._queue.put_back(entry, CRASHED if retry.crashed else RETRYING)
+            cleared = retry.crashed or self._quarantine.survived(entry)
+            self._released(worker, cleared=entry if cleared else None)
+            self._offer_room(all_there_is=True)
+
+    def give_back(self, worker: int, entry: Entry) -> None:
+        """Return a borrowed event that is neither done nor failed."""
+        self.journal.store.postpone(entry)
+        self._acquit(entry)
+        with self._lock:
+            self._queue.put_back(entry, SCHEDULED)
+            self._released(worker)
+
+    def count_call(self, seconds: float) -> None:
+        with self._lock:
+            self._counters.count_call(seconds)
+
+    def tally(self, name: str, labels: Mapping[str, str]) -> None:
+        with self._lock:
+            self._counters.tally(name, labels)
+
+    def _partition(self, worker: int) -> int:
+        return 0 if self._settings.pooled else worker
+
+    def _upcoming(self, entry: Entry, most: int) -> list[Entry]:
+        with self._lock:
+            return self._queue.upcoming(entry, most)
+
+    def _acquit(self, entry: Entry) -> None:
+        """Commit that a suspect has not killed the process, before any other event can."""
+        if entry in self._quarantine:
+            self.journal.store.commit(Batch())
+
+    # Under the lock.
+
+    def _borrow_in_quarantine(self, worker: int, now: float) -> Entry | None:
+        entry = self._waiting_suspects.pop(worker, None)
+        if entry is None and self.delivering and not self._quarantine.holds_back(worker, now):
+            entry = self._queue.borrow(self._partition(worker), now)
+        if entry is None or self._quarantine.may_begin(worker, entry, now):
+            return entry
+        self._waiting_suspects[worker] = entry
+        return None
+
+    def _released(self, worker: int, cleared: Entry | None = None) -> None:
+        if self._quarantine:
+            self._quarantine.released(worker, cleared)
+            self._offer_all()
+        if self._awaiting_sync:
+            self._announce_sync()
+        if self._readers_waiting:
+            self._offer_room(all_there_is=False)
+
+    def _offer_all(self) -> None:
+        for worker in self._waiting_suspects:
+            self._wake(worker)
+        for partition in range(len(self._rosters)):
+            self._offer(partition)
+
+    def _offer(self, partition: int) -> None:
+        """Call as many idle workers as there are keys ready, and set the alarm for the keys that wait."""
+        roster = self._rosters[partition]
+        if self._quarantine and self._quarantine.holds_back(_NOBODY, now := self._clock.now()):
+            if self._quarantine.until > now:
+                self._set_alarm(self._quarantine.until)
+        elif roster.idle and self.delivering:
+            ready = self._queue.ready(partition, self._clock.now(), len(roster.idle) + len(roster.called))
+            for worker in roster.call(ready):
+                self._wake(worker)
+            if roster.idle and (due := self._queue.next_due(partition)) is not None:
+                self._set_alarm(due)
+            if self._awaiting_sync:
+                self._announce_sync()
+            self._offer_room(all_there_is=True)
+
+    def _set_alarm(self, at: float) -> None:
+        if at < self._alarm:
+            self._alarm = at
+            self._notify()
+
+    def _announce_sync(self) -> None:
+        for worker in [w for w in self._awaiting_sync if not self._queue.awaits(self._partition(w))]:
+            self._awaiting_sync.remove(worker)
+            self._wake(worker)
+
+    def _offer_room(self, all_there_is: bool) -> None:
+        """Wake paused readers. While more room is coming, a tenth is waited for: each read costs a commit."""
+        enough = 1 if all_there_is else self._settings.max_pending / 10
+        if self._readers_waiting and self._queue.room() >= enough:
+            self._room.notify_all()

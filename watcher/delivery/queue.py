@@ -1,0 +1,326 @@
+"""Which event goes next. Pure: it takes the time as an argument, and knows nothing of hooks or threads.
+
+The queue lends out keys. Whoever borrows one gets its next event, and nobody gets another of its events
+until the borrower has said `done` or `put_back`. That alone keeps each object's order.
+
+Keys are split into partitions. Pinned workers have one each, and the workers of a pool share one.
+
+Events stand in order of arrival until their turn. A key then gets a lane, which holds its events for as long
+as it is lent or must wait:
+
+    arrival ──▶ LENT ──done──▶ SCHEDULED, or no lane
+                │  ▲               │
+         put_back  └───── due ─────┤
+                ▼                  │
+        RETRYING or CRASHED ───────┘
+"""
+
+import heapq
+import itertools
+import math
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from watcher.journal.records import Entry
+from watcher.model.events import EventType
+from watcher.model.settings import Settings
+
+Ticket = tuple[float, int]
+_IN_READY: Ticket = (-math.inf, 0)
+
+
+class State(Enum):
+    SCHEDULED = auto()
+    """Its next event has not failed. It is due at once, or when its burst has ended."""
+    LENT = auto()
+    RETRYING = auto()
+    CRASHED = auto()
+
+
+SCHEDULED, LENT, RETRYING, CRASHED = State
+
+
+@dataclass(slots=True, eq=False)
+class _Lane:
+    entries: list[Entry]
+    state: State
+    lent: int = 0
+    """How many of the first entries the borrower has."""
+    due: float = 0.0
+    changed_at: float = 0.0
+    """When its newest event arrived. That event itself has the time at which its burst began."""
+    ticket: Ticket | None = None
+    """Its place among the timers, which is never later than `due`."""
+    spared: tuple[int, int] = (0, 0)
+
+
+@dataclass(slots=True)
+class _Partition:
+    arrivals: deque[Entry] = field(default_factory=deque)
+    timers: list[tuple[Ticket, _Lane]] = field(default_factory=list)
+    ready: deque[_Lane] = field(default_factory=deque)
+    awaited: int = 0
+    lanes_first: bool = True
+
+
+class Queue:
+    """`merge(earlier, later, why)` is told when an entry comes to stand for the one before it."""
+
+    def __init__(
+        self, settings: Settings, partitions: int, merge: Callable[[Entry, Entry, str], None]
+    ) -> None:
+        self.pending = 0
+        self._settings = settings
+        self._merge = merge
+        self._partitions = [_Partition() for _ in range(partitions)]
+        self._lanes: dict[str, _Lane] = {}
+        self._crowded: set[_Lane] = set()
+        self._held: dict[str, float] = {}
+        self._tickets = itertools.count()
+        self._bytes = self._in_lanes = self._bytes_in_lanes = self._spared = self._bytes_spared = 0
+
+    def partition_of(self, key: str) -> int:
+        count = len(self._partitions)
+        # Not hash(), which differs from one process to the next.
+        return zlib.crc32(key.encode()) % count if count > 1 else 0
+
+    def add(self, entries: Sequence[Entry]) -> set[int]:
+        """Return the partitions that have got something."""
+        reached = set()
+        self.pending += len(entries)
+        for entry in entries:
+            reached.add(number := self.partition_of(entry.key))
+            partition = self._partitions[number]
+            entry.awaited = entry.origin == "initial" and entry.attempts <= entry.crashes
+            partition.awaited += entry.awaited
+            self._bytes += entry.size
+            if self._settings.debounce:
+                self._join(partition, entry)
+            else:
+                partition.arrivals.append(entry)
+        return reached
+
+    # Lending.
+
+    def borrow(self, number: int, now: float) -> Entry | None:
+        """Lend a key of this partition, and return its next event."""
+        partition = self._partitions[number]
+        self._advance(partition, now)
+        # In turns, so that neither a flood nor a Retry(0) starves the other side.
+        if partition.ready and (partition.lanes_first or not partition.arrivals):
+            lane = partition.ready.popleft()
+            lane.state, lane.lent, lane.ticket, partition.lanes_first = LENT, 1, None, False
+            entry = lane.entries[0]
+            self._spare(lane)
+        elif partition.arrivals:
+            entry, partition.lanes_first = partition.arrivals.popleft(), True
+            self._lanes[entry.key] = _Lane([entry], LENT, 1)
+            self._count_in_lanes(entry, 1)
+        else:
+            return None
+        if self._held:
+            entry.held = max(entry.held, self._held.get(entry.key, 0.0))
+        return entry
+
+    def done(self, entry: Entry, succeeded: bool) -> None:
+        """Remove a borrowed event. Only a success gives its object the whole of `retry_for` again."""
+        lane, partition = self._lanes[entry.key], self._partitions[self.partition_of(entry.key)]
+        self._remove(partition, lane.entries.pop(0))
+        if succeeded or entry.type is EventType.DELETED:
+            self._held.pop(entry.key, None)
+        elif entry.held:
+            self._held[entry.key] = entry.held
+        if lane.entries:
+            self._release(partition, lane, SCHEDULED)
+        else:
+            del self._lanes[entry.key]
+            self._crowded.discard(lane)
+
+    def put_back(self, entry: Entry, state: State) -> None:
+        """Let a borrowed event come again, at `entry.due` if it has failed. Its key's later events wait."""
+        lane, partition = self._lanes[entry.key], self._partitions[self.partition_of(entry.key)]
+        if state is RETRYING and partition.awaited:
+            for waiting in lane.entries:
+                self._stop_awaiting(partition, waiting)
+        self._release(partition, lane, state)
+
+    # Questions.
+
+    def ready(self, number: int, now: float, most: int) -> int:
+        """About how many keys could be borrowed now. It is 0 only if none can."""
+        partition = self._partitions[number]
+        self._advance(partition, now)
+        arrived = {entry.key for entry in itertools.islice(partition.arrivals, most)}
+        return min(most, len(partition.ready) + sum(key not in self._lanes for key in arrived))
+
+    def next_due(self, number: int) -> float | None:
+        """When a key that waits may become ready."""
+        timers = self._partitions[number].timers
+        return timers[0][0][0] if timers else None
+
+    def upcoming(self, entry: Entry, most: int) -> list[Entry]:
+        """The events that are likely to be borrowed after this borrowed one."""
+        partition = self._partitions[self.partition_of(entry.key)]
+        likely = itertools.chain(
+            (lane.entries[0] for lane in partition.ready),
+            self._lanes[entry.key].entries[1 : most // 2],
+            partition.arrivals,
+        )
+        return list(itertools.islice(likely, most))
+
+    def room(self) -> int:
+        """How many more events may be read.
+
+        The first and the newest event of each waiting object that still exists are not counted. The index
+        bounds their number, and they would otherwise hold up every other object.
+        """
+        if self._bytes - self._bytes_spared >= self._settings.max_pending_bytes:
+            return 0
+        return max(0, self._settings.max_pending - self.pending + self._spared)
+
+    def awaits(self, number: int) -> bool:
+        """Whether SYNCED must still wait for objects of the first list."""
+        return self._partitions[number].awaited > 0
+
+    def entries(self) -> Iterator[Entry]:
+        """All pending events. Those of one key come in order."""
+        for lane in self._lanes.values():
+            yield from lane.entries
+        for partition in self._partitions:
+            yield from partition.arrivals
+
+    def oldest(self) -> float | None:
+        heads = [lane.entries[0] for lane in self._lanes.values()]
+        heads += (partition.arrivals[0] for partition in self._partitions if partition.arrivals)
+        return min((entry.arrived for entry in heads), default=None)
+
+    # Lanes.
+
+    def _advance(self, partition: _Partition, now: float) -> None:
+        """See to it that the first arrival and the first ready lane, if there are any, can be lent."""
+        arrivals, timers, ready = partition.arrivals, partition.timers, partition.ready
+        while arrivals and arrivals[0].key in self._lanes:
+            self._join(partition, arrivals.popleft())
+        while timers and timers[0][0][0] <= now:
+            ticket, lane = heapq.heappop(timers)
+            if ticket is lane.ticket:
+                lane.ticket = _IN_READY
+                ready.append(lane)
+        while ready and ready[0].due > now:
+            # Its burst has gone on since it was timed.
+            lane = ready.popleft()
+            lane.ticket = None
+            self._schedule(partition, lane, lane.due)
+
+    def _join(self, partition: _Partition, entry: Entry) -> None:
+        lane = self._lanes.get(entry.key) or self._lanes.setdefault(entry.key, _Lane([], SCHEDULED))
+        lane.changed_at = entry.arrived
+        untried = len(lane.entries) > (lane.lent if lane.state in (SCHEDULED, LENT) else 1)
+        if self._settings.debounce and untried and _in_one_burst(lane.entries[-1], entry):
+            entry.arrived = lane.entries[-1].arrived
+            self._absorb(partition, lane.entries.pop(), entry, "debounced")
+        lane.entries.append(entry)
+        self._count_in_lanes(entry, 1)
+        if lane.state is RETRYING:
+            self._stop_awaiting(partition, entry)
+        if lane.state is not LENT:
+            self._release(partition, lane, lane.state)
+
+    def _release(self, partition: _Partition, lane: _Lane, state: State) -> None:
+        """Give a lane that nobody has borrowed its state, and its time."""
+        if state is RETRYING and self._replace_retrying(partition, lane):
+            state = SCHEDULED
+        lane.state, lane.lent = state, 0
+        self._spare(lane)
+        self._schedule(partition, lane, self._first_try(lane) if state is SCHEDULED else lane.entries[0].due)
+        if state is RETRYING:
+            self._make_room(lane)
+
+    def _replace_retrying(self, partition: _Partition, lane: _Lane) -> bool:
+        """With debounce, a newer event replaces a `modified` that waits on Retry."""
+        if not self._settings.debounce or len(lane.entries) < 2:
+            return False
+        waiting, newer = lane.entries[:2]
+        # One that no hook will see would take the waiting change with it.
+        if not _mergeable(waiting, newer) or newer.type not in self._settings.events:
+            return False
+        if waiting.retried_at is not None:
+            waiting.held += max(0.0, lane.changed_at - waiting.retried_at)
+        self._absorb(partition, lane.entries.pop(0), newer, "debounced")
+        return True
+
+    def _first_try(self, lane: _Lane) -> float:
+        first, debounce = lane.entries[0], self._settings.debounce
+        in_burst = first.type is EventType.MODIFIED and first.origin in ("watch", "relist")
+        if debounce and in_burst and len(lane.entries) == 1:
+            return min(lane.changed_at + debounce, first.arrived + self._settings.debounce_max)
+        return first.arrived
+
+    def _schedule(self, partition: _Partition, lane: _Lane, due: float) -> None:
+        lane.due = due
+        if lane.ticket is None or due < lane.ticket[0]:
+            lane.ticket = (due, next(self._tickets))
+            heapq.heappush(partition.timers, (lane.ticket, lane))
+
+    # Room.
+
+    def _make_room(self, lane: _Lane) -> None:
+        """Merge the `modified` events behind each Retry, once those that wait fill the backlog."""
+        if len(lane.entries) > 2:
+            self._crowded.add(lane)
+        settings = self._settings
+        if self._in_lanes < settings.max_pending and self._bytes_in_lanes < settings.max_pending_bytes:
+            return
+        while self._crowded:
+            lane = self._crowded.pop()
+            if lane.state is not RETRYING:
+                continue
+            partition, kept = self._partitions[self.partition_of(lane.entries[0].key)], lane.entries[:2]
+            for entry in lane.entries[2:]:
+                if entry.type is EventType.MODIFIED and _mergeable(kept[-1], entry):
+                    self._absorb(partition, kept.pop(), entry, "merged")
+                kept.append(entry)
+            lane.entries = kept
+
+    def _absorb(self, partition: _Partition, earlier: Entry, later: Entry, why: str) -> None:
+        self._merge(earlier, later, why)
+        self._remove(partition, earlier)
+
+    def _remove(self, partition: _Partition, entry: Entry) -> None:
+        self.pending -= 1
+        self._bytes -= entry.size
+        self._count_in_lanes(entry, -1)
+        if entry.awaited:
+            self._stop_awaiting(partition, entry)
+
+    def _stop_awaiting(self, partition: _Partition, entry: Entry) -> None:
+        partition.awaited -= entry.awaited
+        entry.awaited = False
+
+    def _count_in_lanes(self, entry: Entry, sign: int) -> None:
+        self._in_lanes += sign
+        self._bytes_in_lanes += sign * entry.size
+
+    def _spare(self, lane: _Lane) -> None:
+        waits = lane.state is not LENT and lane.entries[-1].type is not EventType.DELETED
+        ends = {lane.entries[0], lane.entries[-1]} if waits else set()
+        count, size = len(ends), sum(entry.size for entry in ends)
+        self._spared += count - lane.spared[0]
+        self._bytes_spared += size - lane.spared[1]
+        lane.spared = count, size
+
+
+def _mergeable(earlier: Entry, later: Entry) -> bool:
+    return (
+        earlier.type is EventType.MODIFIED
+        and earlier.uid == later.uid
+        and "replay" not in (earlier.origin, later.origin)
+    )
+
+
+def _in_one_burst(earlier: Entry, later: Entry) -> bool:
+    # One that has crashed keeps its place, so that it ends as a dead letter if it must.
+    return _mergeable(earlier, later) and later.type is EventType.MODIFIED and not earlier.crashes

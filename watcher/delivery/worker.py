@@ -1,0 +1,308 @@
+"""One worker: it asks for its next job, runs the hook, and reports how that went."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Protocol
+
+from watcher.behaviour.dependencies import Dependencies
+from watcher.behaviour.instance import Instance
+from watcher.behaviour.loop import OwnLoop
+from watcher.behaviour.mailbox import Mailbox
+from watcher.behaviour.outcome import Crashed, CutShort, Outcome, Retried, Returned, Stopped
+from watcher.delivery.dispatcher import Dispatcher
+from watcher.delivery.failure_log import FailureLog
+from watcher.delivery.policy import DONE, DeadLetter, Done, Limits, decide
+from watcher.journal.records import Entry
+from watcher.model.bell import Bell
+from watcher.model.errors import Interrupted
+from watcher.model.events import Event, EventType
+from watcher.model.fields import any_differs
+from watcher.model.outcomes import SYNCED, TIMEOUT, is_clean
+
+# How long the worker of a stateless invoker keeps its thread with nothing to do.
+IDLE_THREAD_LIFETIME = 5.0
+
+
+class Owner(Protocol):
+    """Decides when instances start and stop. `supervision/group.py` says what each method means."""
+
+    init_at: float
+
+    @property
+    def ended(self) -> bool: ...
+    def admit(self, worker: int, instance: Instance) -> bool: ...
+    def init_returned(self) -> None: ...
+    def init_failed(self, error: BaseException) -> bool: ...
+    def sync_handled(self) -> None: ...
+    def succeeded(self, in_event: bool) -> None: ...
+    def event_crashed(self, entry: Entry, error: BaseException, summary: str, given_up: bool) -> None: ...
+    def hook_crashed(self, worker: int, crash: Crashed, summary: str, waits: int) -> float: ...
+    def stop_returned(self, worker: int, reason: Any, in_event: bool) -> None: ...
+    def terminated(self, worker: int) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
+
+
+class Worker:
+    """`wake` and the mailbox are safe from any thread. The rest belongs to the one that runs the hooks."""
+
+    def __init__(
+        self,
+        index: int,
+        owner: Owner,
+        dispatcher: Dispatcher,
+        dependencies: Dependencies,
+        log: FailureLog,
+        on_wake: Callable[[], None],
+    ) -> None:
+        self.index = index
+        self.bell = Bell()
+        self.mailbox = Mailbox(self.wake)
+        self.instance: Instance | None = None
+        self._owner = owner
+        self._dispatcher = dispatcher
+        self._dependencies = dependencies
+        self._log = log
+        self._on_wake = on_wake
+        self._clock = dependencies.clock
+        self._settings = settings = dependencies.spec.settings
+        self._limits = Limits(settings.max_attempts, settings.retry_for, self._clock.delay)
+        self._idle_loop: OwnLoop | None = None
+        self._crash: BaseException | None = None
+        self._failures = 0
+        self._init_at = 0.0
+        self._paused_until: float | None = None
+        self._is_owed_instance = False
+        self._has_asked = self._is_synced = False
+        self._round_is_over = True
+
+    def wake(self) -> None:
+        self.bell.ring()
+        if loop := self._idle_loop:
+            loop.ring()
+        self._on_wake()
+
+    def run(self) -> None:
+        """Work on this thread until the watcher has ended, or until the thread is not needed."""
+        while True:
+            while self.step():
+                pass
+            if self._owner.ended and self.instance is None:
+                return
+            due = self.next_due()
+            timeout = None if due is None else due - self._clock.now()
+            if self.instance and self.instance.loop:
+                self._idle_in(self.instance.loop, timeout)
+            elif timeout is None and self._settings.stateless:
+                if not self.bell.wait(IDLE_THREAD_LIFETIME):
+                    return
+            else:
+                self.bell.wait(timeout)
+
+    def step(self) -> bool:
+        """Do the next job, and return False if there is none."""
+        try:
+            return self._next_job(self._clock.now())
+        except Interrupted:
+            # The journal was unusable when the stop came. The event in hand stays pending.
+            pass
+        except Exception as error:
+            self._owner.fail(error)
+        return True
+
+    def next_due(self) -> float | None:
+        """When there will be a job though nobody calls `wake`. Ask only after `step` has found none."""
+        if self._owner.ended or not self._dependencies.may_run():
+            return None
+        if self.instance is None:
+            return self._paused_until
+        times = (self.instance.timeout_at, self.mailbox.next_due())
+        return min((due for due in times if due is not None), default=None)
+
+    def _idle_in(self, loop: OwnLoop, timeout: float | None) -> None:
+        self._idle_loop = loop
+        try:
+            if not self.bell.wait(0):
+                loop.idle(timeout)
+        except BaseException as error:
+            # One of the instance's tasks has stopped the loop, or cancelled every task in it.
+            self._crashed(Crashed(error), "a task")
+        finally:
+            self._idle_loop = None
+
+    def _next_job(self, now: float) -> bool:
+        instance = self.instance
+        if instance is None:
+            return self._start(now)
+        if self._crash is not None or instance.stop:
+            self._terminate(
+                instance, instance.stop.reason if self._crash is None and instance.stop else self._crash
+            )
+            return True
+        if not self._dependencies.may_run():
+            return False
+        if not self._is_synced and self._dispatcher.is_synced(self.index):
+            self._is_synced = True
+            self._inform(instance, SYNCED)
+            return True
+        if self._round_is_over:
+            self.mailbox.begin_round(now)
+        message = self.mailbox.take()
+        self._round_is_over = message is None
+        if message is None:
+            self._has_asked = True
+            if entry := self._dispatcher.borrow(self.index):
+                self._deliver(instance, entry)
+                return True
+            self.mailbox.begin_round(now)
+            message = self.mailbox.take()
+            self._round_is_over = message is None
+        if message is None and instance.timeout_at is not None and instance.timeout_at <= now:
+            message = (TIMEOUT,)
+        if message is None:
+            return False
+        instance.timeout_at = None
+        self._inform(instance, *message)
+        return True
+
+    # An event.
+
+    def _deliver(self, instance: Instance, entry: Entry) -> None:
+        dispatcher, clock = self._dispatcher, self._clock
+        event = self._event(entry)
+        if not isinstance(event, Event):
+            self._finish(entry, event)
+            return
+        dispatcher.begin(entry)
+        # The journal may have kept us waiting.
+        if instance.stop or not self._dependencies.may_run():
+            entry.attempts -= 1
+            dispatcher.give_back(self.index, entry)
+            return
+        began = clock.now()
+        outcome = instance.handle_event(entry, event)
+        if isinstance(outcome, CutShort):
+            dispatcher.give_back(self.index, entry)
+            return
+        now = clock.now()
+        dispatcher.count_call(now - began)
+        decision = decide(outcome, entry, self._limits, now)
+        if isinstance(outcome, Crashed):
+            self._crash, self._is_owed_instance = outcome.error, not isinstance(decision, DeadLetter)
+            entry.crashes += 1
+            summary = self._log.crash(outcome.error, "handle_event", entry)
+            self._owner.event_crashed(entry, outcome.error, summary, isinstance(decision, DeadLetter))
+        elif not isinstance(outcome, Stopped) or is_clean(outcome.reason):
+            self._succeeded(in_event=True)
+        if isinstance(decision, Done | DeadLetter):
+            self._finish(entry, decision, instance)
+        else:
+            decision = replace(decision, why=self._log.line(decision.why, entry))
+            if isinstance(outcome, Retried):
+                self._log.retry(entry, outcome, decision.why)
+            dispatcher.postpone(self.index, entry, decision)
+        if isinstance(outcome, Stopped):
+            self._owner.stop_returned(self.index, outcome.reason, in_event=True)
+
+    def _event(self, entry: Entry) -> Event | Done | DeadLetter:
+        """Return the event for the hook, or why no hook is to see it."""
+        settings, dependencies = self._settings, self._dependencies
+        if entry.crashes >= settings.max_attempts:
+            why = f"the process died, or the hook crashed, on each of {entry.crashes} attempts"
+            return DeadLetter(why, entry.held)
+        if entry.type not in settings.events and entry.origin != "replay":
+            return DONE
+        raw, old = dependencies.journal.bodies(entry)
+        try:
+            event = Event(
+                entry.type, raw, old, entry.id_parts(settings.name), entry.attempts + 1, entry.origin
+            )
+            filtered = settings.fields and entry.type is EventType.MODIFIED and not entry.forced
+            if filtered and event.old is not None and not any_differs(settings.fields, event.old, event.obj):
+                return DONE
+            if dependencies.kind == "Secret":
+                for state in filter(None, (event.old, event.obj)):
+                    dependencies.redactor.saw(entry.key, state)
+        except (RecursionError, ValueError) as error:
+            return DeadLetter(f"the object cannot be decoded: {type(error).__name__}", entry.held)
+        return event
+
+    def _finish(self, entry: Entry, decision: Done | DeadLetter, instance: Instance | None = None) -> None:
+        if isinstance(decision, DeadLetter):
+            entry.held = decision.held
+            letter = self._log.dead_letter(entry, decision.why)
+            self._dispatcher.finish(self.index, entry, "dead_letter", letter=letter)
+        elif instance:
+            self._dispatcher.finish(self.index, entry, "handled", instance.used)
+        else:
+            self._dispatcher.finish(self.index, entry, "filtered")
+        if entry.type is EventType.DELETED and entry.key not in self._dependencies.journal:
+            self._dependencies.redactor.forget(entry.key)
+
+    # The other hooks.
+
+    def _start(self, now: float) -> bool:
+        owner, init_at = self._owner, max(self._init_at, self._owner.init_at)
+        self._paused_until = init_at if now < init_at else None
+        if owner.ended or not self._dependencies.may_run():
+            return False
+        if self._paused_until is not None:
+            self._dispatcher.step_aside(self.index)
+            return False
+        if not (
+            self.index == 0 or self._is_owed_instance or self.mailbox or self._dispatcher.needs(self.index)
+        ):
+            return False
+        instance = Instance(self._dependencies, self.mailbox)
+        if not owner.admit(self.index, instance):
+            return False
+        self.instance = instance
+        self._is_owed_instance = self._has_asked = self._is_synced = False
+        outcome = instance.init()
+        if not isinstance(outcome, Crashed):
+            self._after(outcome, "init")
+            owner.init_returned()
+        elif owner.init_failed(outcome.error):
+            self._crash = outcome.error
+        else:
+            self._crashed(outcome, "init")
+        return True
+
+    def _inform(self, instance: Instance, message: Any) -> None:
+        # A new instance keeps its call until it has asked, or one key would start the whole pool.
+        if self._has_asked:
+            self._dispatcher.step_aside(self.index)
+        began = self._clock.now()
+        outcome = instance.handle_info(message)
+        self._dispatcher.count_call(self._clock.now() - began)
+        if message is SYNCED:
+            if isinstance(outcome, Returned | Stopped):
+                self._owner.sync_handled()
+        elif isinstance(outcome, Returned) or (isinstance(outcome, Stopped) and is_clean(outcome.reason)):
+            self._succeeded(in_event=False)
+        self._after(outcome, "handle_info")
+
+    def _after(self, outcome: Outcome, hook: str) -> None:
+        if isinstance(outcome, Stopped):
+            self._owner.stop_returned(self.index, outcome.reason, in_event=False)
+        elif isinstance(outcome, Crashed):
+            self._crashed(outcome, hook)
+
+    def _succeeded(self, in_event: bool) -> None:
+        self._failures = 0
+        self._owner.succeeded(in_event)
+
+    def _crashed(self, crash: Crashed, hook: str) -> None:
+        """Act on a crash that no event will repeat, and so pace the restarts here."""
+        self._crash = crash.error
+        self._failures += 1
+        waits = self._failures - (hook != "init")
+        self._init_at = self._owner.hook_crashed(self.index, crash, self._log.crash(crash.error, hook), waits)
+
+    def _terminate(self, instance: Instance, reason: Any) -> None:
+        self._dispatcher.step_aside(self.index)
+        outcome = instance.terminate(reason)
+        self.instance, self._crash, self._round_is_over = None, None, True
+        self.mailbox.end_timers()
+        self._owner.terminated(self.index)
+        if isinstance(outcome, Crashed):
+            self._log.crash(outcome.error, "terminate")

@@ -1,1 +1,0 @@
-"""The `Watcher` behaviour, and the threads and rules that run it."""

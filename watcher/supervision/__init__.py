@@ -1,0 +1,1 @@
+"""Starting, restarting and stopping watchers, and saying how they are."""

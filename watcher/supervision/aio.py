@@ -1,0 +1,49 @@
+"""Starting and stopping a supervisor from an event loop, without blocking it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from watcher.behaviour.loop import CallerLoop
+from watcher.cluster.background import BackgroundCall
+from watcher.cluster.lease import Elector
+from watcher.supervision.tree import Tree
+
+T = TypeVar("T")
+
+# The block that has just ended was often what the hook waits for, as the reader of a full queue is.
+CANCEL_AFTER = 5.0
+
+
+async def start(tree: Tree, elector: Callable[[], Elector | None]) -> None:
+    tree.caller_loop = tree.caller_loop or CallerLoop()
+    try:
+        await off_loop("watcher start", partial(tree.start, elector))
+    except asyncio.CancelledError as cancelled:
+        await stop(tree, cancelled)
+        raise
+
+
+async def stop(tree: Tree, cause: BaseException | None) -> None:
+    """Async hooks that are running get a few seconds, or none if the caller's task is cancelled."""
+    loop = tree.caller_loop
+    assert loop
+    loop.cancel_at = time.monotonic() + (0 if isinstance(cause, asyncio.CancelledError) else CANCEL_AFTER)
+    tree.dismiss(None)
+    try:
+        await off_loop("watcher stop", partial(tree.join, None, None))
+    except asyncio.CancelledError:
+        loop.cancel_at = 0
+        raise
+
+
+async def off_loop(name: str, function: Callable[[], T]) -> T:
+    """Wait for a call on a thread of its own, since the application may have filled the loop's executor."""
+    call = BackgroundCall(name, function)
+    future = asyncio.wrap_future(call.future)
+    future.add_done_callback(asyncio.Future.exception)
+    # Unlike a plain await, this does not cancel the future when it is itself cancelled.
+    await asyncio.wait([future])
+    return call.collect()

@@ -1,0 +1,269 @@
+"""One watcher's workers: when their instances start and stop, and whether the watcher goes on.
+
+It starts no thread and reads time only from its clock, so the test harness runs it as it is.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from watcher.behaviour.dependencies import Dependencies
+from watcher.behaviour.instance import Instance
+from watcher.behaviour.outcome import Crashed
+from watcher.behaviour.spec import ChildSpec
+from watcher.cluster.client import Cluster
+from watcher.delivery.dispatcher import Dispatcher
+from watcher.delivery.failure_log import FailureLog
+from watcher.delivery.worker import Worker
+from watcher.journal.journal import Journal
+from watcher.journal.records import Entry
+from watcher.model.clock import Clock
+from watcher.model.errors import WatcherError, WatcherFailed
+from watcher.model.logs import describe
+from watcher.model.outcomes import is_clean
+from watcher.supervision.lifecycle import SHUTDOWN, Ending, failure
+from watcher.supervision.restarts import FailureBudget, RestartRate, restarts_after
+from watcher.supervision.run_policy import RunPolicy
+from watcher.supervision.status import Phase, Status
+
+
+class WorkerGroup:
+    """Safe from any thread. `send` takes no lock, so a signal handler can call it.
+
+    `notify()` says that the owner has something to do: a worker needs a thread, a callback or the
+    dispatcher's tick is due, or the group has ended. `on_end()` ends the calls that the owner may be blocked
+    in. Neither may block.
+    """
+
+    def __init__(
+        self,
+        spec: ChildSpec,
+        policy: RunPolicy,
+        cluster: Cluster,
+        clock: Clock,
+        notify: Callable[[], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self.workers: dict[int, Worker] = {}
+        self.threadless = set(range(spec.settings.workers))
+        """The workers for which a wake-up must also notify the owner."""
+        self.ending: Ending | None = None
+        self.initialised = False
+        """Whether a first `init` has returned."""
+        self.init_at = 0.0
+        self.dispatcher = Dispatcher(spec.settings, clock, self._wake, notify)
+        self.dependencies = Dependencies(
+            spec,
+            cluster,
+            clock,
+            policy.may_run,
+            self.dispatcher.tally,
+            self._call_soon,
+            self.fail,
+            policy.caller_loop,
+        )
+        self._spec = spec
+        self._strict = policy.strict
+        self._clock = clock
+        self._notify = notify
+        self._on_end = on_end
+        self._log = FailureLog(self.dependencies)
+        self._lock = threading.Lock()
+        self._instances: dict[int, Instance] = {}
+        self._have_lived: set[int] = set()
+        self._restarting = False
+        """A hook has returned Stop. Fresh instances follow once all have terminated."""
+        self._budget = FailureBudget(policy.max_restarts)
+        self._rate = RestartRate(spec.settings.workers)
+        self._restarts = 0
+        self._callbacks: deque[Callable[[], object]] = deque()
+        self._journal: Journal | None = None
+        self._sync_handled = self._synced = False
+
+    # From the owner.
+
+    @property
+    def ended(self) -> bool:
+        return self.ending is not None
+
+    def begin(self) -> None:
+        """Have the first worker run `init`."""
+        self._wake(0)
+
+    def attach(self, journal: Journal, kind: str) -> None:
+        self.dependencies.attach(journal, kind)
+        self.dispatcher.attach(journal)
+        self._journal = journal
+
+    def send(self, message: Any) -> None:
+        if self.ended:
+            raise WatcherError(f"{self._spec.name} is not running, so it cannot take a message")
+        workers = [self._worker(index) for index in range(self._spec.settings.workers)]
+        for worker in workers:
+            worker.mailbox.check_room()
+        for worker in workers:
+            worker.mailbox.put(message)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._end(SHUTDOWN)
+
+    def fail(self, error: BaseException) -> None:
+        with self._lock:
+            self._end(failure(error))
+
+    def run_callbacks(self) -> None:
+        while self._callbacks:
+            try:
+                self._callbacks.popleft()()
+            except Exception as error:
+                self.dependencies.log().error("an at_stop callback failed", error=describe(error))
+
+    def status(self) -> Status:
+        now, limit, instances = self._clock.now(), self._spec.settings.stuck_after, self._instances.copy()
+        began = [since for instance in instances.values() if (since := instance.busy_since) is not None]
+        running = max(0.0, now - min(began)) if began else None
+        self._synced = self._synced or (self._sync_handled and self.dispatcher.first_list_is_handled())
+        return Status(
+            self._spec.name,
+            self._phase(instances.get(0)),
+            temporary=self._spec.restart == "temporary",
+            synced=self._synced,
+            dead_letters=0 if self._journal is None else self._journal.store.dead_letters,
+            restarts=self._restarts,
+            error=self._budget.latest,
+            stuck=limit is not None and running is not None and running >= limit,
+            objects=len(self.dependencies.cache),
+            oldest_running=running,
+            **self.dispatcher.counts(),
+        )
+
+    def _phase(self, first: Instance | None) -> Phase:
+        if self.ended:
+            return "stopping"
+        if not self.dispatcher.delivering:
+            return "starting"
+        return "running" if first and first.initialised and not self._restarting else "restarting"
+
+    def _worker(self, index: int) -> Worker:
+        if worker := self.workers.get(index):
+            return worker
+
+        def rung() -> None:
+            if index in self.threadless:
+                self._notify()
+
+        return self.workers.setdefault(
+            index, Worker(index, self, self.dispatcher, self.dependencies, self._log, rung)
+        )
+
+    def _wake(self, index: int) -> None:
+        self._worker(index).wake()
+
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        self._notify()
+
+    # From workers.
+
+    def admit(self, worker: int, instance: Instance) -> bool:
+        """Return whether a new instance may run `init`. If not, its worker is woken when one may."""
+        with self._lock:
+            if self.ended or self._restarting:
+                return False
+            self._restarts += worker in self._have_lived
+            self._have_lived.add(worker)
+            self._instances[worker] = instance
+            return True
+
+    def init_returned(self) -> None:
+        if not self.initialised:
+            self.initialised = True
+            self._notify()
+
+    def init_failed(self, error: BaseException) -> bool:
+        """Return whether this was the first `init` of a first start, which fails with it."""
+        if fatal := self._strict and not self.initialised:
+            self.fail(error)
+        return fatal
+
+    def sync_handled(self) -> None:
+        self._sync_handled = True
+
+    def succeeded(self, in_event: bool) -> None:
+        if self._budget.latest or self._budget.stops:
+            with self._lock:
+                self._budget.succeeded(in_event)
+
+    def event_crashed(self, entry: Entry, error: BaseException, summary: str, given_up: bool) -> None:
+        with self._lock:
+            self._budget.event_crashed(entry.uid, summary, entry.crashes == 1, given_up)
+            if given_up and self._budget.is_spent:
+                self._end(Ending(error, self._no_progress()))
+
+    def hook_crashed(self, worker: int, crash: Crashed, summary: str, waits: int) -> float:
+        """Return when the worker may run `init` again."""
+        with self._lock:
+            self._budget.failed(worker, summary, counts=not crash.outage)
+            if not crash.outage and self._budget.is_spent:
+                self._end(Ending(crash.error, self._no_progress()))
+            return self._restart_time(waits)
+
+    def stop_returned(self, worker: int, reason: Any, in_event: bool) -> None:
+        clean = is_clean(reason)
+        again = restarts_after(self._spec.restart, clean)
+        summary = f"stopped with the reason {self._log.line(repr(reason))[:200]}"
+        with self._lock:
+            if self.ended or (self._restarting and again):
+                return
+            error = None if clean else WatcherFailed(f"{self._spec.name} {summary}")
+            if again and not clean:
+                self._budget.failed(worker, summary, in_event)
+                if self._budget.is_spent:
+                    again, error = False, self._no_progress()
+            if again:
+                self._budget.stops += 1
+                self.init_at = self._restart_time(self._budget.stops - 1 if clean else self._budget.count)
+                self._restarting = True
+                self._ask_to_stop(reason)
+            else:
+                self._end(Ending(reason, error))
+        log = self.dependencies.log()
+        (log.info if clean else log.warning)(f"a hook {summary}", restarting=again)
+
+    def terminated(self, worker: int) -> None:
+        with self._lock:
+            del self._instances[worker]
+            if self._restarting and not self._instances:
+                self._restarting = False
+                self._wake_all()
+
+    # Under the lock.
+
+    def _restart_time(self, waits: int) -> float:
+        now = self._clock.now()
+        racing = self._rate.is_racing(now)
+        return now + (self._clock.delay(waits or 1) if waits or racing else 0.0)
+
+    def _no_progress(self) -> WatcherFailed:
+        return WatcherFailed(
+            f"{self._spec.name} makes no progress: it has failed {self._budget.count} times in a row, "
+            f"last with {self._budget.latest}"
+        )
+
+    def _end(self, ending: Ending) -> None:
+        if not self.ended:
+            self.ending = ending
+            self._ask_to_stop(ending.reason)
+            self._on_end()
+            self._notify()
+
+    def _ask_to_stop(self, reason: Any) -> None:
+        for instance in self._instances.values():
+            instance.ask_to_stop(reason)
+        self._wake_all()
+
+    def _wake_all(self) -> None:
+        for worker in self.workers.copy().values():
+            worker.wake()

@@ -1,0 +1,52 @@
+"""The handle on a running watcher."""
+
+from typing import Any, Self
+
+from watcher.model.durations import Duration
+from watcher.model.errors import WatcherError
+from watcher.supervision.child import Child
+from watcher.supervision.status import Status
+from watcher.supervision.tree import Tree
+
+
+class WatcherRef:
+    """Safe from any thread and from a hook. As a context manager, it stops the watcher at the end."""
+
+    def __init__(self, tree: Tree, child: Child) -> None:
+        self._tree = tree
+        self._child = child
+
+    @property
+    def name(self) -> str:
+        return self._child.spec.name
+
+    @property
+    def status(self) -> Status:
+        return self._child.status()
+
+    def send(self, message: Any) -> None:
+        """Queue a message for `handle_info` in every worker. Raise WatcherError unless the watcher runs."""
+        run = self._child.run
+        if run is None or self._child.ending:
+            raise WatcherError(f"{self.name} is not running, so it cannot take a message")
+        run.group.send(message)
+
+    def stop(self, timeout: Duration | None = None) -> None:
+        """Let running hooks finish, call `terminate`, and wait. From its own hook, only ask."""
+        self._tree.refuse_on_loop("stop", "Leave the `async with` block")
+        self._tree.dismiss(self._child)
+        self._tree.join(self._child, timeout)
+
+    def wait(self, timeout: Duration | None = None) -> Any:
+        """Return the reason of a clean end, or raise why the watcher failed, or TimeoutError."""
+        self._tree.refuse_on_loop("wait", "Wait after the `async with` block")
+        return self._tree.outcome(self._child, timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<WatcherRef {self.name} {self.status.phase}>"

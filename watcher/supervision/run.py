@@ -1,0 +1,249 @@
+"""One run of one watcher: its threads, from `init` to the closing of its journal."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from watcher.behaviour.spec import ChildSpec
+from watcher.cluster.client import sibling
+from watcher.delivery.worker import Worker
+from watcher.model.bell import Bell
+from watcher.model.clock import Clock
+from watcher.model.errors import Interrupted, StartTimeout, WatcherError
+from watcher.model.logs import describe, logger
+from watcher.stream.reader import Reader
+from watcher.supervision import waits
+from watcher.supervision.group import WorkerGroup
+from watcher.supervision.lifecycle import SHUTDOWN, Ending
+from watcher.supervision.run_policy import RunPolicy
+from watcher.supervision.status import Status
+from watcher.supervision.streams import Streams
+from watcher.supervision.watchdog import Watchdog
+
+# How long a worker may go without a thread, as under a limit on processes, before the watcher fails.
+THREAD_PATIENCE = 30.0
+_THREAD_RETRY = 0.2
+
+
+class Run:
+    """`run` has a thread of its own, which owns all the others. No other method blocks.
+
+    `on_progress` is called when the start has moved on.
+    """
+
+    def __init__(
+        self, spec: ChildSpec, policy: RunPolicy, owner: object, on_progress: Callable[[], None]
+    ) -> None:
+        self.policy = policy
+        self.started = False
+        self._spec = spec
+        self._owner = owner
+        self._on_progress = on_progress
+        self._log = logger(watcher=spec.name)
+        self._clock = Clock()
+        self._bell = Bell()
+        self._connecting_since: float | None = None
+        self._worker_threads: dict[Worker, threading.Thread] = {}
+        self._threads: set[threading.Thread] = set()
+        self._exited: set[threading.Thread] = set()
+        self._no_thread: tuple[float, str] | None = None
+        """Since when no thread could be started, and why."""
+        self._has_warned_of_loop = False
+        stop = threading.Event()
+        self._cluster = sibling(spec.cluster, stop, self._warn_of_loop if policy.caller_loop else None)
+        self._streams = Streams(spec, policy, self._clock, stop, self._bell.ring)
+        self.group = WorkerGroup(
+            spec, policy, self._cluster, self._clock, self._bell.ring, self._streams.abort
+        )
+        self._watchdog = Watchdog(self.group.dependencies)
+
+    def run(self) -> Ending:
+        """Return once every other thread has been joined."""
+        with waits.working_for(self._owner):
+            try:
+                with contextlib.suppress(Interrupted):
+                    self._serve()
+            except BaseException as error:
+                self.group.fail(error)
+            self._wind_down()
+        return self.group.ending or SHUTDOWN
+
+    def enforce_start_timeout(self) -> float | None:
+        """Return the seconds after which to call this again."""
+        since, limit = self._connecting_since, self._spec.settings.start_timeout
+        if (
+            self.started
+            or since is None
+            or limit is None
+            or not self.policy.start_is_awaited
+            or self.group.ended
+        ):
+            return None
+        # A long list is no fault, so each page starts the time anew.
+        heard = [reader.heard or since for reader in self._streams.readers if not reader.opened]
+        if self._streams.readers and not heard:
+            return None
+        left = min(heard, default=since) + limit - self._clock.now()
+        if left > 0:
+            return left
+        cause = self._streams.error or "the server does not answer"
+        cure = "Check the server's address and the network, or raise start_timeout."
+        self.group.fail(StartTimeout(f"{self._spec.name} did not start in {limit:g}s: {cause}.\n{cure}"))
+        return None
+
+    def status(self) -> Status:
+        status, readers, stream_error = self.group.status(), self._streams.readers, self._streams.error
+        heard = [reader.heard for reader in readers if reader.heard is not None]
+        no_thread = self._no_thread
+        return dataclasses.replace(
+            status,
+            error=stream_error or (no_thread[1] if no_thread else status.error),
+            stream_error=stream_error,
+            last_heard=self._clock.now() - min(heard) if heard else None,
+            reconnects=sum(reader.reconnects for reader in readers),
+            repairs=sum(reader.repairs for reader in readers),
+        )
+
+    def _serve(self) -> None:
+        group, dispatcher = self.group, self.group.dispatcher
+        group.begin()
+        self._until(lambda: group.initialised)
+        self._connecting_since = self._clock.now()
+        self._on_progress()
+        journal, kind = self._streams.open()
+        group.attach(journal, kind)
+        for reader in self._streams.readers:
+            self._start_thread(f"reader {reader.source.namespace}".strip(), partial(self._read, reader))
+        self._until(lambda: all(reader.opened for reader in self._streams.readers))
+        dispatcher.fix_start()
+        self._log.info(
+            "watching",
+            kind=kind,
+            namespace=",".join(journal.subject.namespaces) or "(all)",
+            objects=len(journal),
+            pending=dispatcher.counts()["pending"],
+        )
+        dispatcher.deliver()
+        self.started = True
+        self._on_progress()
+        while not group.ended:
+            self._sleep(dispatcher.tick())
+
+    def _read(self, reader: Reader) -> None:
+        with (
+            contextlib.suppress(Interrupted),
+            contextlib.closing(reader.batches(self.policy.strict)) as items,
+        ):
+            self.group.dispatcher.consume(items)
+
+    def _until(self, condition: Callable[[], bool]) -> None:
+        while not self.group.ended:
+            if condition():
+                return
+            self._sleep(None)
+        raise Interrupted("the watcher is stopping")
+
+    def _sleep(self, until: float | None) -> None:
+        self.group.run_callbacks()
+        self._join_exited()
+        times = (until, self._start_workers(), self._watchdog.check(self._worker_threads))
+        until = min((time for time in times if time is not None), default=None)
+        self._bell.wait(None if until is None else until - self._clock.now())
+
+    # Threads.
+
+    def _start_workers(self) -> float | None:
+        """Give a thread to each worker that has been woken. Return when to try again if one has none."""
+        group, now = self.group, self._clock.now()
+        for worker in group.workers.copy().values():
+            if worker in self._worker_threads or not worker.bell.rung or group.ended:
+                continue
+            group.threadless.discard(worker.index)
+            try:
+                self._worker_threads[worker] = self._start_thread(f"worker {worker.index}", worker.run)
+            except WatcherError as error:
+                if self._no_thread is None:
+                    self._no_thread = (now, describe(error))
+                    self._log.error("cannot start a worker; its events wait", error=describe(error))
+                if now - self._no_thread[0] >= THREAD_PATIENCE or not group.initialised:
+                    group.fail(error)
+                return now + _THREAD_RETRY
+        self._no_thread = None
+        return None
+
+    def _start_thread(self, role: str, target: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            try:
+                with waits.working_for(self._owner):
+                    target()
+            except BaseException as error:
+                self.group.fail(error)
+            finally:
+                self._exited.add(threading.current_thread())
+                self._bell.ring()
+
+        thread = start_thread(f"watcher {self._spec.name} {role}", run)
+        self._threads.add(thread)
+        return thread
+
+    def _join_exited(self) -> None:
+        while self._exited:
+            thread = self._exited.pop()
+            thread.join()
+            self._threads.remove(thread)
+            for worker in [worker for worker, its in self._worker_threads.items() if its is thread]:
+                del self._worker_threads[worker]
+                self.group.threadless.add(worker.index)
+
+    def _warn_of_loop(self) -> None:
+        if self.policy.caller_loop and self.policy.caller_loop.is_current and not self._has_warned_of_loop:
+            self._has_warned_of_loop = True
+            self._log.warning(
+                "a call to self.cluster blocks the application's event loop. "
+                "Use await asyncio.to_thread(self.cluster.get, ...), or make the hook a plain def"
+            )
+
+    def _wind_down(self) -> None:
+        group, dispatcher = self.group, self.group.dispatcher
+        group.stop()
+        dispatcher.close()
+        self._join_exited()
+        while self._threads:
+            group.run_callbacks()
+            due = self._watchdog.check(self._worker_threads)
+            self._bell.wait(None if due is None else due - self._clock.now())
+            self._join_exited()
+        group.run_callbacks()
+        for worker in group.workers.copy().values():
+            # The instance of a stateless invoker outlives its thread.
+            while worker.instance:
+                worker.step()
+        group.run_callbacks()
+        self._cluster.close()
+        self._streams.close(lambda: dispatcher.journal.snapshot(dispatcher.pending()))
+        self._report_leftovers()
+
+    def _report_leftovers(self) -> None:
+        if unread := sum(len(worker.mailbox) for worker in self.group.workers.copy().values()):
+            self._log.warning("stopped with messages not handled", messages=unread)
+        if not (self.started and (pending := self.group.dispatcher.counts()["pending"])):
+            return
+        if self._spec.settings.journal:
+            self._log.info("stopped; the backlog stays in the journal", pending=pending)
+        elif self._spec._memory:
+            self._log.warning("stopped with a backlog, which is kept only in memory", pending=pending)
+        else:
+            self._log.warning("stopped with a backlog, and no durable journal to keep it", pending=pending)
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise WatcherError(
+            f"cannot start the thread {name!r}: {error}. Raise the limit on processes or on memory."
+        ) from error
+    return thread

@@ -1,0 +1,19 @@
+"""What a supervisor decides for one run of a child."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from watcher.behaviour.loop import CallerLoop
+
+
+@dataclass(frozen=True)
+class RunPolicy:
+    max_restarts: int
+    strict: bool = True
+    """It has never started, so what a person must fix ends it."""
+    start_is_awaited: bool = True
+    """Somebody waits for this start, so `start_timeout` applies."""
+    leased: bool = False
+    may_run: Callable[[], bool] = lambda: True
+    siblings: Collection[str] = ()
+    caller_loop: CallerLoop | None = None

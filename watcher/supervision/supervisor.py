@@ -1,0 +1,130 @@
+"""`Supervisor`: runs watchers side by side, and stops them together."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Self
+
+from watcher.behaviour.spec import ChildSpec
+from watcher.cluster.client import Cluster
+from watcher.cluster.lease import Elector, Lease
+from watcher.journal.shared import is_url, opener
+from watcher.model.durations import Duration
+from watcher.model.errors import ConfigError, WatcherError, suggestion
+from watcher.model.logs import logger
+from watcher.supervision import aio
+from watcher.supervision.ref import WatcherRef
+from watcher.supervision.status import SupervisorStatus
+from watcher.supervision.tree import Tree
+
+MAX_RESTARTS = 5
+HANDOVER_WARNING = "without a PostgreSQL journal, changes during a handover of the Lease are lost"
+
+
+class Supervisor:
+    """Children start in order and stop in reverse. Every method is safe from any thread and from a hook.
+
+    With `lease`, a name or a Lease, the children run only while this process holds that Lease.
+    """
+
+    def __init__(
+        self,
+        children: Iterable[ChildSpec] = (),
+        *,
+        max_restarts: int = MAX_RESTARTS,
+        lease: str | Lease | None = None,
+    ) -> None:
+        if not isinstance(max_restarts, int) or max_restarts < 0:
+            raise ConfigError(f"max_restarts must be a whole number, 0 or more; got {max_restarts!r}.")
+        self._lease = Lease(lease) if isinstance(lease, str) else lease
+        self._tree = Tree(max_restarts)
+        for spec in children:
+            self.start_child(spec)
+            if self._lease and not is_url(spec.settings.journal or ""):
+                logger(watcher=spec.name).warning(HANDOVER_WARNING)
+
+    @property
+    def status(self) -> SupervisorStatus:
+        return self._tree.status()
+
+    def start(self) -> Self:
+        """Return once every child has started, or another process holds the Lease. Raise if a start fails."""
+        self._tree.refuse_on_loop("start", "Use `async with`")
+        self._tree.start(self._elector)
+        return self
+
+    def stop(self, timeout: Duration | None = None) -> None:
+        """Stop every child and wait. From a hook that it would wait for, only ask."""
+        self._tree.refuse_on_loop("stop", "Leave the `async with` block")
+        self._tree.dismiss(None)
+        self._tree.join(None, timeout)
+
+    def wait(self, timeout: Duration | None = None) -> Any:
+        """Return the reason after `stop`, or once the last child has ended. Raise if a child has failed."""
+        self._tree.refuse_on_loop("wait", "Wait after the `async with` block")
+        return self._tree.outcome(None, timeout)
+
+    def start_child(self, spec: ChildSpec, *, wait: bool = True) -> WatcherRef:
+        """Add a child, and raise if its start fails. With `wait=False`, only its ref shows how that went."""
+        if wait:
+            self._tree.refuse_on_loop("start_child", "Pass wait=False")
+        if isinstance(spec, ChildSpec) and spec.settings.journal:
+            # A standby opens no journal, but should not find out at the takeover that it never could.
+            opener(spec.settings.journal)
+        child = self._tree.admit(spec)
+        if wait:
+            self._tree.await_start(child)
+        return WatcherRef(self._tree, child)
+
+    def stop_child(self, name: str, timeout: Duration | None = None) -> None:
+        """Stop a child and remove it, as its ref's `stop` does."""
+        children = {child.spec.name: child for child in self._tree.children()}
+        if name not in children:
+            raise WatcherError(f"there is no running watcher named {name!r}.{suggestion(name, children)}")
+        WatcherRef(self._tree, children[name]).stop(timeout)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        """Start, with async hooks on the caller's event loop."""
+        await aio.start(self._tree, self._elector)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await aio.stop(self._tree, error)
+
+    def _elector(self) -> Elector | None:
+        if self._lease is None:
+            return None
+        first = next((child.spec for child in self._tree.children()), None)
+        cluster = self._lease.cluster or (first.cluster if first else Cluster())
+        return Elector(self._lease, cluster, first.settings.start_timeout if first else 30, self._tree.notify)
+
+
+def start_alone(spec: ChildSpec) -> WatcherRef:
+    tree = Tree(MAX_RESTARTS, ends_when_empty=True)
+    child = tree.admit(spec)
+    tree.start(lambda: None)
+    return WatcherRef(tree, child)
+
+
+@contextlib.asynccontextmanager
+async def start_alone_async(spec: ChildSpec) -> AsyncIterator[WatcherRef]:
+    tree = Tree(MAX_RESTARTS, ends_when_empty=True)
+    child = tree.admit(spec)
+    await aio.start(tree, lambda: None)
+    cause = None
+    try:
+        yield WatcherRef(tree, child)
+    except BaseException as error:
+        cause = error
+        raise
+    finally:
+        # An abandoned generator is closed with no loop to wait on.
+        if isinstance(cause, GeneratorExit):
+            tree.dismiss(None)
+        else:
+            await aio.stop(tree, cause)

@@ -34,8 +34,10 @@ async def stop(tree: Tree, cause: BaseException | None) -> None:
     tree.dismiss(None)
     try:
         await off_loop("watcher stop", partial(tree.join, None, None))
-    except asyncio.CancelledError:
-        loop.cancel_at = 0
+    except asyncio.CancelledError as cancelled:
+        # `terminate` still needs the loop, which may end with this task. A second cancellation does not wait.
+        if not isinstance(cause, asyncio.CancelledError):
+            await stop(tree, cancelled)
         raise
 
 

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
+from watcher.model.logs import describe
 from watcher.supervision.child import Child
 from watcher.supervision.status import Status
 from watcher.supervision.tree import Tree
@@ -26,9 +27,10 @@ class WatcherRef:
 
     def send(self, message: Any) -> None:
         """Queue a message for `handle_info` in every worker. Raise WatcherError unless the watcher runs."""
-        run = self._child.run
-        if run is None or self._child.ending:
-            raise WatcherError(f"{self.name} is not running, so it cannot take a message")
+        run, ending = self._child.run, self._child.ending
+        if run is None or ending:
+            cause = f". It ended with {describe(ending.error)}" if ending and ending.error else ""
+            raise WatcherError(f"{self.name} is not running, so it cannot take a message{cause}")
         run.group.send(message)
 
     def stop(self, timeout: Duration | None = None) -> None:

@@ -21,12 +21,16 @@ def not_watching(why: str) -> dict[str, Verdict]:
     return {"Subscribed": failed, "Ready": failed, "Delivering": idle}
 
 
-def watching(stream_error: str | None, call_error: str | None) -> dict[str, Verdict]:
+def watching(
+    stream_error: str | None, call_error: str | None, unanswered_for: float | None = None
+) -> dict[str, Verdict]:
     subscribed = ready = Verdict(True, "Subscribed", "the watch has started")
     if stream_error:
         ready = Verdict(False, "WatchFailing", " ".join(stream_error.split())[:_LONGEST_MESSAGE])
     delivering = Verdict(True, "Delivering", "the function is not failing")
-    if call_error:
+    if unanswered_for is not None:
+        delivering = Verdict(False, _FAILING, f"a call has had no answer for {unanswered_for:g}s")
+    elif call_error:
         delivering = Verdict(False, _FAILING, f"the last call failed: {call_error}")
     return {"Subscribed": subscribed, "Ready": ready, "Delivering": delivering}
 

@@ -92,11 +92,14 @@ class Runner:
         if status.phase == "starting":
             self.settled = False
             return not_watching(fault) if fault else None
-        if status.stream_error and not fault:
+        limit = TriggerInvoker._watcher_slow_after
+        hung = limit is not None and (status.oldest_running or 0.0) >= limit
+        if hung or (status.stream_error and not fault):
             self.settled = False
         self._problem, self._failures = None, 0
-        verdicts = watching(fault, self.call_error)
-        if status.pending and not self.called:
+        # The limit, not the call's age, which would change the message and cause a write at each step.
+        verdicts = watching(fault, self.call_error, limit if hung else None)
+        if status.pending and not (self.called or hung):
             # The function may have been failing since before we started.
             verdicts["Delivering"] = verdicts["Delivering"]._replace(provisional=True)
         return verdicts

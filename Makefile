@@ -4,7 +4,7 @@ JOBS ?= 3
 BIN := $(VENV)/bin
 NEWEST := .venv-newest
 
-.PHONY: test test-newest lint demo soak bench
+.PHONY: test test-newest lint demo simulate soak bench
 
 # The programs are installed first, where progress shows and no test's time limit applies. If that
 # fails, the tests that need them say so.
@@ -26,6 +26,9 @@ lint: $(VENV)/.installed-test
 
 demo: $(VENV)/.installed-test
 	$(BIN)/python -m tests.demo $(ARGS)
+
+simulate: $(VENV)/.installed-test
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 soak: $(VENV)/.installed-test
 	$(BIN)/python -m tests.soak $(ARGS)

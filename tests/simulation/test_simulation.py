@@ -1,0 +1,27 @@
+from collections import Counter
+
+from tests.simulation.world import simulate
+
+SEEDS = 24
+FAULTS = (
+    "crash",
+    "retry",
+    "reject",
+    "hang",
+    "killed",
+    "poison",
+    "disconnect",
+    "relist",
+    "Deposed",
+    "Dismissed",
+)
+EFFECTS = ("dead letter", "merged", "debounced", "waited beside a call")
+
+
+def test_the_contract_holds_through_every_kind_of_fault():
+    happened = sum(map(simulate, range(SEEDS)), Counter())
+    assert [what for what in FAULTS + EFFECTS if not happened[what]] == []
+
+
+def test_a_seed_gives_the_same_run_each_time():
+    assert simulate(9, rounds=15) == simulate(9, rounds=15) != simulate(10, rounds=15)

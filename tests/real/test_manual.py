@@ -93,3 +93,9 @@ def test_the_example_trigger_is_one_that_the_controller_runs():
         options.items()
         >= {"kind": "pods", "function": "pod-logger", "label_selector": {"app": "web"}}.items()
     )
+
+
+def test_the_example_on_the_callers_loop_runs(example):
+    process = example("on_the_loop.py")
+    assert process.wait() == 0
+    assert process.stdout == ["default", "created default"]

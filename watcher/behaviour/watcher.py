@@ -20,7 +20,7 @@ from watcher.model.logs import Logger
 from watcher.model.options import option
 from watcher.model.outcomes import Continue, NoReply, Signal, Stop, checked_seconds
 from watcher.supervision.ref import WatcherRef
-from watcher.supervision.supervisor import start_alone, start_alone_async
+from watcher.supervision.supervisor import AsyncStart, start_alone
 
 S = TypeVar("S", default=Any)
 
@@ -167,4 +167,4 @@ class Watcher(Generic[S]):
         cls, arg: Any = None, *, cluster: Cluster | None = None, **options: Any
     ) -> AbstractAsyncContextManager[WatcherRef]:
         """Run for as long as an `async with` block lasts, with async hooks on the caller's event loop."""
-        return start_alone_async(cls.child_spec(arg, cluster=cluster, **options))
+        return AsyncStart(cls.child_spec(arg, cluster=cluster, **options))

@@ -1,14 +1,18 @@
 """Starting and stopping a supervisor from an event loop, without blocking it."""
 
 import asyncio
+import contextlib
+import inspect
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from watcher.behaviour.loop import CallerLoop
+from watcher.behaviour.spec import HOOKS, ChildSpec
 from watcher.cluster.background import BackgroundCall
 from watcher.cluster.lease import Elector
+from watcher.model.logs import logger
 from watcher.supervision.tree import Tree
 
 T = TypeVar("T")
@@ -28,6 +32,10 @@ async def start(tree: Tree, elector: Callable[[], Elector | None]) -> None:
 
 async def stop(tree: Tree, cause: BaseException | None) -> None:
     """Async hooks that are running get a few seconds, or none if the caller's task is cancelled."""
+    if isinstance(cause, GeneratorExit):
+        # A coroutine that is closed can wait for nothing.
+        tree.dismiss(None)
+        return
     loop = tree.caller_loop
     assert loop
     loop.cancel_at = time.monotonic() + (0 if isinstance(cause, asyncio.CancelledError) else CANCEL_AFTER)
@@ -39,6 +47,17 @@ async def stop(tree: Tree, cause: BaseException | None) -> None:
         if not isinstance(cause, asyncio.CancelledError):
             await stop(tree, cancelled)
         raise
+
+
+def warn_if_on_a_loop(spec: ChildSpec) -> None:
+    """An async hook on a loop of its own cannot wake a task that waits on the caller's queue or lock."""
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop()
+        if any(inspect.iscoroutinefunction(getattr(spec.cls, hook)) for hook in HOOKS):
+            logger(watcher=spec.name).warning(
+                "its async hooks will run on an event loop of their own. To let them use this loop's queues "
+                "and clients, write `async with` and start_async() or Supervisor()"
+            )
 
 
 async def off_loop(name: str, function: Callable[[], T]) -> T:

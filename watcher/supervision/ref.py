@@ -1,6 +1,6 @@
 """The handle on a running watcher."""
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
@@ -49,6 +49,13 @@ class WatcherRef:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    async def __aenter__(self) -> NoReturn:
+        self._tree.dismiss(self._child)
+        raise TypeError("start_link() is for a plain `with`. For `async with`, call start_async().")
+
+    async def __aexit__(self, *exception: object) -> None:
+        pass
 
     def __repr__(self) -> str:
         return f"<WatcherRef {self.name} {self.status.phase}>"

@@ -1,8 +1,8 @@
 """`Supervisor`: runs watchers side by side, and stops them together."""
 
-import contextlib
-from collections.abc import AsyncIterator, Iterable
-from typing import Any, Self
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NoReturn, Self
 
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
@@ -49,6 +49,8 @@ class Supervisor:
     def start(self) -> Self:
         """Return once every child has started, or another process holds the Lease. Raise if a start fails."""
         self._tree.refuse_on_loop("start", "Use `async with`")
+        for child in self._tree.children():
+            aio.warn_if_on_a_loop(child.spec)
         self._tree.start(self._elector)
         return self
 
@@ -107,24 +109,27 @@ class Supervisor:
 def start_alone(spec: ChildSpec) -> WatcherRef:
     tree = Tree(MAX_RESTARTS, ends_when_empty=True)
     child = tree.admit(spec)
+    aio.warn_if_on_a_loop(spec)
     tree.start(lambda: None)
     return WatcherRef(tree, child)
 
 
-@contextlib.asynccontextmanager
-async def start_alone_async(spec: ChildSpec) -> AsyncIterator[WatcherRef]:
-    tree = Tree(MAX_RESTARTS, ends_when_empty=True)
-    child = tree.admit(spec)
-    await aio.start(tree, lambda: None)
-    cause = None
-    try:
-        yield WatcherRef(tree, child)
-    except BaseException as error:
-        cause = error
-        raise
-    finally:
-        # An abandoned generator is closed with no loop to wait on.
-        if isinstance(cause, GeneratorExit):
-            tree.dismiss(None)
-        else:
-            await aio.stop(tree, cause)
+class AsyncStart(AbstractAsyncContextManager[WatcherRef]):
+    """What `start_async` returns."""
+
+    def __init__(self, spec: ChildSpec) -> None:
+        self._spec = spec
+        self._tree = Tree(MAX_RESTARTS, ends_when_empty=True)
+
+    async def __aenter__(self) -> WatcherRef:
+        child = self._tree.admit(self._spec)
+        await aio.start(self._tree, lambda: None)
+        return WatcherRef(self._tree, child)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await aio.stop(self._tree, error)
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise TypeError(f"write: async with {self._spec.cls.__name__}.start_async(...) as ref")
+
+    __await__ = __enter__ = __exit__ = _refuse

@@ -21,6 +21,8 @@ from watcher.model.outcomes import Continue, NoReply, Reject, Retry, Stop, check
 # event stays pending if it is cut short.
 CHAIN_GRACE = 1.0
 EVENT_CHAIN_GRACE = 20.0
+# How long `terminate` may run on the caller's loop, however the stop came.
+TERMINATE_GRACE = 5.0
 
 
 class Instance:
@@ -118,7 +120,8 @@ class Instance:
         self.awaiting = awaitable
         try:
             if caller_loop := self.dependencies.caller_loop:
-                return caller_loop.run(awaitable, self._context, self.stopping, not self._terminating)
+                grace = TERMINATE_GRACE if self._terminating else 0
+                return caller_loop.run(awaitable, self._context, self.stopping, grace)
             self.loop = self.loop or OwnLoop()
             return self.loop.run(awaitable)
         except LoopClosed as error:

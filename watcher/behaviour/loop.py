@@ -79,11 +79,11 @@ class CallerLoop:
         awaitable: Awaitable[Any],
         context: contextvars.Context,
         stopping: threading.Event,
-        cancellable: bool,
+        grace: float,
     ) -> Any:
-        """Raise what the hook raises, or HookCancelled, or LoopClosed."""
+        """Raise what the hook raises, or HookCancelled, or LoopClosed. No stop cancels it within `grace`."""
         call = _Call(awaitable)
-        idle_polls = 0
+        idle_polls, safe_until = 0, time.monotonic() + grace
         # It refuses only if the loop has closed, which the first poll then finds.
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(call.start, context)
@@ -93,8 +93,8 @@ class CallerLoop:
             if self._loop.is_closed() or (stopping.is_set() and idle_polls > 10):
                 if call.abandon():
                     raise LoopClosed
-            elif cancellable and stopping.is_set() and time.monotonic() >= self.cancel_at:
-                cancellable = False
+            elif stopping.is_set() and time.monotonic() >= max(self.cancel_at, safe_until):
+                safe_until = math.inf
                 with contextlib.suppress(RuntimeError):
                     self._loop.call_soon_threadsafe(call.cancel)
         return call.result.result()

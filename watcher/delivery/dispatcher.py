@@ -24,6 +24,7 @@ from watcher.model.observations import Listed, Relisting, Rewound, StreamItem, W
 from watcher.model.settings import Settings
 
 _MERGE_LOG_INTERVAL = 10.0
+_COMMIT_RETRY = 0.1
 _NOBODY = -1
 
 
@@ -87,17 +88,12 @@ class Dispatcher:
     def tick(self) -> float | None:
         """Do what is due, and return when to be called next at the latest."""
         now = self._clock.now()
-        with self._commit_lock:
-            self._add(self.journal.replay())
-            if self._resync_at <= now:
-                self._resync()
-                self._resync_at = now + (self._settings.resync or math.inf)
-        log_at = self._log_merges(now)
+        commit_at, log_at = self._commit_due(now), self._log_merges(now)
         with self._lock:
             if self._alarm <= now:
                 self._alarm = math.inf
                 self._offer_all()
-            due = min(self._alarm, self._resync_at, log_at)
+            due = min(self._alarm, commit_at, log_at)
         return None if due == math.inf else due
 
     def close(self) -> None:
@@ -118,6 +114,19 @@ class Dispatcher:
 
     def first_list_is_handled(self) -> bool:
         return self.delivering and not any(map(self._queue.awaits, range(len(self._rosters))))
+
+    def _commit_due(self, now: float) -> float:
+        # A reader may hold the lock for as long as the journal is down, and the owner has other work.
+        if not self._commit_lock.acquire(blocking=False):
+            return now + _COMMIT_RETRY
+        try:
+            self._add(self.journal.replay())
+            if self._resync_at <= now:
+                self._resync()
+                self._resync_at = now + (self._settings.resync or math.inf)
+        finally:
+            self._commit_lock.release()
+        return self._resync_at
 
     def _resync(self) -> None:
         # Round after round would keep the backlog full, and real changes unread.

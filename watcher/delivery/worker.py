@@ -193,6 +193,9 @@ class Worker:
             self._owner.event_crashed(entry, outcome.error, summary, isinstance(decision, DeadLetter))
         elif not isinstance(outcome, Stopped) or is_clean(outcome.reason):
             self._succeeded(in_event=True)
+        if isinstance(outcome, Stopped):
+            # Before the key is back, or another instance could take this object's next event.
+            self._owner.stop_returned(self.index, outcome.reason, in_event=True)
         if isinstance(decision, Done | DeadLetter):
             self._finish(entry, decision, instance)
         else:
@@ -200,8 +203,6 @@ class Worker:
             if isinstance(outcome, Retried):
                 self._log.retry(entry, outcome, decision.why)
             dispatcher.postpone(self.index, entry, decision)
-        if isinstance(outcome, Stopped):
-            self._owner.stop_returned(self.index, outcome.reason, in_event=True)
 
     def _event(self, entry: Entry) -> Event | Done | DeadLetter:
         """Return the event for the hook, or why no hook is to see it."""
@@ -306,3 +307,5 @@ class Worker:
         self._owner.terminated(self.index)
         if isinstance(outcome, Crashed):
             self._log.crash(outcome.error, "terminate")
+        elif isinstance(outcome, CutShort):
+            self._dependencies.log().warning("terminate was cancelled before it had finished")

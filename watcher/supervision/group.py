@@ -205,10 +205,17 @@ class WorkerGroup:
     def hook_crashed(self, worker: int, crash: Crashed, summary: str, waits: int) -> float:
         """Return when the worker may run `init` again."""
         with self._lock:
-            self._budget.failed(worker, summary, counts=not crash.outage)
-            if not crash.outage and self._budget.is_spent:
+            cannot_grow = self._spec.settings.pooled and not self._instances[worker].initialised
+            cannot_grow &= any(instance.initialised for instance in self._instances.values())
+            counts = not (crash.outage or cannot_grow)
+            self._budget.failed(worker, summary, counts=counts)
+            if counts and self._budget.is_spent:
                 self._end(Ending(crash.error, self._no_progress()))
-            return self._restart_time(waits)
+            restart_at = self._restart_time(waits)
+            if cannot_grow:
+                # The pool works, and its other spare workers would fail in the same way.
+                self.init_at = max(self.init_at, restart_at)
+            return restart_at
 
     def stop_returned(self, worker: int, reason: Any, in_event: bool) -> None:
         clean = is_clean(reason)

@@ -35,7 +35,7 @@ class WatcherRef:
 
     def stop(self, timeout: Duration | None = None) -> None:
         """Let running hooks finish, call `terminate`, and wait. From its own hook, only ask."""
-        self._tree.refuse_on_loop("stop", "Leave the `async with` block")
+        self._tree.refuse_on_loop("stop", "Leave the `async with` block, return Stop from a hook")
         self._tree.dismiss(self._child)
         self._tree.join(self._child, timeout)
 

@@ -51,6 +51,21 @@ def test_free_instance_takes_every_object_but_the_one_that_is_held(start, api, n
     assert script.calls.count("init") == script.calls.count("terminate shutdown") == 2
 
 
+@pytest.mark.parametrize("hook", ["init", "SYNCED"])
+def test_instance_that_is_slow_to_start_keeps_no_event_from_a_free_one(start, api, namespace, hook):
+    with Gate() as busy, Gate() as starting:
+        script = Script({"created a": busy, hook: [None, starting]})
+        with start(Scripted, script, workers=Pool(2)) as ref:
+            for name in "ab":
+                api.create_configmap(namespace, name)
+            script.wait_for(hook, 2)
+            busy.open()
+            wait_for(lambda: ref.status.events.get(("created", "handled")) == 2)
+            api.create_configmap(namespace, "c")
+            script.wait_for("created c")
+            starting.open()
+
+
 def test_synced_waits_for_the_whole_pool_and_comes_first_to_an_instance_that_starts_later(
     start, api, namespace
 ):

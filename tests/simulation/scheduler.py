@@ -147,13 +147,21 @@ class Lock:
         self._scheduler = scheduler
         self._held = False
 
-    def __enter__(self) -> None:
+    def acquire(self, blocking: bool = True) -> bool:
         if self._held:
+            if not blocking:
+                return False
             self._scheduler.wait(lambda: not self._held)
         self._held = True
+        return True
+
+    def release(self) -> None:
+        self._held = False
+
+    __enter__ = acquire
 
     def __exit__(self, *exception: object) -> None:
-        self._held = False
+        self.release()
 
 
 class Condition:

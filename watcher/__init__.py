@@ -1,5 +1,6 @@
 """React to changes in a Kubernetes cluster without losing any."""
 
+from watcher.behaviour.batch import BatchWatcher
 from watcher.behaviour.mailbox import Timer
 from watcher.behaviour.spec import ChildSpec
 from watcher.behaviour.watcher import Result, Watcher
@@ -24,6 +25,7 @@ __all__ = [
     "SYNCED",
     "TIMEOUT",
     "ApiError",
+    "BatchWatcher",
     "Change",
     "ChildSpec",
     "Cluster",

@@ -11,7 +11,7 @@ from watcher.behaviour.outcome import Retried
 from watcher.delivery.policy import Limits, RetryAt, decide
 from watcher.delivery.queue import CRASHED, RETRYING, Queue
 from watcher.journal.journal import Journal
-from watcher.journal.records import Subject
+from watcher.journal.records import Finished, Subject
 from watcher.journal.store import MemoryStore
 from watcher.model.clock import Clock
 from watcher.model.observations import Observation
@@ -140,7 +140,7 @@ class World(Clock):
                 return
             assert entry.held >= self.settings.retry_for
             self.reached["ran out"] += 1
-        self.journal.finish(entry)
+        self.journal.finish([Finished(entry)])
         self.queue.done(entry, outcome == "handled")
         self.last_body[entry.uid] = self.owed[entry.key].pop(0).body
 

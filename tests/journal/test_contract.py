@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.support.journals import brief, bury, finish, flush, relist, seen, watch
+from watcher.journal.records import Finished
 
 
 @pytest.mark.parametrize(("existing", "events"), [(False, []), (True, ["created a/x 1 initial"])])
@@ -24,7 +25,7 @@ def test_each_change_is_an_event_with_the_state_before_it(place):
     bodies = [(created.raw, None), (modified.raw, created.raw), (deleted.raw, modified.raw)]
     for entry, expected in zip(entries, bodies, strict=True):
         assert journal.bodies(entry) == expected
-        journal.finish(entry)
+        journal.finish([Finished(entry)])
         flush(journal)
 
 
@@ -65,7 +66,7 @@ def test_each_namespace_has_its_own_position_and_repair(place):
 def test_next_run_finds_the_backlog_index_and_position(place):
     journal = place.start(seen("x", 1))
     done, *pending = watch(journal, seen("x", 11), seen("x", 12), seen("y", 13))
-    journal.finish(done)
+    journal.finish([Finished(done)])
     pending[0].attempts, pending[0].crashes, pending[0].held = 3, 2, 1.5
     journal.store.update(pending[0])
     journal.watched("a", [], "15")
@@ -130,11 +131,11 @@ def test_marks_last_until_they_expire_or_their_object_goes(place):
         journal, seen("x", 11), seen("y", 12), seen("x", 13), seen("y", 14, gone=True)
     )
     later = time.time() + 3600
-    journal.finish(x, {"always": None, "expired": 1.0})
-    journal.finish(y, {"always": None})
+    journal.finish([Finished(x)], {"always": None, "expired": 1.0})
+    journal.finish([Finished(y)], {"always": None})
     flush(journal)
-    journal.finish(x_again, {"hourly": later})
-    journal.finish(y_gone)
+    journal.finish([Finished(x_again)], {"hourly": later})
+    journal.finish([Finished(y_gone)])
     journal = place.reopen(journal)
     assert (journal.marks("uid-x"), journal.marks("uid-y")) == ({"always": None, "hourly": later}, {})
 

@@ -8,6 +8,7 @@ import pytest
 from tests.support.journals import brief, bury, finish, flush, query, relist, rows, seen, watch
 from tests.support.waiting import wait_for
 from watcher.journal.admin import Admin
+from watcher.journal.records import Finished
 from watcher.journal.shared import opener
 from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
 
@@ -45,7 +46,7 @@ def test_former_owner_commits_nothing(durable):
     former = durable.start()
     (pending,) = watch(former, seen("x", 11))
     owner = durable.open(evict=True)
-    former.finish(pending)
+    former.finish([Finished(pending)])
     with pytest.raises(JournalTaken):
         watch(former, seen("y", 12))
     durable.shut(former)
@@ -61,9 +62,9 @@ def test_nothing_is_left_of_objects_that_have_gone(durable):
     entries += watch(journal, seen("y", 15, gone=True))
     entries += relist(journal, 20, seen("z", 16, uid="second"))
     for entry in entries:
-        journal.finish(entry, {"mark": None})
+        journal.finish([Finished(entry)], {"mark": None})
     journal, (replayed,) = replay(durable, journal, force=True)
-    journal.finish(replayed, {"mark": None})
+    journal.finish([Finished(replayed)], {"mark": None})
     finish(journal, relist(journal, 21))
     durable.shut(journal)
     assert [table for table, content in rows(durable).items() if content] == ["names"]
@@ -172,7 +173,7 @@ def test_replayed_letter_is_an_event_with_its_old_id_until_it_is_done(durable):
     again = journal.letter(entry, "")
     assert (again.id, again.origin, again.body, again.old) == (letter.id, "replay", letter.body, letter.old)
     assert (journal.store.dead_letters, journal.replay()) == (0, [])
-    journal.finish(entry)
+    journal.finish([Finished(entry)])
     flush(journal)
     assert journal.newest("a/x") == letter.body
 
@@ -190,7 +191,7 @@ def test_many_letters_are_replayed_oldest_first(durable):
     journal = durable.start()
     entries = watch(journal, *(seen(f"x{n}", 11 + n) for n in range(150)))
     for entry in entries:
-        journal.finish(entry, letter=journal.letter(entry, "no good"))
+        journal.finish([Finished(entry, "dead_letter", journal.letter(entry, "no good"))])
     flush(journal)
     journal, first = replay(durable, journal)
     assert [entry.key for entry in first + journal.replay()] == [entry.key for entry in entries]

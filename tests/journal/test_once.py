@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.journals import StillClock, finish, flush, rows, seen, watch
 from watcher.journal.once import OnceKeys
+from watcher.journal.records import Finished
 
 
 class Counted(dict):
@@ -36,7 +37,7 @@ def test_each_key_is_written_once(durable, monkeypatch, events, keys):
 
     monkeypatch.setattr(journal.store._database, "many", counting)
     for entry in watch(journal, *(seen("x", 11 + n) for n in range(events))):
-        journal.finish(entry, {f"{entry.seq}-{n}": None for n in range(keys)})
+        journal.finish([Finished(entry)], {f"{entry.seq}-{n}": None for n in range(keys)})
         flush(journal)
     assert len(written) == len(durable.reopen(journal).marks("uid-x")) == 200
     assert max(len(str(row)) for row in written) < 50
@@ -46,10 +47,10 @@ def test_expired_keys_leave_the_table_and_a_key_used_again_stays(durable):
     durable.clock = clock = StillClock()
     journal = durable.start()
     first, second = watch(journal, seen("x", 11), seen("x", 12))
-    journal.finish(first, {"gone": clock.wall() + 1, "again": clock.wall() + 1})
+    journal.finish([Finished(first)], {"gone": clock.wall() + 1, "again": clock.wall() + 1})
     flush(journal)
     clock.elapsed += 2
-    journal.finish(second, {"again": clock.wall() + 1})
+    journal.finish([Finished(second)], {"again": clock.wall() + 1})
     flush(journal)
     assert [row[-2:] for row in rows(durable)["marks"]] == [("again", clock.wall() + 1)]
 
@@ -59,11 +60,11 @@ def test_object_that_leaves_and_comes_back_within_one_write_has_only_its_new_key
     first, second, left, back = watch(
         journal, seen("x", 11), seen("x", 12), seen("x", 13, gone=True), seen("x", 14)
     )
-    journal.finish(first, {"stored": None})
+    journal.finish([Finished(first)], {"stored": None})
     flush(journal)
-    journal.finish(second, {"put off": None})
+    journal.finish([Finished(second)], {"put off": None})
     finish(journal, [left])
-    journal.finish(back, {"new": None})
+    journal.finish([Finished(back)], {"new": None})
     assert place.reopen(journal).marks("uid-x") == {"new": None}
 
 
@@ -71,5 +72,5 @@ def test_any_text_can_be_a_key(durable):
     journal = durable.start()
     long = "".join(map(chr, range(0x4E00, 0x6E00)))
     used = {"": None, "nul\0 and %00": None, long: None, f"{long}2": float("inf")}
-    journal.finish(watch(journal, seen("x", 11))[0], used)
+    journal.finish([Finished(watch(journal, seen("x", 11))[0])], used)
     assert durable.reopen(journal).marks("uid-x") == used

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.journals import StillClock, finish, flush, query, seen, watch
 from tests.support.waiting import wait_for
+from watcher.journal.records import Finished
 from watcher.journal.running import AHEAD_LIFETIME, FEW_AHEAD, MOST_AHEAD, RunningSet
 from watcher.journal.shared import Shared
 
@@ -70,7 +71,7 @@ def test_every_event_that_has_begun_is_a_suspect_until_it_has_had_its_turn(durab
 def test_finishing_merging_and_a_clean_stop_unmark(durable, journal):
     done, earlier, later, running = watch(journal, seen("x", 11), seen("x", 12), seen("x", 13), seen("y", 14))
     journal.store.begin([done, earlier, running], lambda count: ())
-    journal.finish(done)
+    journal.finish([Finished(done)])
     journal.merge(earlier, later)
     flush(journal)
     assert marked(durable) - {later.seq} == {running.seq}
@@ -90,7 +91,7 @@ def test_fast_hook_needs_few_commits(journal, commits):
     entries = backlog(journal, 2000)
     for index, entry in enumerate(entries):
         begin(journal, entries, index)
-        journal.finish(entry)
+        journal.finish([Finished(entry)])
     assert len(commits) <= 8 + len(entries) / MOST_AHEAD
 
 
@@ -100,7 +101,7 @@ def test_slow_hook_marks_nothing_ahead(durable, journal, commits):
         begin(journal, entries, index)
         if index >= FEW_AHEAD:
             assert marked(durable) == {entries[index].seq}
-        journal.finish(entries[index])
+        journal.finish([Finished(entries[index])])
         durable.clock.elapsed += 0.3
 
 

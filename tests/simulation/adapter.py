@@ -220,11 +220,13 @@ class Run:
         journal = Journal(store, settings, Subject("", "things", settings.namespaces, "", "", False), clock)
         finish, commit = store.finish, self._dispatcher.commit
 
-        def witnessed_finish(entry, marks, letter) -> None:
-            if letter:
-                old = letter.old and json.loads(letter.old)
-                self._contract.dead_letter(_seen(letter, json.loads(letter.body), old))
-            finish(entry, marks, letter)
+        def witnessed_finish(finished) -> None:
+            for done in finished:
+                letter = done.letter
+                if letter:
+                    old = letter.old and json.loads(letter.old)
+                    self._contract.dead_letter(_seen(letter, json.loads(letter.body), old))
+            finish(finished)
 
         def witnessed_commit(batch) -> None:
             commit(batch)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.support.recorder import Recorder
 from watcher.journal.journal import Journal
-from watcher.journal.records import Batch, Subject
+from watcher.journal.records import Batch, Finished, Subject
 from watcher.journal.schema import watcher_tables
 from watcher.journal.shared import opener
 from watcher.journal.sql_store import SqlStore
@@ -43,7 +43,7 @@ def relist(journal, version, *observations, namespace="a"):
 
 def finish(journal, entries):
     for entry in entries:
-        journal.finish(entry)
+        journal.finish([Finished(entry)])
 
 
 def bury(journal, observation, reason="no good"):
@@ -51,7 +51,7 @@ def bury(journal, observation, reason="no good"):
     (entry,) = watch(journal, observation)
     entry.attempts = 1
     letter = journal.letter(entry, reason)
-    journal.finish(entry, letter=letter)
+    journal.finish([Finished(entry, "dead_letter", letter)])
     flush(journal)
     return letter
 

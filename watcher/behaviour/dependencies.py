@@ -38,10 +38,14 @@ class Dependencies:
         self.journal, self.kind = journal, kind
         self.cache._attach(journal)
 
+    def kind_of(self, key: str) -> str:
+        """Return the kind of the object that has this key."""
+        return self.kind
+
     def log(self, entry: Entry | None = None) -> Logger:
         """Return a logger that is bound to the watcher, and to an event's object."""
         if entry is None:
             return logger(watcher=self.spec.name)
         namespace, name = split_key(entry.key)
         where = {"namespace": namespace} if namespace else {}
-        return logger(watcher=self.spec.name, kind=self.kind, **where, name=name, uid=entry.uid)
+        return logger(watcher=self.spec.name, kind=self.kind_of(entry.key), **where, name=name, uid=entry.uid)

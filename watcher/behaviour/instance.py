@@ -10,11 +10,12 @@ from typing import Any
 from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.loop import LoopClosed, OwnLoop
 from watcher.behaviour.mailbox import Mailbox, Timer
-from watcher.behaviour.outcome import RETURNED, Outcome, Stopped, outcome_of
+from watcher.behaviour.outcome import RETURNED, Crashed, Outcome, Returned, Stopped, outcome_of
 from watcher.journal.records import Entry, Marks
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import Event
 from watcher.model.logs import Logger
+from watcher.model.notes import Notes
 from watcher.model.outcomes import Continue, NoReply, Reject, Retry, Stop, checked_seconds
 
 # How long a chain of `Continue` may go on once a stop is asked for. An event's gets longer, since that
@@ -26,7 +27,7 @@ TERMINATE_GRACE = 5.0
 
 
 class Instance:
-    """The four methods that call hooks belong to the worker's thread. Each returns how the hook went."""
+    """The methods that call hooks belong to the worker's thread. Each returns how the hook went."""
 
     def __init__(self, dependencies: Dependencies, mailbox: Mailbox) -> None:
         self.dependencies = dependencies
@@ -48,19 +49,32 @@ class Instance:
         self._set_timer = mailbox.timer_setter()
         self._stop_callbacks: list[Callable[[], object]] = []
         self._context = contextvars.copy_context()
-        self._terminating = False
+        self._terminating = self._in_event = False
         self._log: Logger | None = None
 
     def init(self) -> Outcome:
         return self._guarded(self._init)
 
-    def handle_event(self, entry: Entry, event: Event) -> Outcome:
+    def handle_event(self, entry: Entry, event: Event, notes: Notes) -> Outcome:
         attributes = self.watcher.__dict__
-        self.entry, attributes["event"], self._log, self.timeout_at, self.used = entry, event, None, None, {}
+        self.entry, attributes["event"], self._log = entry, event, None
         try:
-            return self._guarded(self._chain, "handle_event", event.type, event.obj, self.state)
+            return self._with_notes(notes, "handle_event", event.type, event.obj, self.state)
         finally:
             self.entry = attributes["event"] = self._log = None
+
+    def handle_batch(self, events: list[Event], notes: Notes) -> Outcome:
+        return self._with_notes(notes, "handle_batch", events, self.state)
+
+    def _with_notes(self, notes: Notes, hook: str, *arguments: Any) -> Outcome:
+        self._in_event, self.timeout_at, self.used = True, None, {}
+        outcome = self._guarded(self._chain, hook, *arguments)
+        self._in_event = False
+        try:
+            notes.close(keep=isinstance(outcome, Returned | Stopped))
+        except (TypeError, ValueError, RecursionError) as error:
+            return Crashed(error)
+        return outcome
 
     def handle_info(self, message: Any) -> Outcome:
         return self._guarded(self._chain, "handle_info", message, self.state)
@@ -76,7 +90,7 @@ class Instance:
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
                 raise
             stopping = self.stop is not None or not self.dependencies.may_run()
-            return outcome_of(error, in_event=self.entry is not None, stopping=stopping)
+            return outcome_of(error, in_event=self._in_event, stopping=stopping)
         finally:
             self.busy_since = None
 
@@ -135,7 +149,7 @@ class Instance:
         while isinstance(result, Continue):
             self.state = result.state
             if cut_at is None and self.stop:
-                cut_at = clock.now() + (CHAIN_GRACE if self.entry is None else EVENT_CHAIN_GRACE)
+                cut_at = clock.now() + (EVENT_CHAIN_GRACE if self._in_event else CHAIN_GRACE)
             if not self.dependencies.may_run() or (cut_at is not None and clock.now() > cut_at):
                 raise Interrupted("the watcher is stopping")
             result = self._result_of(self.watcher.handle_continue(result.arg, self.state))
@@ -169,7 +183,7 @@ class Instance:
 
     def once(self, key: str, within: float | None) -> bool:
         if self.entry is None:
-            raise WatcherError("once() is about the object in hand, so it needs an event")
+            raise WatcherError("once() is about the object in hand, so it needs an event, and not a batch")
         key, now = str(key).encode(errors="backslashreplace").decode(), self.dependencies.clock.wall()
         marks = self.used if key in self.used else self.dependencies.journal.marks(self.entry.uid)
         free_at = marks.get(key, now)

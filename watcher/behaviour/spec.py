@@ -69,7 +69,7 @@ def make_spec(
     pooled = stateless or any(
         isinstance(size, Pool) and not isinstance(size, StatelessPool) for size in sizes
     )
-    settings = Settings.of(ours, pooled, stateless)
+    settings = cls._watcher_configure(Settings.of(ours, pooled, stateless), options)
     if isinstance(options["workers"], Pool):
         options["workers"] = settings.workers
     return ChildSpec(cls, restart, cluster or Cluster(), arg, options, settings)
@@ -78,6 +78,11 @@ def make_spec(
 def with_memory(spec: ChildSpec, memory: MemoryStore) -> ChildSpec:
     """Return a spec that, if it has no durable journal, goes on from the last one that used `memory`."""
     return replace(spec, _memory=memory)
+
+
+def hooks_of(cls: type[Any]) -> dict[str, tuple[str, ...]]:
+    """Return the names and parameters of a watcher class's hooks."""
+    return {**HOOKS, **cls._watcher_hooks}
 
 
 def overrides(cls: type, hook: str) -> bool:
@@ -103,12 +108,12 @@ def _is_stateless(cls: type) -> bool:
 
 
 def _check_hooks(cls: type[Any]) -> None:
-    for hook, parameters in {**HOOKS, **cls._watcher_methods, "__init__": ()}.items():
+    for hook, parameters in {**hooks_of(cls), **cls._watcher_methods, "__init__": ()}.items():
         function = getattr(cls, hook)
         wanted = f"def {hook}({', '.join(('self', *parameters))})"
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"{cls.__name__}.{hook} has a yield, so it would never run. Use return.")
-        if hook not in HOOKS and inspect.iscoroutinefunction(function):
+        if hook not in hooks_of(cls) and inspect.iscoroutinefunction(function):
             raise ConfigError(f"{cls.__name__}.{hook} cannot be async. Write {wanted}.")
         if not inspect.isfunction(inspect.getattr_static(cls, hook)):
             continue
@@ -126,8 +131,9 @@ def _check_near_misses(cls: type[Any], options: Mapping[str, Any]) -> None:
     for name in _ON_SELF:
         if overrides(cls, name) and not hasattr(inspect.getattr_static(cls, name), "__get__"):
             log.warning(f"{cls.__name__}.{name} hides the framework's self.{name}. Give it another name.")
-    unwritten = [hook for hook in (*HOOKS, *cls._watcher_methods) if not overrides(cls, hook)]
-    for name in set(dir(cls)) - set(dir(_base(cls))) - options.keys() - cls._watcher_methods.keys():
+    unwritten = [hook for hook in (*hooks_of(cls), *cls._watcher_methods) if not overrides(cls, hook)]
+    ours = {*dir(_base(cls)), *options, *cls._watcher_methods, *cls._watcher_hooks}
+    for name in set(dir(cls)) - ours:
         if name.startswith("_"):
             continue
         value = inspect.getattr_static(cls, name)

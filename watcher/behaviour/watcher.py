@@ -19,6 +19,7 @@ from watcher.model.events import Event, EventType
 from watcher.model.logs import Logger
 from watcher.model.options import option
 from watcher.model.outcomes import Continue, NoReply, Signal, Stop, checked_seconds
+from watcher.model.settings import Settings
 from watcher.supervision.ref import WatcherRef
 from watcher.supervision.supervisor import AsyncStart, start_alone
 
@@ -78,6 +79,8 @@ class Watcher(Generic[S]):
     _watcher_instance: Instance
     _watcher_methods: Mapping[str, tuple[str, ...]] = {}
     """Methods beside the hooks that are there to be overridden, with their parameters, to be checked too."""
+    _watcher_hooks: Mapping[str, tuple[str, ...]] = {}
+    """The hooks that a subclass of ours adds, with their parameters. They may be async."""
     _watcher_slow_after: float | None = None
     """The seconds after which an event that is still running is logged."""
 
@@ -144,6 +147,11 @@ class Watcher(Generic[S]):
     def at_stop(self, callback: Callable[[], object]) -> None:
         """Have another thread call this once `stopping` is set, to end a call that blocks. Keep it short."""
         self._watcher_instance.at_stop(callback)
+
+    @classmethod
+    def _watcher_configure(cls, settings: Settings, options: Mapping[str, Any]) -> Settings:
+        """Let a subclass of ours check its own options and hooks, and choose how it is delivered to."""
+        return settings
 
     @classmethod
     def child_spec(

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from watcher.behaviour.spec import HOOKS, ChildSpec, overrides
+from watcher.behaviour.spec import ChildSpec, hooks_of, overrides
 from watcher.behaviour.watcher import Watcher
 from watcher.cluster.client import Cluster
 from watcher.model.errors import ConfigError, suggestion
@@ -64,7 +64,7 @@ def _is_concrete(cls: type[Watcher[Any]], neighbours: Sequence[type]) -> bool:
     if cls.__name__.startswith("_") or inspect.isabstract(cls):
         return False
     is_base = any(other is not cls and issubclass(other, cls) for other in neighbours)
-    complete = cls.kind is not None and any(overrides(cls, hook) for hook in HOOKS)
+    complete = cls.kind is not None and any(overrides(cls, hook) for hook in hooks_of(cls))
     return complete or not is_base
 
 

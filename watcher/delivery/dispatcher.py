@@ -14,17 +14,21 @@ from watcher.delivery.counters import Counters, Counts
 from watcher.delivery.policy import RetryAt
 from watcher.delivery.quarantine import Quarantine
 from watcher.delivery.queue import CRASHED, RETRYING, SCHEDULED, Queue
+from watcher.delivery.revisits import Freshness, Revisits
 from watcher.delivery.roster import Roster
 from watcher.journal.journal import Journal
-from watcher.journal.records import Batch, Entry, Letter, Marks
+from watcher.journal.records import Batch, Entry, Finished, Marks
 from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted
+from watcher.model.events import Origin
 from watcher.model.logs import logger
+from watcher.model.notes import Notes
 from watcher.model.observations import Listed, Relisting, Rewound, StreamItem, Watched
 from watcher.model.settings import Settings
 
 _MERGE_LOG_INTERVAL = 10.0
 _COMMIT_RETRY = 0.1
+_REVISITS_AT_ONCE = 500
 _NOBODY = -1
 
 
@@ -66,8 +70,9 @@ class Dispatcher:
 
     # From the owner.
 
-    def attach(self, journal: Journal) -> None:
+    def attach(self, journal: Journal, freshness: Freshness) -> None:
         self.journal = journal
+        self._revisits = Revisits(journal, self._clock, freshness)
         self._quarantine = Quarantine(journal.suspects, self._settings.max_attempts)
         recovered, journal.recovered = journal.recovered, []
         self._add(recovered)
@@ -121,12 +126,19 @@ class Dispatcher:
             return now + _COMMIT_RETRY
         try:
             self._add(self.journal.replay())
+            if self._revisits.next_due() <= now:
+                self._add(
+                    self.journal.revisit(self._revisits.take_due(now, min(self.room(), _REVISITS_AT_ONCE)))
+                )
             if self._resync_at <= now:
                 self._resync()
                 self._resync_at = now + (self._settings.resync or math.inf)
         finally:
             self._commit_lock.release()
-        return self._resync_at
+        revisit_at = self._revisits.next_due()
+        return min(
+            self._resync_at, now + _COMMIT_RETRY if revisit_at <= now and not self.room() else revisit_at
+        )
 
     def _resync(self) -> None:
         # Round after round would keep the backlog full, and real changes unread.
@@ -164,11 +176,18 @@ class Dispatcher:
                     self.journal.rewound()
             else:
                 self._notify()
+            # Or a page of a list would stay in memory while the next is read.
+            del item
 
     def commit(self, batch: Watched) -> None:
         """Take a batch whether or not there is room."""
         with self._commit_lock:
             self._add(self.journal.watched(batch.namespace, batch.observations, batch.position))
+
+    def show_again(self, keys: Iterable[str], origin: Origin) -> None:
+        """Deliver these objects once more, as they are now."""
+        with self._commit_lock:
+            self._add(self.journal.show_again(keys, origin))
 
     def room(self) -> int:
         """How many events `consume` can take without waiting."""
@@ -201,7 +220,11 @@ class Dispatcher:
                     self._offer(partition)
 
     def _merge(self, earlier: Entry, later: Entry, why: str) -> None:
-        self.journal.merge(earlier, later)
+        if earlier.origin == "revisit":
+            self.journal.finish([Finished(earlier, "filtered")])
+            self._set_alarm(self._revisits.put_off(earlier))
+        else:
+            self.journal.merge(earlier, later)
         self._quarantine.clear(earlier)
         self._counters.events[earlier.type, why] += 1
         if why == "merged":
@@ -227,8 +250,8 @@ class Dispatcher:
             self._awaiting_sync.add(worker)
             return False
 
-    def borrow(self, worker: int) -> Entry | None:
-        """Lend the worker a key, and return its next event. If there is none, it is woken when there is."""
+    def borrow(self, worker: int) -> list[Entry]:
+        """Lend the worker its next event or batch. If there is none, it is woken when there is."""
         partition = self._partition(worker)
         with self._lock:
             roster, now = self._rosters[partition], self._clock.now()
@@ -240,8 +263,11 @@ class Dispatcher:
                 roster.rests(worker, has_instance=True)
             else:
                 roster.leaves(worker)
+            entries = [] if entry is None else [entry]
+            if entry and self._settings.batch_size:
+                entries = self._queue.borrow_more(partition, entry, now, self._runs_alone)
             self._offer(partition)
-            return entry
+            return entries
 
     def step_aside(self, worker: int) -> None:
         """Note that the worker has something else to do, so that another is called in its place."""
@@ -253,49 +279,74 @@ class Dispatcher:
                 self._released(worker)
             self._offer(partition)
 
-    def begin(self, entry: Entry) -> None:
+    def begin(self, entries: Sequence[Entry]) -> None:
         """Count an attempt, and see to it that the journal knows what was running if the process dies."""
-        store = self.journal.store
+        store, first = self.journal.store, entries[0]
         if store.durable:
-            store.begin([entry], partial(self._upcoming, entry))
-        entry.attempts += 1
-        if entry in self._quarantine:
+            store.begin(entries, partial(self._upcoming, first))
+        for entry in entries:
+            entry.attempts += 1
+        if first in self._quarantine:
             # If this event is what killed the process, it will have no chance to count that afterwards.
-            entry.crashes += 1
-            store.update(entry)
-            entry.crashes -= 1
+            first.crashes += 1
+            store.update(first)
+            first.crashes -= 1
             store.commit(Batch())
 
+    def may_revisit(self, entry: Entry) -> bool:
+        """Whether a revisit's event may go to the hook. If not, it is to be finished as filtered."""
+        return self._revisits.holds(entry)
+
     def finish(
-        self, worker: int, entry: Entry, outcome: str, used: Marks | None = None, letter: Letter | None = None
+        self, worker: int, finished: Sequence[Finished], used: Marks | None = None, notes: Notes | None = None
     ) -> None:
-        """Mark a borrowed event done: handled, filtered or a dead letter."""
-        self.journal.finish(entry, used, letter)
-        self._acquit(entry)
+        """Mark borrowed events done, in order: handled, filtered or dead letters."""
+        self.journal.finish(finished, used, notes)
+        first = finished[0].entry
+        self._acquit(first)
+        revisit_at = (
+            min(map(self._revisits.schedule, notes.revisits), default=math.inf) if notes else math.inf
+        )
         with self._lock:
-            self._counters.events[entry.type, outcome] += 1
-            self._queue.done(entry, succeeded=outcome == "handled")
-            self._released(worker, cleared=entry)
+            for done in finished:
+                entry = done.entry
+                self._counters.events[entry.type, done.outcome] += 1
+                self._queue.done(entry, succeeded=done.outcome == "handled")
+                if entry.origin == "revisit":
+                    revisit_at = min(revisit_at, self._revisits.put_off(entry))
+            self._set_alarm(revisit_at)
+            self._released(worker, cleared=first)
 
     def postpone(self, worker: int, entry: Entry, retry: RetryAt) -> None:
         """Have a borrowed event come again. Only its object's later events wait for it."""
-        entry.due, entry.held, entry.error = retry.at, retry.held, retry.why
-        entry.retried_at = self._clock.now() if retry.counted else None
-        self.journal.store.postpone(entry)
+        self.keep_waiting(entry, retry)
         self._acquit(entry)
         with self._lock:
-            self._counters.events[entry.type, "crashed" if retry.crashed else "retried"] += 1
             self._queue.put_back(entry, CRASHED if retry.crashed else RETRYING)
             cleared = retry.crashed or self._quarantine.survived(entry)
             self._released(worker, cleared=entry if cleared else None)
             self._offer_room(all_there_is=True)
 
-    def give_back(self, worker: int, entry: Entry) -> None:
-        """Return a borrowed event that is neither done nor failed."""
+    def keep_waiting(self, entry: Entry, retry: RetryAt) -> None:
+        """Record that a borrowed event has failed, and when it comes again. Its key stays lent."""
+        entry.due, entry.held, entry.error = retry.at, retry.held, retry.why
+        entry.retried_at = self._clock.now() if retry.counted else None
         self.journal.store.postpone(entry)
-        self._acquit(entry)
         with self._lock:
-            self._queue.put_back(entry, SCHEDULED)
+            self._counters.events[entry.type, "crashed" if retry.crashed else "retried"] += 1
+
+    def set_aside(self, entries: Sequence[Entry]) -> None:
+        """Record that borrowed events are no longer running. Their keys stay lent."""
+        for entry in entries:
+            self.journal.store.postpone(entry)
+
+    def give_back(self, worker: int, entries: Sequence[Entry]) -> None:
+        """Return borrowed events that are neither done nor failed: all that the worker has of their keys."""
+        self.set_aside(entries)
+        self._acquit(entries[0])
+        with self._lock:
+            for entry in {entry.key: entry for entry in reversed(entries)}.values():
+                self._queue.put_back(entry, SCHEDULED)
             self._released(worker)
 
     def count_call(self, seconds: float) -> None:
@@ -319,6 +370,9 @@ class Dispatcher:
             self.journal.store.commit(Batch())
 
     # Under the lock.
+
+    def _runs_alone(self, entry: Entry) -> bool:
+        return entry.crashes > 0 or entry in self._quarantine
 
     def _borrow_in_quarantine(self, worker: int, now: float) -> Entry | None:
         entry = self._waiting_suspects.pop(worker, None)
@@ -351,10 +405,11 @@ class Dispatcher:
             if self._quarantine.until > now:
                 self._set_alarm(self._quarantine.until)
         elif roster.idle and self.delivering:
-            ready = self._queue.ready(partition, self._clock.now(), len(roster.idle) + len(roster.called))
+            now = self._clock.now()
+            ready = self._queue.ready(partition, now, len(roster.idle) + len(roster.called))
             for worker in roster.call(ready):
                 self._wake(worker)
-            if roster.idle and (due := self._queue.next_due(partition)) is not None:
+            if roster.idle and (due := self._queue.next_due(partition, now)) is not None:
                 self._set_alarm(due)
             if self._awaiting_sync:
                 self._announce_sync()

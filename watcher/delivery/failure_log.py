@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 
 from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.outcome import Retried
@@ -21,10 +22,13 @@ class FailureLog:
         self._dependencies = dependencies
         self._outage_logged_at = -math.inf
 
-    def crash(self, error: BaseException, hook: str, entry: Entry | None = None) -> str:
+    def crash(self, error: BaseException, hook: str, entries: Sequence[Entry] = ()) -> str:
         """Log a crash, and return it in one line."""
-        summary, trace = self.line(describe(error), entry), self._hide(format_traceback(error), entry)
-        attempt = {"change": entry.type.value, "attempt": entry.attempts} if entry else {}
+        summary, trace = self.line(describe(error), entries), self._hide(format_traceback(error), entries)
+        entry = entries[0] if len(entries) == 1 else None
+        attempt: dict[str, object] = {"events": len(entries)} if entries else {}
+        if entry:
+            attempt = {"change": entry.type.value, "attempt": entry.attempts}
         self._dependencies.log(entry).error(f"{hook} crashed", **attempt, error=summary, exception=trace)
         return summary
 
@@ -40,17 +44,19 @@ class FailureLog:
 
     def dead_letter(self, entry: Entry, why: str) -> Letter:
         journal = self._dependencies.journal
-        letter = journal.letter(entry, self.line(why, entry))
+        letter = journal.letter(entry, self.line(why, [entry]))
         self._dependencies.log(entry).error(
             "dead letter", change=letter.type, id=letter.id, reason=letter.reason, kept=journal.store.durable
         )
         return letter
 
-    def line(self, text: str, entry: Entry | None = None) -> str:
-        return printable(hide_urls(self._hide(text, entry))[:_LONGEST_REASON])
+    def line(self, text: str, entries: Sequence[Entry] = ()) -> str:
+        return printable(hide_urls(self._hide(text, entries))[:_LONGEST_REASON])
 
-    def _hide(self, text: str, entry: Entry | None) -> str:
-        if entry and text and self._dependencies.kind == "Secret":
+    def _hide(self, text: str, entries: Sequence[Entry]) -> str:
+        for entry in entries if text else ():
+            if self._dependencies.kind_of(entry.key) != "Secret":
+                continue
             # The event's own states may be older than the cache's, which is all that the redactor reads.
             for raw in filter(None, self._dependencies.journal.bodies(entry)):
                 with contextlib.suppress(RecursionError, ValueError):

@@ -1,7 +1,7 @@
 """Which event goes next. Pure: it takes the time as an argument, and knows nothing of hooks or threads.
 
-The queue lends out keys. Whoever borrows one gets its next event, and nobody gets another of its events
-until the borrower has said `done` or `put_back`. That alone keeps each object's order.
+The queue lends out keys. Whoever borrows one gets its next events, and nobody gets another of its events
+until the borrower has said `done` for each, or `put_back`. That alone keeps each object's order.
 
 Keys are split into partitions. Pinned workers have one each, and the workers of a pool share one.
 
@@ -20,7 +20,7 @@ import itertools
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -28,7 +28,10 @@ from watcher.journal.records import Entry
 from watcher.model.events import EventType
 from watcher.model.settings import Settings
 
+LARGEST_BATCH = 16 << 20
+
 Ticket = tuple[float, int]
+_NEVER_MERGED = ("replay", "revisit")
 _IN_READY: Ticket = (-math.inf, 0)
 
 
@@ -97,7 +100,7 @@ class Queue:
             entry.awaited = entry.origin == "initial" and entry.attempts <= entry.crashes
             partition.awaited += entry.awaited
             self._bytes += entry.size
-            if self._settings.debounce:
+            if self._settings.debounce or self._settings.latest_only:
                 self._join(partition, entry)
             else:
                 partition.arrivals.append(entry)
@@ -109,6 +112,8 @@ class Queue:
         """Lend a key of this partition, and return its next event."""
         partition = self._partitions[number]
         self._advance(partition, now)
+        if self._settings.batch_wait and now < self._filled_at(partition):
+            return None
         # In turns, so that neither a flood nor a Retry(0) starves the other side.
         if partition.ready and (partition.lanes_first or not partition.arrivals):
             lane = partition.ready.popleft()
@@ -121,9 +126,70 @@ class Queue:
             self._count_in_lanes(entry, 1)
         else:
             return None
+        return self._lent(entry)
+
+    def borrow_more(
+        self, number: int, first: Entry, now: float, alone: Callable[[Entry], bool]
+    ) -> list[Entry]:
+        """Return a batch that begins with a borrowed event. It has no event that must run `alone`."""
+        partition, batch, size = self._partitions[number], [first], first.size
+        if alone(first):
+            return batch
+        lane, mine = self._lanes[first.key], {first.key}
+        while len(batch) < (self._settings.batch_size or 1):
+            if self._is_due(lane, lane.lent, now) and not alone(lane.entries[lane.lent]):
+                entry = lane.entries[lane.lent]
+            elif following := self._next_lane(partition, mine, now, alone):
+                lane = following
+                continue
+            else:
+                break
+            if (size := size + entry.size) > LARGEST_BATCH:
+                break
+            mine.add(entry.key)
+            lane.lent += 1
+            batch.append(self._lent(entry))
+        if not lane.lent:
+            self._release(partition, lane, SCHEDULED)
+        return batch
+
+    def _next_lane(
+        self, partition: _Partition, mine: set[str], now: float, alone: Callable[[Entry], bool]
+    ) -> _Lane | None:
+        """Return the lane that has a batch's next event, already marked as lent."""
+        arrivals = partition.arrivals
+        if arrivals and arrivals[0].key in mine:
+            self._join(partition, entry := arrivals.popleft())
+            return self._lanes[entry.key]
+        self._advance(partition, now, spare=mine)
+        if partition.ready and not alone(partition.ready[0].entries[0]):
+            lane = partition.ready.popleft()
+            lane.state, lane.ticket = LENT, None
+            self._spare(lane)
+            return lane
+        if arrivals and arrivals[0].key in mine:
+            return self._next_lane(partition, mine, now, alone)
+        if arrivals and not alone(arrivals[0]):
+            self._count_in_lanes(entry := arrivals.popleft(), 1)
+            return self._lanes.setdefault(entry.key, _Lane([entry], LENT))
+        return None
+
+    def _is_due(self, lane: _Lane, place: int, now: float) -> bool:
+        return place < len(lane.entries) and (place == 0 or self._first_try(lane, place) <= now)
+
+    def _lent(self, entry: Entry) -> Entry:
         if self._held:
             entry.held = max(entry.held, self._held.get(entry.key, 0.0))
         return entry
+
+    def _filled_at(self, partition: _Partition) -> float:
+        """When the events that are ready have waited long enough for their batch to fill."""
+        size, arrivals = self._settings.batch_size or 1, partition.arrivals
+        lanes = list(itertools.islice(partition.ready, size))
+        if len(arrivals) + sum(len(lane.entries) for lane in lanes) >= size or not self.room():
+            return -math.inf
+        heads = [lane.entries[0] for lane in lanes] + list(itertools.islice(arrivals, 1))
+        return min((entry.arrived for entry in heads), default=math.inf) + self._settings.batch_wait
 
     def done(self, entry: Entry, succeeded: bool) -> None:
         """Remove a borrowed event. Only a success gives its object the whole of `retry_for` again."""
@@ -133,6 +199,9 @@ class Queue:
             self._held.pop(entry.key, None)
         elif entry.held:
             self._held[entry.key] = entry.held
+        lane.lent -= 1
+        if lane.lent:
+            return
         if lane.entries:
             self._release(partition, lane, SCHEDULED)
         else:
@@ -140,7 +209,7 @@ class Queue:
             self._crowded.discard(lane)
 
     def put_back(self, entry: Entry, state: State) -> None:
-        """Let a borrowed event come again, at `entry.due` if it has failed. Its key's later events wait."""
+        """Let a key's first borrowed event come again, at `entry.due` if it failed. Later ones wait."""
         lane, partition = self._lanes[entry.key], self._partitions[self.partition_of(entry.key)]
         if state is RETRYING and partition.awaited:
             for waiting in lane.entries:
@@ -153,13 +222,21 @@ class Queue:
         """About how many keys could be borrowed now. It is 0 only if none can."""
         partition = self._partitions[number]
         self._advance(partition, now)
+        if self._settings.batch_wait and now < self._filled_at(partition):
+            return 0
+        if self._settings.batch_size:
+            # One borrower takes many keys. It has the next one called if any are left.
+            most = 1
         arrived = {entry.key for entry in itertools.islice(partition.arrivals, most)}
         return min(most, len(partition.ready) + sum(key not in self._lanes for key in arrived))
 
-    def next_due(self, number: int) -> float | None:
+    def next_due(self, number: int, now: float = math.inf) -> float | None:
         """When a key that waits may become ready."""
-        timers = self._partitions[number].timers
-        return timers[0][0][0] if timers else None
+        partition = self._partitions[number]
+        due = partition.timers[0][0][0] if partition.timers else math.inf
+        if self._settings.batch_wait and (filled_at := self._filled_at(partition)) > now:
+            due = min(due, filled_at)
+        return None if due == math.inf else due
 
     def upcoming(self, entry: Entry, most: int) -> list[Entry]:
         """The events that are likely to be borrowed after this borrowed one."""
@@ -199,10 +276,10 @@ class Queue:
 
     # Lanes.
 
-    def _advance(self, partition: _Partition, now: float) -> None:
+    def _advance(self, partition: _Partition, now: float, spare: Container[str] = ()) -> None:
         """See to it that the first arrival and the first ready lane, if there are any, can be lent."""
         arrivals, timers, ready = partition.arrivals, partition.timers, partition.ready
-        while arrivals and arrivals[0].key in self._lanes:
+        while arrivals and arrivals[0].key in self._lanes and arrivals[0].key not in spare:
             self._join(partition, arrivals.popleft())
         while timers and timers[0][0][0] <= now:
             ticket, lane = heapq.heappop(timers)
@@ -224,6 +301,8 @@ class Queue:
             self._absorb(partition, lane.entries.pop(), entry, "debounced")
         lane.entries.append(entry)
         self._count_in_lanes(entry, 1)
+        if self._settings.latest_only and self._keep_latest(partition, lane) and lane.state is not LENT:
+            lane.state = SCHEDULED
         if lane.state is RETRYING:
             self._stop_awaiting(partition, entry)
         if lane.state is not LENT:
@@ -233,11 +312,29 @@ class Queue:
         """Give a lane that nobody has borrowed its state, and its time."""
         if state is RETRYING and self._replace_retrying(partition, lane):
             state = SCHEDULED
-        lane.state, lane.lent = state, 0
+        lane.lent = 0
+        if self._settings.latest_only and self._keep_latest(partition, lane):
+            state = SCHEDULED
+        lane.state = state
         self._spare(lane)
         self._schedule(partition, lane, self._first_try(lane) if state is SCHEDULED else lane.entries[0].due)
         if state is RETRYING:
             self._make_room(lane)
+
+    def _keep_latest(self, partition: _Partition, lane: _Lane) -> bool:
+        """Let each change replace the events that wait before it. Return whether the first was replaced."""
+        first, kept = lane.entries[0], lane.entries[: lane.lent]
+        for entry in lane.entries[lane.lent :]:
+            while len(kept) > lane.lent and entry.origin not in _NEVER_MERGED:
+                if kept[-1].type is EventType.DELETED or kept[-1].origin == "replay":
+                    break
+                if kept[-1].awaited and not entry.awaited:
+                    entry.awaited, kept[-1].awaited = True, False
+                entry.arrived = min(entry.arrived, kept[-1].arrived)
+                self._absorb(partition, kept.pop(), entry, "debounced")
+            kept.append(entry)
+        lane.entries = kept
+        return kept[0] is not first
 
     def _replace_retrying(self, partition: _Partition, lane: _Lane) -> bool:
         """With debounce, a newer event replaces a `modified` that waits on Retry."""
@@ -252,10 +349,10 @@ class Queue:
         self._absorb(partition, lane.entries.pop(0), newer, "debounced")
         return True
 
-    def _first_try(self, lane: _Lane) -> float:
-        first, debounce = lane.entries[0], self._settings.debounce
+    def _first_try(self, lane: _Lane, place: int = 0) -> float:
+        first, debounce = lane.entries[place], self._settings.debounce
         in_burst = first.type is EventType.MODIFIED and first.origin in ("watch", "relist")
-        if debounce and in_burst and len(lane.entries) == 1:
+        if debounce and in_burst and len(lane.entries) == place + 1:
             return min(lane.changed_at + debounce, first.arrived + self._settings.debounce_max)
         return first.arrived
 
@@ -317,7 +414,8 @@ def _mergeable(earlier: Entry, later: Entry) -> bool:
     return (
         earlier.type is EventType.MODIFIED
         and earlier.uid == later.uid
-        and "replay" not in (earlier.origin, later.origin)
+        and earlier.origin not in _NEVER_MERGED
+        and later.origin not in _NEVER_MERGED
     )
 
 

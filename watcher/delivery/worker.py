@@ -1,6 +1,6 @@
 """One worker: it asks for its next job, runs the hook, and reports how that went."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -8,15 +8,17 @@ from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.instance import Instance
 from watcher.behaviour.loop import OwnLoop
 from watcher.behaviour.mailbox import Mailbox
-from watcher.behaviour.outcome import Crashed, CutShort, Outcome, Retried, Returned, Stopped
+from watcher.behaviour.outcome import Crashed, CutShort, Outcome, Rejected, Retried, Returned, Stopped
 from watcher.delivery.dispatcher import Dispatcher
 from watcher.delivery.failure_log import FailureLog
-from watcher.delivery.policy import DONE, DeadLetter, Done, Limits, decide
-from watcher.journal.records import Entry
+from watcher.delivery.halving import Parts
+from watcher.delivery.policy import DONE, DeadLetter, Decision, Done, Limits, RetryAt, decide
+from watcher.journal.records import Entry, Finished, Marks
 from watcher.model.bell import Bell
 from watcher.model.errors import Interrupted
 from watcher.model.events import Event, EventType
 from watcher.model.fields import any_differs
+from watcher.model.notes import Notes
 from watcher.model.outcomes import SYNCED, TIMEOUT, is_clean
 
 # How long the worker of a stateless invoker keeps its thread with nothing to do.
@@ -66,6 +68,7 @@ class Worker:
         self._clock = dependencies.clock
         self._settings = settings = dependencies.spec.settings
         self._limits = Limits(settings.max_attempts, settings.retry_for, self._clock.delay)
+        self._parts = Parts(self._clock.delay)
         self._idle_loop: OwnLoop | None = None
         self._crash: BaseException | None = None
         self._failures = 0
@@ -115,7 +118,7 @@ class Worker:
             return None
         if self.instance is None:
             return self._paused_until
-        times = (self.instance.timeout_at, self.mailbox.next_due())
+        times = (self.instance.timeout_at, self.mailbox.next_due(), self._paused_until)
         return min((due for due in times if due is not None), default=None)
 
     def _idle_in(self, loop: OwnLoop, timeout: float | None) -> None:
@@ -150,8 +153,8 @@ class Worker:
         self._round_is_over = message is None
         if message is None:
             self._has_asked = True
-            if entry := self._dispatcher.borrow(self.index):
-                self._deliver(instance, entry)
+            if entries := self._next_entries(now):
+                self._deliver(instance, entries)
                 return True
             self.mailbox.begin_round(now)
             message = self.mailbox.take()
@@ -164,80 +167,144 @@ class Worker:
         self._inform(instance, *message)
         return True
 
-    # An event.
+    # Events.
 
-    def _deliver(self, instance: Instance, entry: Entry) -> None:
-        dispatcher, clock = self._dispatcher, self._clock
-        event = self._event(entry)
-        if not isinstance(event, Event):
-            self._finish(entry, event)
+    def _next_entries(self, now: float) -> Sequence[Entry]:
+        self._paused_until = self._parts.not_before if now < self._parts.not_before else None
+        if self._paused_until is None and not self._parts:
+            return self._dispatcher.borrow(self.index)
+        self._dispatcher.step_aside(self.index)
+        return self._parts.take() if self._paused_until is None else ()
+
+    def _deliver(self, instance: Instance, borrowed: Sequence[Entry]) -> None:
+        """Run one event, or one batch."""
+        dispatcher, clock, notes = self._dispatcher, self._clock, Notes(self._dependencies.journal.memos.read)
+        entries, events, skipped = self._prepare(borrowed, notes)
+        if not events:
             return
-        dispatcher.begin(entry)
+        dispatcher.begin(entries)
+        began = clock.now()
+        outcome: Outcome
         # The journal may have kept us waiting.
         if instance.stop or not self._dependencies.may_run():
-            entry.attempts -= 1
-            dispatcher.give_back(self.index, entry)
-            return
-        began = clock.now()
-        outcome = instance.handle_event(entry, event)
+            outcome = CutShort()
+            _take_attempt_back(entries)
+        elif self._settings.batch_size:
+            outcome = instance.handle_batch(events, notes)
+        else:
+            outcome = instance.handle_event(entries[0], events[0], notes)
         if isinstance(outcome, CutShort):
-            dispatcher.give_back(self.index, entry)
+            dispatcher.give_back(self.index, [*entries, *self._parts.take_all()])
             return
-        now = clock.now()
-        dispatcher.count_call(now - began)
-        decision = decide(outcome, entry, self._limits, now)
-        if isinstance(outcome, Crashed):
-            self._crash, self._is_owed_instance = outcome.error, not isinstance(decision, DeadLetter)
-            entry.crashes += 1
-            summary = self._log.crash(outcome.error, "handle_event", entry)
-            self._owner.event_crashed(entry, outcome.error, summary, isinstance(decision, DeadLetter))
-        elif not isinstance(outcome, Stopped) or is_clean(outcome.reason):
+        dispatcher.count_call(clock.now() - began)
+        if not isinstance(outcome, Returned | Stopped):
+            self._failed(entries, outcome)
+            return
+        if isinstance(outcome, Returned) or is_clean(outcome.reason):
             self._succeeded(in_event=True)
         if isinstance(outcome, Stopped):
             # Before the key is back, or another instance could take this object's next event.
             self._owner.stop_returned(self.index, outcome.reason, in_event=True)
-        if isinstance(decision, Done | DeadLetter):
-            self._finish(entry, decision, instance)
-        else:
-            decision = replace(decision, why=self._log.line(decision.why, entry))
-            if isinstance(outcome, Retried):
-                self._log.retry(entry, outcome, decision.why)
-            dispatcher.postpone(self.index, entry, decision)
+        self._parts.progressed()
+        finished = [
+            self._finished(entry, skipped[entry]) if entry in skipped else Finished(entry)
+            for entry in entries
+        ]
+        self._finish(finished, instance.used, notes if notes.texts or notes.revisits else None)
 
-    def _event(self, entry: Entry) -> Event | Done | DeadLetter:
+    def _prepare(
+        self, borrowed: Sequence[Entry], notes: Notes
+    ) -> tuple[list[Entry], list[Event], dict[Entry, Done | DeadLetter]]:
+        """Return the entries that are still to finish, their events, and those of them that no hook sees."""
+        entries, events, skipped, keys = [], [], {}, set()
+        for entry in borrowed:
+            event = self._event(entry, notes)
+            if isinstance(event, Event):
+                events.append(event)
+                keys.add(entry.key)
+            elif entry.key in keys:
+                # An object's events finish in order.
+                skipped[entry] = event
+            else:
+                self._finish([self._finished(entry, event)])
+                continue
+            entries.append(entry)
+        return entries, events, skipped
+
+    def _event(self, entry: Entry, notes: Notes) -> Event | Done | DeadLetter:
         """Return the event for the hook, or why no hook is to see it."""
         settings, dependencies = self._settings, self._dependencies
         if entry.crashes >= settings.max_attempts:
             why = f"the process died, or the hook crashed, on each of {entry.crashes} attempts"
             return DeadLetter(why, entry.held)
-        if entry.type not in settings.events and entry.origin != "replay":
+        if entry.origin == "revisit":
+            if not self._dispatcher.may_revisit(entry):
+                return DONE
+        elif entry.type not in settings.events and entry.origin != "replay":
             return DONE
         raw, old = dependencies.journal.bodies(entry)
         try:
-            event = Event(
-                entry.type, raw, old, entry.id_parts(settings.name), entry.attempts + 1, entry.origin
-            )
+            id_parts = entry.id_parts(settings.name)
+            event = Event(entry.type, raw, old, id_parts, entry.attempts + 1, entry.origin, notes)
             filtered = settings.fields and entry.type is EventType.MODIFIED and not entry.forced
             if filtered and event.old is not None and not any_differs(settings.fields, event.old, event.obj):
                 return DONE
-            if dependencies.kind == "Secret":
+            if dependencies.kind_of(entry.key) == "Secret":
                 for state in filter(None, (event.old, event.obj)):
                     dependencies.redactor.saw(entry.key, state)
         except (RecursionError, ValueError) as error:
             return DeadLetter(f"the object cannot be decoded: {type(error).__name__}", entry.held)
         return event
 
-    def _finish(self, entry: Entry, decision: Done | DeadLetter, instance: Instance | None = None) -> None:
-        if isinstance(decision, DeadLetter):
-            entry.held = decision.held
-            letter = self._log.dead_letter(entry, decision.why)
-            self._dispatcher.finish(self.index, entry, "dead_letter", letter=letter)
-        elif instance:
-            self._dispatcher.finish(self.index, entry, "handled", instance.used)
+    def _failed(self, entries: Sequence[Entry], outcome: Retried | Rejected | Crashed) -> None:
+        now, first, alone = self._clock.now(), entries[0], len(entries) == 1
+        decisions = [decide(outcome, entry, self._limits, now) for entry in entries]
+        retries = [decision for decision in decisions if isinstance(decision, RetryAt)]
+        if isinstance(outcome, Crashed):
+            self._crash, self._is_owed_instance = outcome.error, bool(retries)
+            first.crashes += alone
+            hook = "handle_batch" if self._settings.batch_size else "handle_event"
+            summary = self._log.crash(outcome.error, hook, entries)
+            self._owner.event_crashed(first, outcome.error, summary, given_up=alone and not retries)
         else:
-            self._dispatcher.finish(self.index, entry, "filtered")
-        if entry.type is EventType.DELETED and entry.key not in self._dependencies.journal:
-            self._dependencies.redactor.forget(entry.key)
+            self._succeeded(in_event=True)
+        why = self._log.line(retries[0].why, entries) if retries else ""
+        waits = isinstance(outcome, Retried) and len(retries) == len(entries)
+        if waits and isinstance(outcome, Retried):
+            self._log.retry(first, outcome, why)
+        elif alone and isinstance(outcome, Rejected):
+            self._parts.progressed()
+        elif self._settings.batch_size:
+            self._parts.failed(now)
+        if alone and retries:
+            self._parts.drop(first.key)
+            self._dispatcher.postpone(self.index, first, replace(retries[0], why=why))
+        elif alone:
+            self._finish([self._finished(first, decisions[0])])
+        elif waits:
+            at = min(retry.at for retry in retries)
+            for entry, retry in zip(entries, retries, strict=True):
+                self._dispatcher.keep_waiting(entry, replace(retry, at=at, why=why))
+            self._parts.retry(entries, at)
+        else:
+            _take_attempt_back(entries)
+            self._dispatcher.set_aside(entries)
+            self._parts.halve(entries)
+
+    def _finished(self, entry: Entry, decision: Decision) -> Finished:
+        """For an event that was not handled."""
+        if not isinstance(decision, DeadLetter):
+            return Finished(entry, "filtered")
+        entry.held = decision.held
+        return Finished(entry, "dead_letter", self._log.dead_letter(entry, decision.why))
+
+    def _finish(
+        self, finished: Sequence[Finished], used: Marks | None = None, notes: Notes | None = None
+    ) -> None:
+        self._dispatcher.finish(self.index, finished, used, notes)
+        for done in finished:
+            if done.entry.type is EventType.DELETED and done.entry.key not in self._dependencies.journal:
+                self._dependencies.redactor.forget(done.entry.key)
 
     # The other hooks.
 
@@ -246,12 +313,11 @@ class Worker:
         self._paused_until = init_at if now < init_at else None
         if owner.ended or not self._dependencies.may_run():
             return False
+        has_work = self.index == 0 or self._is_owed_instance or self.mailbox or self._parts
         if self._paused_until is not None:
             self._dispatcher.step_aside(self.index)
             return False
-        if not (
-            self.index == 0 or self._is_owed_instance or self.mailbox or self._dispatcher.needs(self.index)
-        ):
+        if not (has_work or self._dispatcher.needs(self.index)):
             return False
         instance = Instance(self._dependencies, self.mailbox)
         if not owner.admit(self.index, instance):
@@ -309,3 +375,8 @@ class Worker:
             self._log.crash(outcome.error, "terminate")
         elif isinstance(outcome, CutShort):
             self._dependencies.log().warning("terminate was cancelled before it had finished")
+
+
+def _take_attempt_back(entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        entry.attempts -= 1

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from watcher.journal.memos import Memos
 from watcher.journal.once import OnceKeys
-from watcher.journal.records import Batch, Entry, Known, Letter, Marks, Progress, Saved, Subject
+from watcher.journal.records import Batch, Entry, Finished, Known, Letter, Marks, Progress, Saved, Subject
 from watcher.journal.store import Store
 from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, JournalTaken
 from watcher.model.events import EventType, Origin, decode, event_id, split_key
 from watcher.model.logs import logger
+from watcher.model.notes import Notes
 from watcher.model.observations import Observation
 from watcher.model.settings import ALL_NAMESPACES, Settings
 
@@ -37,6 +39,7 @@ class Journal:
         self._progress = saved.progress or Progress(subject)
         self._index = saved.objects
         self._once = OnceKeys(saved.marks)
+        self.memos = Memos(saved.memos, clock)
         self._seqs = itertools.count(saved.entries[-1].seq + 1 if saved.entries else 1)
         self._never_listed = set() if self._progress.started else set(subject.namespaces)
         self._unseen: dict[str, set[str]] = {}
@@ -116,14 +119,25 @@ class Journal:
         return entries
 
     def resync(self, busy: set[str]) -> list[Entry]:
-        batch, salt, now = Batch(), os.urandom(8).hex(), self._clock.now()
-        for key, known in self._index.items():
-            if key not in busy:
-                about = (next(self._seqs), key, known.uid, known.version)
-                entry = Entry(
-                    *about, MODIFIED, "resync", known.body, known.body, known.size, now, salt, forced=True
+        return self.show_again((key for key in self.keys() if key not in busy), "resync")
+
+    def show_again(self, keys: Iterable[str], origin: Origin) -> list[Entry]:
+        """Make a `modified` in which nothing has changed for each of these objects that still exists."""
+        salt = os.urandom(8).hex()
+        return self._again(((key, salt) for key in keys), origin)
+
+    def revisit(self, due: Iterable[tuple[str, str, str]]) -> list[Entry]:
+        """Take the key, the UID and the id of each revisit."""
+        return self._again(((key, id) for key, uid, id in due if self._exists(key, uid)), "revisit")
+
+    def _again(self, salted: Iterable[tuple[str, str]], origin: Origin) -> list[Entry]:
+        batch, now = Batch(), self._clock.now()
+        for key, salt in salted:
+            if known := self._index.get(key):
+                about = (next(self._seqs), key, known.uid, known.version, MODIFIED, origin)
+                batch.entries.append(
+                    Entry(*about, known.body, known.body, known.size, now, salt, forced=True)
                 )
-                batch.entries.append(entry)
         return self._commit(batch) if batch.entries else []
 
     def replay(self) -> list[Entry]:
@@ -213,7 +227,7 @@ class Journal:
 
     def snapshot(self, pending: Iterable[Entry]) -> Saved:
         entries = sorted(pending, key=lambda entry: entry.seq)
-        return Saved(self._progress, self._index, entries, self._once.by_uid)
+        return Saved(self._progress, self._index, entries, self._once.by_uid, self.memos.by_uid)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -223,6 +237,10 @@ class Journal:
 
     def keys(self) -> Iterator[str]:
         return iter(self._index.copy())
+
+    def version(self, key: str) -> str | None:
+        known = self._index.get(key)
+        return known.version if known else None
 
     def newest(self, key: str) -> bytes | None:
         while known := self._index.get(key):
@@ -247,19 +265,27 @@ class Journal:
         """Return an object's `once` keys, not a copy. Some may have expired."""
         return self._once.by_uid.get(uid, {})
 
-    def finish(self, entry: Entry, used: Marks | None = None, letter: Letter | None = None) -> None:
-        """Mark an entry done, with the `once` keys that it used or the dead letter that it became."""
-        marks: Marks | None = None
-        if entry.type is DELETED:
-            if self._once.forget(entry.uid):
-                marks = {}
-        elif used and (entry.origin != "replay" or self._exists(entry)):
-            marks = self._once.use(entry.uid, used, self._clock.wall())
-        self.store.finish(entry, marks, letter)
+    def finish(
+        self, finished: Sequence[Finished], used: Marks | None = None, notes: Notes | None = None
+    ) -> None:
+        """Mark entries done together, with their hook's `once` keys and notes."""
+        for done in finished:
+            entry = done.entry
+            # Nothing would ever remove what is kept for an object that has gone.
+            lives = entry.origin != "replay" or self._exists(entry.key, entry.uid)
+            if entry.type is DELETED:
+                done.marks = {} if self._once.forget(entry.uid) else None
+            elif used and lives:
+                done.marks = self._once.use(entry.uid, used, self._clock.wall())
+            if notes or self.memos.by_uid:
+                done.remembered = self.memos.finish(
+                    entry, done.outcome != "filtered", notes if lives else None
+                )
+        self.store.finish(finished)
 
-    def _exists(self, entry: Entry) -> bool:
-        known = self._index.get(entry.key)
-        return known is not None and known.uid == entry.uid
+    def _exists(self, key: str, uid: str) -> bool:
+        known = self._index.get(key)
+        return known is not None and known.uid == uid
 
     def letter(self, entry: Entry, reason: str) -> Letter:
         about = (

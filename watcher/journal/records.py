@@ -1,5 +1,6 @@
 """What a journal holds."""
 
+import math
 from dataclasses import dataclass, field
 
 import msgspec
@@ -14,6 +15,10 @@ Marks = dict[str, float | None]
 
 EXPIRED = 0.0
 """In a change to an object's Marks, the time that removes a key."""
+
+
+REVISIT_SALT = "revisit:"
+"""How the salt of a revisit begins."""
 
 
 class Known(msgspec.Struct, gc=False):
@@ -56,7 +61,9 @@ class Entry(msgspec.Struct, gc=False, eq=False):
     """When it last got a Retry, on the monotonic clock. Not stored."""
 
     def id_parts(self, name: str) -> tuple[str, ...]:
-        return (name, self.uid, self.version, self.type, self.salt)
+        # A revisit that is put off comes back with a newer version, and is still the same revisit.
+        version = "" if self.salt.startswith(REVISIT_SALT) else self.version
+        return (name, self.uid, version, self.type, self.salt)
 
     def owned(self) -> list[Body]:
         """The bodies that nothing needs once this is done.
@@ -64,11 +71,30 @@ class Entry(msgspec.Struct, gc=False, eq=False):
         A body is the index's until a newer one comes, and then belongs to that event as its `old`. One
         object's events finish in order, so no earlier event can still want it.
         """
-        if self.origin == "resync":
+        if self.type is EventType.MODIFIED and self.old == self.body:
+            # It shows the object once more, and only borrows the index's body.
             return []
         bodies = [] if self.old is None else [self.old]
         last = self.origin == "replay" or self.type is EventType.DELETED
         return [*bodies, self.body] if last else bodies
+
+
+class Remembered(msgspec.Struct, gc=False):
+    """One object's memo and next revisit."""
+
+    key: str
+    memo: str = ""
+    """JSON, or no text."""
+    revisit_id: str | None = None
+    """The salt of the revisit's event."""
+    revisit_at: float | None = None
+    """Unix time."""
+    set_at: float = -math.inf
+    """When the revisit was set or last confirmed, on the monotonic clock. Not stored."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.memo and self.revisit_id is None
 
 
 class Subject(msgspec.Struct, frozen=True):
@@ -114,6 +140,19 @@ class Letter:
         return known != (None if self.type == EventType.DELETED else (self.uid, self.version))
 
 
+class Finished(msgspec.Struct, gc=False):
+    """An entry that is done, and what that changes."""
+
+    entry: Entry
+    outcome: str = "handled"
+    """Or else "filtered" or "dead_letter"."""
+    letter: Letter | None = None
+    marks: Marks | None = None
+    """The object's `once` keys that changed. If it is empty, all of them are removed."""
+    remembered: Remembered | None = None
+    """The object's record, if it changed."""
+
+
 @dataclass
 class Batch:
     """Changes to a store that are committed together."""
@@ -127,6 +166,7 @@ class Batch:
     """The UIDs whose `once` keys all go, before `marks` is applied."""
     marks: dict[str, Marks] = field(default_factory=dict)
     """By UID, only the keys that have changed."""
+    memos: dict[str, Remembered] = field(default_factory=dict)
     letters: list[Letter] = field(default_factory=list)
     revived: list[str] = field(default_factory=list)
     declined: list[str] = field(default_factory=list)
@@ -141,5 +181,6 @@ class Saved:
     objects: dict[str, Known] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
     marks: dict[str, Marks] = field(default_factory=dict)
+    memos: dict[str, Remembered] = field(default_factory=dict)
     suspects: set[int] = field(default_factory=set)
     """The events that may have been running when the last process died."""

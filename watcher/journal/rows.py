@@ -4,7 +4,7 @@ from dataclasses import astuple, replace
 from typing import Any
 
 from watcher.journal.database import KEPT, Database, escape, slot, unescape
-from watcher.journal.records import EXPIRED, Batch, Entry, Known, Letter, Marks, Saved
+from watcher.journal.records import EXPIRED, Batch, Entry, Known, Letter, Marks, Remembered, Saved
 from watcher.model.clock import Clock
 from watcher.model.events import EventType
 
@@ -34,10 +34,12 @@ class Rows:
         marks: dict[str, Marks] = {}
         for uid, key, free_at in self.select("uid, key, free_at", "marks"):
             marks.setdefault(uid, {})[unescape(key)] = None if free_at is None else float(free_at)
+        memos = self.select("uid, key, memo, revisit_id, revisit_at", "memos")
         return Saved(
             objects={unescape(key): Known(*rest) for key, *rest in objects},
             entries=[self._entry(row) for row in self.select(_EVENT_COLUMNS, "events", "ORDER BY seq")],
             marks=marks,
+            memos={uid: Remembered(unescape(key), *rest) for uid, key, *rest in memos},
         )
 
     def write(self, batch: Batch) -> None:
@@ -78,6 +80,15 @@ class Rows:
             "INSERT INTO watcher_marks VALUES (?, ?, ?, ?, ?) ON CONFLICT (watcher, uid, slot) "
             "DO UPDATE SET free_at = excluded.free_at",
             [(me, uid, slot(key), escape(key), free_at) for uid, key, free_at in marks if free_at != EXPIRED],
+        )
+        self._delete("memos", "uid", list(batch.memos))
+        many(
+            "INSERT INTO watcher_memos VALUES (?, ?, ?, ?, ?, ?)",
+            [
+                (me, uid, escape(kept.key), kept.memo, kept.revisit_id, kept.revisit_at)
+                for uid, kept in batch.memos.items()
+                if not kept.is_empty
+            ],
         )
         self._delete("letters", "id", batch.revived)
         many(

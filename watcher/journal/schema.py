@@ -52,11 +52,15 @@ DROP TABLE watcher_marks;
 CREATE TABLE watcher_marks (
     watcher BIGINT NOT NULL, uid TEXT NOT NULL, slot TEXT NOT NULL, key TEXT NOT NULL,
     free_at DOUBLE PRECISION, PRIMARY KEY (watcher, uid, slot)
-) {narrow}
+) {narrow};
+CREATE TABLE watcher_memos (
+    watcher BIGINT NOT NULL, uid TEXT NOT NULL, key TEXT NOT NULL, memo TEXT NOT NULL, revisit_id TEXT,
+    revisit_at DOUBLE PRECISION, PRIMARY KEY (watcher, uid)
+)
 """
 
 # The tables whose rows belong to one watcher, and the format that brought each.
-_WATCHER_TABLES = {"bodies": 1, "objects": 1, "events": 1, "marks": 1, "letters": 1}
+_WATCHER_TABLES = {"bodies": 1, "objects": 1, "events": 1, "marks": 1, "letters": 1, "memos": 2}
 
 
 def _to_format_1(database: Database) -> None:

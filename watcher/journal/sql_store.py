@@ -10,7 +10,7 @@ import msgspec
 
 from watcher.journal import schema
 from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Damaged, unescape
-from watcher.journal.records import Batch, Body, Entry, Letter, Marks, Progress, Saved, Subject
+from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
 from watcher.journal.rows import Rows
 from watcher.journal.running import RunningSet
 from watcher.journal.shared import Shared
@@ -226,20 +226,24 @@ class SqlStore:
         batch.entries.append(msgspec.structs.replace(entry))
         return batch
 
-    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None:
+    def finish(self, finished: Sequence[Finished]) -> None:
         with self._lock:
             batch = self._open = self._open or Batch()
-            batch.finished.append(entry.seq)
-            batch.released += entry.owned()
-            self._running.unmark(entry.seq)
-            if marks:
-                batch.marks.setdefault(entry.uid, {}).update(marks)
-            elif marks is not None:
-                batch.marks.pop(entry.uid, None)
-                batch.cleared_marks.append(entry.uid)
-            if letter:
-                batch.letters.append(letter)
-                self.dead_letters += 1
+            for done in finished:
+                entry = done.entry
+                batch.finished.append(entry.seq)
+                batch.released += entry.owned()
+                self._running.unmark(entry.seq)
+                if done.marks:
+                    batch.marks.setdefault(entry.uid, {}).update(done.marks)
+                elif done.marks is not None:
+                    batch.marks.pop(entry.uid, None)
+                    batch.cleared_marks.append(entry.uid)
+                if done.remembered:
+                    batch.memos[entry.uid] = done.remembered
+                if done.letter:
+                    batch.letters.append(done.letter)
+                    self.dead_letters += 1
         self._shared.flush_soon()
 
     def replays(self) -> list[tuple[Letter, bool]]:

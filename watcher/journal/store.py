@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, cast
 
-from watcher.journal.records import Batch, Body, Entry, Letter, Marks, Saved, Subject
+from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Saved, Subject
 
 
 class Store(Protocol):
@@ -46,8 +46,8 @@ class Store(Protocol):
     def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
         """Note an entry's changed fields. Like `finish`, this is put off for a moment."""
 
-    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None:
-        """`marks` has the object's `once` keys that changed. If it is empty, all of them are removed."""
+    def finish(self, finished: Sequence[Finished]) -> None:
+        """Note that these entries are done. One commit will have all of that, or none."""
 
     def replays(self) -> list[tuple[Letter, bool]]:
         """Return dead letters whose replay was asked for, and whether it was forced.
@@ -97,9 +97,9 @@ class MemoryStore:
     def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
         pass
 
-    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None:
-        if letter:
-            self.dead_letters += 1
+    def finish(self, finished: Sequence[Finished]) -> None:
+        for done in finished:
+            self.dead_letters += done.letter is not None
 
     def replays(self) -> list[tuple[Letter, bool]]:
         return []

@@ -7,10 +7,14 @@ from typing import Any, Literal
 
 import msgspec
 
+from watcher.model.durations import Duration
+from watcher.model.errors import WatcherError
 from watcher.model.fields import Change, changes
+from watcher.model.notes import Notes
+from watcher.model.outcomes import checked_seconds
 from watcher.model.secrets import hide_change, is_secret, without_values
 
-Origin = Literal["initial", "watch", "relist", "resync", "replay"]
+Origin = Literal["initial", "watch", "relist", "resync", "replay", "revisit", "scope", "related"]
 
 decode = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -50,6 +54,7 @@ class Event:
         id_parts: tuple[str, ...],
         attempt: int,
         origin: Origin,
+        _notes: Notes | None = None,
     ) -> None:
         self.type = type
         self.obj: dict[str, Any] = decode(raw)
@@ -58,6 +63,7 @@ class Event:
         self.origin = origin
         self._old_raw = old_raw
         self._id_parts = id_parts
+        self._notes = _notes
 
     @property
     def id(self) -> str:
@@ -75,6 +81,29 @@ class Event:
         before = self._before()
         return [] if before is None else changes(before, decode(self.raw))
 
+    @property
+    def memo(self) -> dict[str, Any]:
+        """Up to 16 KiB of JSON that the journal keeps for this object, until its `deleted` event is done.
+
+        Changes take effect with this event, so a crash, a `Retry` or a dead letter discards them.
+        """
+        return self._open_notes().memo(self._id_parts[1])
+
+    def revisit(self, after: Duration | None) -> None:
+        """Deliver this object again after so long, as `modified` with the origin "revisit".
+
+        It takes effect with this event, and survives a kill. The newest call wins, and None cancels.
+        """
+        seconds = None if after is None else checked_seconds("after", after)
+        self._open_notes().revisit(self._id_parts[1], seconds)
+
+    def _open_notes(self) -> Notes:
+        if self._notes is None:
+            raise WatcherError(
+                "no watcher delivered this event, so it has no memo or revisit. Use a Harness."
+            )
+        return self._notes
+
     def redacted(self) -> "Event":
         """Return this event with a Secret's values emptied in `obj`, `old` and `raw`.
 
@@ -86,7 +115,7 @@ class Event:
         before = self._before()
         raw = msgspec.json.encode(without_values(decode(self.raw)))
         old_raw = None if before is None else msgspec.json.encode(without_values(before))
-        event = Event(self.type, raw, old_raw, self._id_parts, self.attempt, self.origin)
+        event = Event(self.type, raw, old_raw, self._id_parts, self.attempt, self.origin, self._notes)
         event.changes = [hide_change(change) for change in self.changes]
         return event
 

@@ -51,6 +51,11 @@ class Settings:
     start_timeout: float | None
     stuck_after: float | None
     permissions: Mapping[str, tuple[str, ...]]
+    batch_size: int | None = None
+    """None unless the hook takes batches."""
+    batch_wait: float = 0.0
+    latest_only: bool = False
+    """Whether a newer event replaces all that waits for its object, apart from a deletion."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any], pooled: bool = False, stateless: bool = False) -> "Settings":
@@ -62,7 +67,7 @@ class Settings:
         if journal in ("", ":memory:"):
             raise wrong_value("journal", "a file's path, a postgresql:// URL or None", journal)
         most, most_bytes = BACKLOG_ON_DISK if journal else BACKLOG_IN_MEMORY
-        debounce = _duration(options, "debounce") or None
+        debounce = duration_option(options, "debounce") or None
         return cls(
             name=options["name"],
             kind=options["kind"].strip(),
@@ -75,17 +80,17 @@ class Settings:
             resource_version=_version(options["resource_version"]),
             journal=journal,
             adopt_journal=options["adopt_journal"],
-            workers=_positive(options, "workers", 1),
+            workers=positive_option(options, "workers", 1),
             pooled=pooled,
             stateless=stateless,
-            max_attempts=_positive(options, "max_attempts", 1),
-            retry_for=_duration(options, "retry_for"),
-            max_pending=_positive(options, "max_pending", most),
-            max_pending_bytes=_positive(options, "max_pending_bytes", most_bytes),
+            max_attempts=positive_option(options, "max_attempts", 1),
+            retry_for=duration_option(options, "retry_for"),
+            max_pending=positive_option(options, "max_pending", most),
+            max_pending_bytes=positive_option(options, "max_pending_bytes", most_bytes),
             events=_events(options["events"]),
             fields=_fields(options["fields"]),
             debounce=debounce,
-            debounce_max=_debounce_max(debounce, _duration(options, "debounce_max")),
+            debounce_max=_debounce_max(debounce, duration_option(options, "debounce_max")),
             resync=_interval(options, "resync"),
             start_timeout=_interval(options, "start_timeout"),
             stuck_after=_interval(options, "stuck_after"),
@@ -93,7 +98,7 @@ class Settings:
         )
 
 
-def _positive(options: Mapping[str, Any], name: str, default: int) -> int:
+def positive_option(options: Mapping[str, Any], name: str, default: int) -> int:
     value: int = default if options[name] is None else options[name]
     if value < 1:
         raise wrong_value(
@@ -102,7 +107,7 @@ def _positive(options: Mapping[str, Any], name: str, default: int) -> int:
     return int(value)
 
 
-def _duration(options: Mapping[str, Any], name: str) -> float | None:
+def duration_option(options: Mapping[str, Any], name: str) -> float | None:
     try:
         return None if options[name] is None else seconds(options[name])
     except ValueError as expected:
@@ -110,7 +115,7 @@ def _duration(options: Mapping[str, Any], name: str) -> float | None:
 
 
 def _interval(options: Mapping[str, Any], name: str) -> float | None:
-    interval = _duration(options, name)
+    interval = duration_option(options, name)
     if interval == 0:
         raise wrong_value(name, "longer than zero, or None", options[name])
     return interval

@@ -1,6 +1,7 @@
 """Drives the stream machine for one namespace: yields what it reads, and backs off when requests fail."""
 
 import contextlib
+import math
 import random
 import threading
 import time
@@ -40,6 +41,8 @@ class Reader:
         """Whether a watch has been accepted yet."""
         self.error: str | None = None
         self.heard: float | None = None
+        self.resumed_at = math.inf
+        """When it first watched, or last came back from an outage."""
         self.reconnects = 0
         self.repairs = 0
         self._name = name
@@ -137,6 +140,8 @@ class Reader:
     def _accepted(self) -> Iterator[StreamItem]:
         if self.error:
             logger(watcher=self._name).info("watching again", namespace=self.source.namespace or None)
+        if self.error or not self.opened:
+            self.resumed_at = self._clock.now()
         self.heard, self.error = self._clock.now(), None
         if not self.opened:
             self.opened = True

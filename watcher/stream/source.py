@@ -1,6 +1,7 @@
 """The three requests of a stream, for one namespace or for all."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -82,6 +83,22 @@ class Source:
         self._parser.page(
             self.session.read("GET", self._path, params=params, headers=headers, timeout=CHECK_TIMEOUT)
         )
+
+    def version_of(self, name: str, namespace: str | None) -> str | None:
+        """Return one object's present resourceVersion, or None if our selectors find none.
+
+        It is a consistent list by name, which needs no more than the permission to list. Any thread may ask.
+        """
+        by_name = "metadata.name=" + re.sub(r"([\\,=])", r"\\\1", name)
+        fields = ",".join(filter(None, (self._settings.field_selector, by_name)))
+        reply = self.session.json(
+            "GET",
+            resource_path(self._resource, namespace),
+            params=selector_params(self._settings.label_selector, fields),
+            headers=_metadata("PartialObjectMetadataList"),
+            timeout=CHECK_TIMEOUT,
+        )
+        return next((str(item["metadata"]["resourceVersion"]) for item in reply.get("items") or ()), None)
 
     @contextlib.contextmanager
     def watch(self, position: str, window: int) -> Iterator[Iterator[Watched | None]]:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from watcher.behaviour.loop import CallerLoop
-from watcher.behaviour.spec import HOOKS, ChildSpec
+from watcher.behaviour.spec import ChildSpec, hooks_of
 from watcher.cluster.background import BackgroundCall
 from watcher.cluster.lease import Elector
 from watcher.model.logs import logger
@@ -53,7 +53,7 @@ def warn_if_on_a_loop(spec: ChildSpec) -> None:
     """An async hook on a loop of its own cannot wake a task that waits on the caller's queue or lock."""
     with contextlib.suppress(RuntimeError):
         asyncio.get_running_loop()
-        if any(inspect.iscoroutinefunction(getattr(spec.cls, hook)) for hook in HOOKS):
+        if any(inspect.iscoroutinefunction(getattr(spec.cls, hook)) for hook in hooks_of(spec.cls)):
             logger(watcher=spec.name).warning(
                 "its async hooks will run on an event loop of their own. To let them use this loop's queues "
                 "and clients, write `async with` and start_async() or Supervisor()"

@@ -15,6 +15,7 @@ from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
 from watcher.delivery.dispatcher import Dispatcher
 from watcher.delivery.failure_log import FailureLog
+from watcher.delivery.revisits import AlwaysFresh, Freshness
 from watcher.delivery.worker import Worker
 from watcher.journal.journal import Journal
 from watcher.journal.records import Entry
@@ -91,9 +92,9 @@ class WorkerGroup:
         """Have the first worker run `init`."""
         self._wake(0)
 
-    def attach(self, journal: Journal, kind: str) -> None:
+    def attach(self, journal: Journal, kind: str, freshness: Freshness | None = None) -> None:
         self.dependencies.attach(journal, kind)
-        self.dispatcher.attach(journal)
+        self.dispatcher.attach(journal, freshness or AlwaysFresh())
         self._journal = journal
 
     def send(self, message: Any) -> None:

@@ -113,7 +113,7 @@ class Run:
         self._connecting_since = self._clock.now()
         self._on_progress()
         journal, kind = self._streams.open()
-        group.attach(journal, kind)
+        group.attach(journal, kind, self._streams)
         for reader in self._streams.readers:
             self._start_thread(f"reader {reader.source.namespace}".strip(), partial(self._read, reader))
         self._until(lambda: all(reader.opened for reader in self._streams.readers))

@@ -14,7 +14,8 @@ from watcher.journal.sql_store import SqlStore
 from watcher.journal.store import MemoryStore, Store
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
-from watcher.model.errors import ConfigError, Interrupted, JournalUnavailable
+from watcher.model.errors import ConfigError, Interrupted, JournalUnavailable, WatcherError
+from watcher.model.events import split_key
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Resource
 from watcher.model.settings import ALL_NAMESPACES
@@ -24,6 +25,9 @@ from watcher.stream.source import Source
 from watcher.supervision.run_policy import RunPolicy
 
 T = TypeVar("T")
+
+_CATCH_UP_POLL = 0.02
+_CATCH_UP_POLLS = 50
 
 
 class Streams:
@@ -71,6 +75,7 @@ class Streams:
         journal = self._retry(
             lambda: self._open_journal(subject), lambda e: isinstance(e, JournalUnavailable)
         )
+        self._journal = journal
         exact = None if journal.started else settings.resource_version
         for namespace in scopes:
             source = Source(self._site, settings, resource, namespace)
@@ -84,6 +89,36 @@ class Streams:
             self._store.saved = snapshot()
         if self._store:
             self._store.close()
+
+    # What a revisit asks: see `Freshness`.
+
+    def is_failing(self, key: str) -> bool:
+        return self._reader_of(key).error is not None
+
+    def has_had_a_gap(self, key: str, since: float) -> bool:
+        return self._reader_of(key).resumed_at > since
+
+    def confirm(self, key: str) -> bool:
+        namespace, name = split_key(key)
+        try:
+            present = self._reader_of(key).source.version_of(name, namespace)
+        except WatcherError:
+            return False
+        # An object that changes all the time is never quite the server's, so the stream may catch up.
+        for _ in range(_CATCH_UP_POLLS):
+            if present is None or (known := self._journal.version(key)) is None:
+                break
+            if known == present or (known.isdigit() and present.isdigit() and int(known) > int(present)):
+                return True
+            if self._stop.wait(_CATCH_UP_POLL):
+                break
+        return False
+
+    def _reader_of(self, key: str) -> Reader:
+        namespace = split_key(key)[0]
+        return next(
+            (reader for reader in self.readers if reader.source.namespace == namespace), self.readers[0]
+        )
 
     def _own(self, session: Session) -> Session:
         self._sessions = [*self._sessions, session]

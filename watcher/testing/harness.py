@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, cast
 
@@ -10,7 +10,7 @@ from watcher.behaviour.spec import Restart
 from watcher.behaviour.watcher import S, Watcher
 from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
-from watcher.journal.records import Entry, Letter, Marks, Subject
+from watcher.journal.records import Finished, Subject
 from watcher.journal.store import MemoryStore
 from watcher.model.clock import Clock
 from watcher.model.durations import Duration
@@ -59,12 +59,13 @@ class _KeepingStore(MemoryStore):
         super().__init__()
         self.letters: list[DeadLetter] = []
 
-    def finish(self, entry: Entry, marks: Marks | None, letter: Letter | None) -> None:
-        super().finish(entry, marks, letter)
-        if letter:
-            self.letters.append(
-                DeadLetter(letter.id, entry.type, decode(letter.body), letter.reason, letter.attempts)
-            )
+    def finish(self, finished: Sequence[Finished]) -> None:
+        super().finish(finished)
+        self.letters += (
+            DeadLetter(letter.id, done.entry.type, decode(letter.body), letter.reason, letter.attempts)
+            for done in finished
+            if (letter := done.letter)
+        )
 
 
 class _NoCluster:

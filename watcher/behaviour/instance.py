@@ -10,7 +10,7 @@ from typing import Any
 from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.loop import LoopClosed, OwnLoop
 from watcher.behaviour.mailbox import Mailbox, Timer
-from watcher.behaviour.outcome import RETURNED, Crashed, Outcome, Returned, Stopped, outcome_of
+from watcher.behaviour.outcome import RETURNED, Crashed, Outcome, Stopped, outcome_of
 from watcher.journal.records import Entry, Marks
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import Event
@@ -71,7 +71,7 @@ class Instance:
         outcome = self._guarded(self._chain, hook, *arguments)
         self._in_event = False
         try:
-            notes.close(keep=isinstance(outcome, Returned | Stopped))
+            notes.close(keep=outcome is RETURNED or isinstance(outcome, Stopped))
         except (TypeError, ValueError, RecursionError) as error:
             return Crashed(error)
         return outcome

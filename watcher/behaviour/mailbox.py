@@ -64,21 +64,26 @@ class Mailbox:
         self._timers: list[tuple[float, int, Timer]] = []
         self._sweep_at = 64
         self._left_in_round = 0
-        self._round_began = float("-inf")
+        self._round_began: float | None = None
 
     def next_due(self) -> float | None:
         return self._timers[0][0] if self._timers else None
 
-    def begin_round(self, now: float) -> None:
+    def _begin_round(self) -> None:
         while self._new_timers:
             heapq.heappush(self._timers, self._new_timers.pop())
         if len(self._timers) >= self._sweep_at:
             self._timers = sorted(item for item in self._timers if not item[2]._cancelled)
             self._sweep_at = 64 + 2 * len(self._timers)
-        self._left_in_round, self._round_began = len(self._messages), now
+        self._left_in_round = len(self._messages)
 
-    def take(self) -> tuple[Any] | None:
-        """Return the round's next message. It comes in a tuple, since None is a message too."""
+    def take(self, now: float) -> tuple[Any] | None:
+        """Return the next message, in a tuple since None is one too. After None, a new round begins."""
+        if self._round_began is None:
+            if not (self._messages or self._timers or self._new_timers):
+                return None
+            self._begin_round()
+            self._round_began = now
         if self._left_in_round:
             self._left_in_round -= 1
             return (self._messages.popleft(),)
@@ -88,4 +93,5 @@ class Mailbox:
             message = timer._message
             if not timer._cancelled:
                 return (message,)
+        self._round_began = None
         return None

@@ -225,7 +225,7 @@ class Dispatcher:
             self._set_alarm(self._revisits.put_off(earlier))
         else:
             self.journal.merge(earlier, later)
-        self._quarantine.clear(earlier)
+        self._quarantine.pop(earlier.seq, None)
         self._counters.events[earlier.type, why] += 1
         if why == "merged":
             self._notify()
@@ -261,12 +261,13 @@ class Dispatcher:
                 entry = self._queue.borrow(partition, now) if self.delivering else None
             if entry is None and worker not in self._waiting_suspects:
                 roster.rests(worker, has_instance=True)
-            else:
+            elif roster.idle or roster.called:
                 roster.leaves(worker)
             entries = [] if entry is None else [entry]
             if entry and self._settings.batch_size:
                 entries = self._queue.borrow_more(partition, entry, now, self._runs_alone)
-            self._offer(partition)
+            if roster.idle or self._quarantine:
+                self._offer(partition)
             return entries
 
     def step_aside(self, worker: int) -> None:
@@ -286,7 +287,7 @@ class Dispatcher:
             store.begin(entries, partial(self._upcoming, first))
         for entry in entries:
             entry.attempts += 1
-        if first in self._quarantine:
+        if first.seq in self._quarantine:
             # If this event is what killed the process, it will have no chance to count that afterwards.
             first.crashes += 1
             store.update(first)
@@ -298,9 +299,14 @@ class Dispatcher:
         return self._revisits.holds(entry)
 
     def finish(
-        self, worker: int, finished: Sequence[Finished], used: Marks | None = None, notes: Notes | None = None
+        self,
+        worker: int,
+        finished: Sequence[Finished],
+        used: Marks | None = None,
+        notes: Notes | None = None,
+        seconds: float | None = None,
     ) -> None:
-        """Mark borrowed events done, in order: handled, filtered or dead letters."""
+        """Mark borrowed events done, in order: handled by a call of `seconds`, filtered or dead letters."""
         self.journal.finish(finished, used, notes)
         first = finished[0].entry
         self._acquit(first)
@@ -308,13 +314,16 @@ class Dispatcher:
             min(map(self._revisits.schedule, notes.revisits), default=math.inf) if notes else math.inf
         )
         with self._lock:
+            if seconds is not None:
+                self._counters.count_call(seconds)
             for done in finished:
                 entry = done.entry
                 self._counters.events[entry.type, done.outcome] += 1
                 self._queue.done(entry, succeeded=done.outcome == "handled")
                 if entry.origin == "revisit":
                     revisit_at = min(revisit_at, self._revisits.put_off(entry))
-            self._set_alarm(revisit_at)
+            if revisit_at < self._alarm:
+                self._set_alarm(revisit_at)
             self._released(worker, cleared=first)
 
     def postpone(self, worker: int, entry: Entry, retry: RetryAt) -> None:
@@ -366,13 +375,13 @@ class Dispatcher:
 
     def _acquit(self, entry: Entry) -> None:
         """Commit that a suspect has not killed the process, before any other event can."""
-        if entry in self._quarantine:
+        if entry.seq in self._quarantine:
             self.journal.store.commit(Batch())
 
     # Under the lock.
 
     def _runs_alone(self, entry: Entry) -> bool:
-        return entry.crashes > 0 or entry in self._quarantine
+        return entry.crashes > 0 or entry.seq in self._quarantine
 
     def _borrow_in_quarantine(self, worker: int, now: float) -> Entry | None:
         entry = self._waiting_suspects.pop(worker, None)

@@ -8,19 +8,15 @@ from watcher.journal.records import Entry
 GRACE = 2.0
 
 
-class Quarantine:
+class Quarantine(dict[int, int]):
+    """The number of each suspect, and how many more tries it must make alone."""
+
     def __init__(self, suspects: Iterable[int] = (), tries: int = 0) -> None:
-        self._tries = dict.fromkeys(suspects, tries)
+        super().__init__(dict.fromkeys(suspects, tries))
         self._began: dict[int, float] = {}
         self._alone: int | None = None
         self.until = 0.0
         """When the worker that has a suspect, or the others, may go on at the latest."""
-
-    def __bool__(self) -> bool:
-        return bool(self._tries)
-
-    def __contains__(self, entry: Entry) -> bool:
-        return entry.seq in self._tries
 
     def holds_back(self, worker: int, now: float) -> bool:
         """Whether another worker has a suspect, which it runs alone or is about to."""
@@ -28,7 +24,7 @@ class Quarantine:
 
     def may_begin(self, worker: int, entry: Entry, now: float) -> bool:
         """A suspect waits for the events that are running."""
-        if entry in self:
+        if entry.seq in self:
             self._alone = worker
             self.until = max(self._began.values(), default=now - GRACE) + GRACE
             if self._began and now < self.until:
@@ -39,9 +35,9 @@ class Quarantine:
 
     def survived(self, entry: Entry) -> bool:
         """Note a Retry, and return whether that clears the event. The next try may be the one that kills."""
-        if entry in self:
-            self._tries[entry.seq] -= 1
-        return self._tries.get(entry.seq, 0) <= 0
+        if entry.seq in self:
+            self[entry.seq] -= 1
+        return self.get(entry.seq, 0) <= 0
 
     def released(self, worker: int, cleared: Entry | None) -> None:
         """Note that a worker no longer has an event."""
@@ -49,7 +45,4 @@ class Quarantine:
         if self._alone == worker:
             self._alone, self.until = None, 0.0
         if cleared:
-            self.clear(cleared)
-
-    def clear(self, entry: Entry) -> None:
-        self._tries.pop(entry.seq, None)
+            self.pop(cleared.seq, None)

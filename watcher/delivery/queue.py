@@ -25,7 +25,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from watcher.journal.records import Entry
-from watcher.model.events import EventType
+from watcher.model.events import DELETED, MODIFIED
 from watcher.model.settings import Settings
 
 LARGEST_BATCH = 16 << 20
@@ -111,7 +111,8 @@ class Queue:
     def borrow(self, number: int, now: float) -> Entry | None:
         """Lend a key of this partition, and return its next event."""
         partition = self._partitions[number]
-        self._advance(partition, now)
+        if self._lanes:
+            self._advance(partition, now)
         if self._settings.batch_wait and now < self._filled_at(partition):
             return None
         # In turns, so that neither a flood nor a Retry(0) starves the other side.
@@ -126,7 +127,7 @@ class Queue:
             self._count_in_lanes(entry, 1)
         else:
             return None
-        return self._lent(entry)
+        return self._lent(entry) if self._held else entry
 
     def borrow_more(
         self, number: int, first: Entry, now: float, alone: Callable[[Entry], bool]
@@ -195,7 +196,7 @@ class Queue:
         """Remove a borrowed event. Only a success gives its object the whole of `retry_for` again."""
         lane, partition = self._lanes[entry.key], self._partitions[self.partition_of(entry.key)]
         self._remove(partition, lane.entries.pop(0))
-        if succeeded or entry.type is EventType.DELETED:
+        if succeeded or entry.type is DELETED:
             self._held.pop(entry.key, None)
         elif entry.held:
             self._held[entry.key] = entry.held
@@ -326,7 +327,7 @@ class Queue:
         first, kept = lane.entries[0], lane.entries[: lane.lent]
         for entry in lane.entries[lane.lent :]:
             while len(kept) > lane.lent and entry.origin not in _NEVER_MERGED:
-                if kept[-1].type is EventType.DELETED or kept[-1].origin == "replay":
+                if kept[-1].type is DELETED or kept[-1].origin == "replay":
                     break
                 if kept[-1].awaited and not entry.awaited:
                     entry.awaited, kept[-1].awaited = True, False
@@ -351,7 +352,7 @@ class Queue:
 
     def _first_try(self, lane: _Lane, place: int = 0) -> float:
         first, debounce = lane.entries[place], self._settings.debounce
-        in_burst = first.type is EventType.MODIFIED and first.origin in ("watch", "relist")
+        in_burst = first.type is MODIFIED and first.origin in ("watch", "relist")
         if debounce and in_burst and len(lane.entries) == place + 1:
             return min(lane.changed_at + debounce, first.arrived + self._settings.debounce_max)
         return first.arrived
@@ -377,7 +378,7 @@ class Queue:
                 continue
             partition, kept = self._partitions[self.partition_of(lane.entries[0].key)], lane.entries[:2]
             for entry in lane.entries[2:]:
-                if entry.type is EventType.MODIFIED and _mergeable(kept[-1], entry):
+                if entry.type is MODIFIED and _mergeable(kept[-1], entry):
                     self._absorb(partition, kept.pop(), entry, "merged")
                 kept.append(entry)
             lane.entries = kept
@@ -402,7 +403,7 @@ class Queue:
         self._bytes_in_lanes += sign * entry.size
 
     def _spare(self, lane: _Lane) -> None:
-        waits = lane.state is not LENT and lane.entries[-1].type is not EventType.DELETED
+        waits = lane.state is not LENT and lane.entries[-1].type is not DELETED
         ends = {lane.entries[0], lane.entries[-1]} if waits else set()
         count, size = len(ends), sum(entry.size for entry in ends)
         self._spared += count - lane.spared[0]
@@ -412,7 +413,7 @@ class Queue:
 
 def _mergeable(earlier: Entry, later: Entry) -> bool:
     return (
-        earlier.type is EventType.MODIFIED
+        earlier.type is MODIFIED
         and earlier.uid == later.uid
         and earlier.origin not in _NEVER_MERGED
         and later.origin not in _NEVER_MERGED
@@ -421,4 +422,4 @@ def _mergeable(earlier: Entry, later: Entry) -> bool:
 
 def _in_one_burst(earlier: Entry, later: Entry) -> bool:
     # One that has crashed keeps its place, so that it ends as a dead letter if it must.
-    return _mergeable(earlier, later) and later.type is EventType.MODIFIED and not earlier.crashes
+    return _mergeable(earlier, later) and later.type is MODIFIED and not earlier.crashes

@@ -16,7 +16,7 @@ from watcher.delivery.policy import DONE, DeadLetter, Decision, Done, Limits, Re
 from watcher.journal.records import Entry, Finished, Marks
 from watcher.model.bell import Bell
 from watcher.model.errors import Interrupted
-from watcher.model.events import Event, EventType
+from watcher.model.events import DELETED, MODIFIED, Event
 from watcher.model.fields import any_differs
 from watcher.model.notes import Notes
 from watcher.model.outcomes import SYNCED, TIMEOUT, is_clean
@@ -76,7 +76,6 @@ class Worker:
         self._paused_until: float | None = None
         self._is_owed_instance = False
         self._has_asked = self._is_synced = False
-        self._round_is_over = True
 
     def wake(self) -> None:
         self.bell.ring()
@@ -147,18 +146,13 @@ class Worker:
             self._is_synced = True
             self._inform(instance, SYNCED)
             return True
-        if self._round_is_over:
-            self.mailbox.begin_round(now)
-        message = self.mailbox.take()
-        self._round_is_over = message is None
+        message = self.mailbox.take(now)
         if message is None:
             self._has_asked = True
             if entries := self._next_entries(now):
                 self._deliver(instance, entries)
                 return True
-            self.mailbox.begin_round(now)
-            message = self.mailbox.take()
-            self._round_is_over = message is None
+            message = self.mailbox.take(now)
         if message is None and instance.timeout_at is not None and instance.timeout_at <= now:
             message = (TIMEOUT,)
         if message is None:
@@ -178,7 +172,7 @@ class Worker:
 
     def _deliver(self, instance: Instance, borrowed: Sequence[Entry]) -> None:
         """Run one event, or one batch."""
-        dispatcher, clock, notes = self._dispatcher, self._clock, Notes(self._dependencies.journal.memos.read)
+        dispatcher, clock, notes = self._dispatcher, self._clock, Notes(self._dispatcher.journal.memos.read)
         entries, events, skipped = self._prepare(borrowed, notes)
         if not events:
             return
@@ -193,24 +187,28 @@ class Worker:
             outcome = instance.handle_batch(events, notes)
         else:
             outcome = instance.handle_event(entries[0], events[0], notes)
-        if isinstance(outcome, CutShort):
-            dispatcher.give_back(self.index, [*entries, *self._parts.take_all()])
-            return
-        dispatcher.count_call(clock.now() - began)
-        if not isinstance(outcome, Returned | Stopped):
-            self._failed(entries, outcome)
-            return
-        if isinstance(outcome, Returned) or is_clean(outcome.reason):
+        seconds = clock.now() - began
+        if isinstance(outcome, Returned):
             self._succeeded(in_event=True)
-        if isinstance(outcome, Stopped):
+        elif isinstance(outcome, Stopped):
+            if is_clean(outcome.reason):
+                self._succeeded(in_event=True)
             # Before the key is back, or another instance could take this object's next event.
             self._owner.stop_returned(self.index, outcome.reason, in_event=True)
+        elif isinstance(outcome, CutShort):
+            dispatcher.give_back(self.index, [*entries, *self._parts.take_all()])
+            return
+        else:
+            dispatcher.count_call(seconds)
+            self._failed(entries, outcome)
+            return
         self._parts.progressed()
-        finished = [
-            self._finished(entry, skipped[entry]) if entry in skipped else Finished(entry)
-            for entry in entries
-        ]
-        self._finish(finished, instance.used, notes if notes.texts or notes.revisits else None)
+        finished = list(map(Finished, entries))
+        if skipped:
+            finished = [
+                self._finished(d.entry, skipped[d.entry]) if d.entry in skipped else d for d in finished
+            ]
+        self._finish(finished, instance.used, notes if notes.texts or notes.revisits else None, seconds)
 
     def _prepare(
         self, borrowed: Sequence[Entry], notes: Notes
@@ -246,7 +244,7 @@ class Worker:
         try:
             id_parts = entry.id_parts(settings.name)
             event = Event(entry.type, raw, old, id_parts, entry.attempts + 1, entry.origin, notes)
-            filtered = settings.fields and entry.type is EventType.MODIFIED and not entry.forced
+            filtered = settings.fields and entry.type is MODIFIED and not entry.forced
             if filtered and event.old is not None and not any_differs(settings.fields, event.old, event.obj):
                 return DONE
             if dependencies.kind_of(entry.key) == "Secret":
@@ -299,11 +297,15 @@ class Worker:
         return Finished(entry, "dead_letter", self._log.dead_letter(entry, decision.why))
 
     def _finish(
-        self, finished: Sequence[Finished], used: Marks | None = None, notes: Notes | None = None
+        self,
+        finished: Sequence[Finished],
+        used: Marks | None = None,
+        notes: Notes | None = None,
+        seconds: float | None = None,
     ) -> None:
-        self._dispatcher.finish(self.index, finished, used, notes)
+        self._dispatcher.finish(self.index, finished, used, notes, seconds)
         for done in finished:
-            if done.entry.type is EventType.DELETED and done.entry.key not in self._dependencies.journal:
+            if done.entry.type is DELETED and done.entry.key not in self._dependencies.journal:
                 self._dependencies.redactor.forget(done.entry.key)
 
     # The other hooks.
@@ -368,7 +370,7 @@ class Worker:
     def _terminate(self, instance: Instance, reason: Any) -> None:
         self._dispatcher.step_aside(self.index)
         outcome = instance.terminate(reason)
-        self.instance, self._crash, self._round_is_over = None, None, True
+        self.instance = self._crash = None
         self.mailbox.end_timers()
         self._owner.terminated(self.index)
         if isinstance(outcome, Crashed):

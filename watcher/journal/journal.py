@@ -12,13 +12,11 @@ from watcher.journal.records import Batch, Entry, Finished, Known, Letter, Marks
 from watcher.journal.store import Store
 from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, JournalTaken
-from watcher.model.events import EventType, Origin, decode, event_id, split_key
+from watcher.model.events import CREATED, DELETED, MODIFIED, EventType, Origin, decode, event_id, split_key
 from watcher.model.logs import logger
 from watcher.model.notes import Notes
 from watcher.model.observations import Observation
 from watcher.model.settings import ALL_NAMESPACES, Settings
-
-CREATED, MODIFIED, DELETED = EventType
 
 
 class Journal:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from watcher.model.events import EventType, Origin
+from watcher.model.events import DELETED, MODIFIED, EventType, Origin
 
 Body = bytes | int
 """An object's JSON in memory, or the number of its row on disk."""
@@ -71,11 +71,11 @@ class Entry(msgspec.Struct, gc=False, eq=False):
         A body is the index's until a newer one comes, and then belongs to that event as its `old`. One
         object's events finish in order, so no earlier event can still want it.
         """
-        if self.type is EventType.MODIFIED and self.old == self.body:
+        if self.type is MODIFIED and self.old == self.body:
             # It shows the object once more, and only borrows the index's body.
             return []
         bodies = [] if self.old is None else [self.old]
-        last = self.origin == "replay" or self.type is EventType.DELETED
+        last = self.origin == "replay" or self.type is DELETED
         return [*bodies, self.body] if last else bodies
 
 
@@ -137,7 +137,7 @@ class Letter:
 
     def outdated(self, known: tuple[str, str] | None) -> bool:
         """Whether the object has changed since, given the UID and version that its name has now."""
-        return known != (None if self.type == EventType.DELETED else (self.uid, self.version))
+        return known != (None if self.type == DELETED else (self.uid, self.version))
 
 
 class Finished(msgspec.Struct, gc=False):

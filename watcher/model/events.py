@@ -25,6 +25,10 @@ class EventType(StrEnum):
     DELETED = "deleted"
 
 
+# Reading a member off the class is slow, and happens several times for each event.
+CREATED, MODIFIED, DELETED = EventType
+
+
 def object_key(name: str, namespace: str | None) -> str:
     return f"{namespace}/{name}" if namespace else name
 

@@ -33,9 +33,20 @@ def object_key(name: str, namespace: str | None) -> str:
     return f"{namespace}/{name}" if namespace else name
 
 
+def with_resource(resource: str, key: str) -> str:
+    """Return `deployments.apps//namespace/name`, which tells one kind's key from another's in a journal."""
+    return f"{resource}//{key}" if resource else key
+
+
+def split_resource(key: str) -> tuple[str, str]:
+    """Undo `with_resource`. A key that has no resource belongs to its journal's bare kind."""
+    resource, _, rest = key.rpartition("//")
+    return resource, rest
+
+
 def split_key(key: str) -> tuple[str | None, str]:
     """Return the namespace and the name. Neither can hold a slash."""
-    namespace, _, name = key.rpartition("/")
+    namespace, _, name = split_resource(key)[1].rpartition("/")
     return namespace or None, name
 
 

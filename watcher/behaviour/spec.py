@@ -48,6 +48,12 @@ class ChildSpec:
     def name(self) -> str:
         return self.settings.name
 
+    @property
+    def _base_name(self) -> str:
+        """The name without `@CONTEXT`, which is the same however many clusters the process watches."""
+        context = self.cluster.name
+        return (context and self.name.removesuffix(f"@{context}")) or self.name
+
 
 def make_spec(
     cls: type[Any], arg: Any, restart: Restart, cluster: Cluster | None, given: Mapping[str, Any]

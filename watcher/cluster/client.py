@@ -33,6 +33,7 @@ class Site:
     def __init__(
         self, kubeconfig: str | os.PathLike[str] | None, context: str | None, server: str | None
     ) -> None:
+        self.context = context or None
         self._source = (kubeconfig, context, server)
         self._lock = threading.Lock()
         self._credentials: Credentials | None = None
@@ -79,6 +80,11 @@ class Cluster:
         self._stop = threading.Event()
         self._before_call: Callable[[], None] = lambda: None
         after_fork(self, Cluster._forked)
+
+    @property
+    def name(self) -> str | None:
+        """The context that was asked for, by `context=` or `--context`. None if none was."""
+        return self._site.context
 
     @property
     def namespace(self) -> str:

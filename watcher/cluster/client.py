@@ -19,6 +19,8 @@ from watcher.model.observations import Resource
 from watcher.model.settings import selector_text
 
 PAGE = 500
+MANAGER = "k8s-watcher"
+_PROPAGATIONS = ("Background", "Foreground", "Orphan")
 _PATCH_TYPES = {
     "merge": "application/merge-patch+json",
     "strategic": "application/strategic-merge-patch+json",
@@ -136,19 +138,71 @@ class Cluster:
         subresource: str | None = None,
         type: Literal["merge", "strategic", "json", "apply"] | None = None,
         api_version: str | None = None,
+        manager: str = MANAGER,
+        force: bool = False,
     ) -> dict[str, Any]:
-        """Change an object and return it. By default a dict is a merge patch, and a list a JSON patch."""
+        """Change an object and return it. By default a dict is a merge patch, and a list a JSON patch.
+
+        `manager` is the field manager. `force` lets an apply take fields that another manager has.
+        """
         self._before_call()
         type = type or ("json" if isinstance(patch, builtins.list) else "merge")
         if type not in _PATCH_TYPES:
             raise ValueError(f"a patch's type is one of {', '.join(_PATCH_TYPES)}; got {type!r}")
+        if force and type != "apply":
+            raise ValueError("force is only for a patch of the type 'apply'")
         return self._session.json(
             "PATCH",
             self._path(kind, api_version, namespace, name, subresource),
-            params={"fieldManager": "k8s-watcher"},
+            params={"fieldManager": manager, **({"force": "true"} if force else {})},
             headers={"Content-Type": _PATCH_TYPES[type]},
             body=patch,
         )
+
+    def create(self, obj: Any) -> dict[str, Any]:
+        """Create an object from a dict or a model of the `kubernetes` package, and return it."""
+        self._before_call()
+        body = plain_object(obj)
+        path = self._path(*_type_of(body), body["metadata"].get("namespace"))
+        return self._session.json("POST", path, params={"fieldManager": MANAGER}, body=body)
+
+    def apply(self, obj: Any, *, manager: str = MANAGER, force: bool = False) -> dict[str, Any]:
+        """Create or change an object by server-side apply, and return it.
+
+        Fields that `manager` applied before, and that `obj` lacks, are removed. A field that another manager
+        has set to another value is a conflict, with the status 409, unless `force` takes it.
+        """
+        body = plain_object(obj)
+        (kind, api_version), metadata = _type_of(body), body["metadata"]
+        if not metadata.get("name"):
+            raise ValueError("an object to apply needs metadata.name. For generateName, use create")
+        name, namespace = metadata["name"], metadata.get("namespace")
+        return self.patch(
+            kind, name, body, namespace, type="apply", api_version=api_version, manager=manager, force=force
+        )
+
+    def delete(
+        self,
+        kind: str,
+        name: str,
+        namespace: str | None = None,
+        *,
+        uid: str | None = None,
+        api_version: str | None = None,
+        propagation: Literal["Background", "Foreground", "Orphan"] = "Background",
+    ) -> bool:
+        """Ask for an object's deletion. Return False if there is none, or if its UID is not `uid`."""
+        self._before_call()
+        if propagation not in _PROPAGATIONS:
+            raise ValueError(f"propagation is one of {', '.join(_PROPAGATIONS)}; got {propagation!r}")
+        body = {"propagationPolicy": propagation, **({} if uid is None else {"preconditions": {"uid": uid}})}
+        try:
+            self._session.read("DELETE", self._path(kind, api_version, namespace, name), body=body)
+        except ApiError as error:
+            if error.status == 404 or (error.status == 409 and "UID in " in error.message):
+                return False
+            raise
+        return True
 
     def logs(
         self,
@@ -230,6 +284,34 @@ class Cluster:
     def _path(self, kind: str, api_version: str | None, namespace: str | None, *rest: str | None) -> str:
         resource = self._site.resource(self._session, kind, api_version)
         return resource_path(resource, namespace or self.namespace, *rest)
+
+
+def plain_object(obj: Any) -> dict[str, Any]:
+    """Return a copy as JSON has it, with `metadata`. A `kubernetes` model may be at any depth."""
+    plain = msgspec.json.decode(msgspec.json.encode(obj, enc_hook=_from_model))
+    if not isinstance(plain, dict) or not isinstance(plain.setdefault("metadata", {}), dict):
+        raise TypeError(
+            "an object is a dict or a model of the kubernetes package, and its metadata is one too"
+        )
+    return plain
+
+
+def _from_model(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not type(value).__module__.startswith("kubernetes."):
+        raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
+    from watcher.cluster.official import serialized
+
+    return serialized(value)
+
+
+def _type_of(obj: Mapping[str, Any]) -> tuple[str, str]:
+    if not obj.get("kind") or not obj.get("apiVersion"):
+        raise ValueError(
+            'an object needs kind and apiVersion, as in {"apiVersion": "v1", "kind": "ConfigMap"}'
+        )
+    return obj["kind"], obj["apiVersion"]
 
 
 def site_of(cluster: Cluster) -> Site:

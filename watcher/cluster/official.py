@@ -1,5 +1,6 @@
 """An `ApiClient` of the `kubernetes` package that uses our credentials. Importing this is costly."""
 
+import functools
 import ssl
 import threading
 import weakref
@@ -20,6 +21,16 @@ def api_client(credentials: Credentials) -> Any:
     client.rest_client.pool_manager = _Pools(credentials, configuration.connection_pool_maxsize)
     _serve_websockets(configuration, credentials)
     return client
+
+
+def serialized(model: Any) -> Any:
+    """Return one of the package's models as the JSON values that it stands for."""
+    return _serializer().sanitize_for_serialization(model)
+
+
+@functools.cache
+def _serializer() -> Any:
+    return ApiClient(Configuration(proxy="", no_proxy=""))
 
 
 class _Pools:

@@ -10,6 +10,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 from watcher.cluster.client import Cluster
 from watcher.testing.api_server import ApiServer
 from watcher.testing.etcd import Etcd
+from watcher.testing.garbage_collector import collecting_garbage
 from watcher.testing.process_group import ProcessGroup
 from watcher.testing.programs import find_program
 from watcher.testing.server import PortTaken
@@ -56,15 +57,18 @@ class LocalCluster(Cluster):
 
 
 @contextmanager
-def local_cluster(*, flags: Sequence[str] = ()) -> Iterator[LocalCluster]:
+def local_cluster(*, flags: Sequence[str] = (), garbage_collector: bool = False) -> Iterator[LocalCluster]:
     """Run etcd and kube-apiserver on free loopback ports, and remove them and their data afterwards.
 
     The programs are installed into the user's cache on first use. `flags` are added to kube-apiserver's.
-    There is no kubelet and no controller: Pods stay Pending, and a deleted namespace stays Terminating.
+    There is no kubelet, so Pods stay Pending. The only controllers are those that `garbage_collector` starts:
+    they delete the objects whose owner has gone, and empty a deleted namespace.
     The user's own kubeconfig and cluster are neither read nor changed.
     """
     cluster, cleanup = _start(find_program("etcd"), find_program("kube-apiserver"), flags)
     with cleanup:
+        if garbage_collector:
+            cleanup.enter_context(collecting_garbage(cluster.kubeconfig))
         yield cluster
 
 

@@ -50,6 +50,10 @@ class Server:
     def running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
+    @property
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
     def start(self, flags: Sequence[str], ready: Callable[[], bool]) -> None:
         """Return once `ready` holds. Otherwise kill the process and raise with the end of its log."""
         with self._log.open("wb") as log:
@@ -75,7 +79,7 @@ class Server:
             self._process.wait()
 
     def _failure(self, what: str) -> WatcherError:
-        log = self._log.read_text(errors="replace")
+        log = self.log
         error = PortTaken if "address already in use" in log else WatcherError
         return error("\n".join([f"{self.program.name} {what}. Its log ends:", *log.splitlines()[-15:]]))
 

@@ -59,6 +59,7 @@ def test_one_group_that_is_down_does_not_hide_the_others(cluster, monkeypatch, f
     if fault.status is None:
         monkeypatch.setattr(discovery, "_TIMEOUT", 2.0)
     with gateway_to(cluster) as gateway:
+        gateway.aggregated_discovery = False
         gateway.intercept = lambda asked: fault if asked.path == "/apis/apps/v1" else None
         assert found(gateway.cluster, "Job") == "batch/v1 Job"
         with pytest.raises(ConfigError, match="Discovery failed for apps/v1, which may have it"):
@@ -67,6 +68,7 @@ def test_one_group_that_is_down_does_not_hide_the_others(cluster, monkeypatch, f
 
 def test_broken_connection_during_discovery_is_not_taken_for_an_unknown_kind(cluster):
     with gateway_to(cluster) as gateway:
+        gateway.aggregated_discovery = False
         cut_short = Canned(200, headers={"Content-Length": "10"})
         gateway.intercept = lambda asked: cut_short if asked.path == "/apis/apps/v1" else None
         with pytest.raises(WatcherError, match="lost the connection"):

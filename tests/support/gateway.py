@@ -52,6 +52,8 @@ class Gateway:
     def __init__(self, target: LocalCluster) -> None:
         self.asked: list[Asked] = []
         self.intercept: Callable[[Asked], Canned | None] = lambda asked: None
+        self.aggregated_discovery = True
+        """If false, discovery is answered as Kubernetes 1.26 does."""
         self._target = target
         self._tls = ssl.create_default_context(cafile=target.ca_file)
         self._forwarding: set[socket.socket] = set()
@@ -89,7 +91,9 @@ class Gateway:
 
     def _forward(self, request: Request) -> None:
         client, target = request.connection, urlsplit(self._target.url)
-        headers = f"Authorization: Bearer {self._target.token}\r\nAccept: {request.headers['Accept']}"
+        old = request.path == "/apis" and not self.aggregated_discovery
+        accept = "application/json" if old else request.headers["Accept"]
+        headers = f"Authorization: Bearer {self._target.token}\r\nAccept: {accept}"
         plain = socket.create_connection((target.hostname, target.port))
         with self._tls.wrap_socket(plain, server_hostname=target.hostname) as server:
             server.sendall(f"GET {request.path} HTTP/1.0\r\n{headers}\r\n\r\n".encode())

@@ -10,10 +10,10 @@ from typing import Any, Literal, Self
 import httpx
 import msgspec
 
-from watcher.cluster.auth.credentials import Credentials, load_credentials
-from watcher.cluster.discovery import discover, resource_path
+from watcher.cluster.discovery import resource_path
 from watcher.cluster.forks import after_fork
 from watcher.cluster.session import LONGEST_REPLY, Session, read_body
+from watcher.cluster.site import Site as Site
 from watcher.model.errors import ApiError, Unreadable
 from watcher.model.observations import Resource
 from watcher.model.settings import selector_text
@@ -27,36 +27,6 @@ _PATCH_TYPES = {
     "json": "application/json-patch+json",
     "apply": "application/apply-patch+yaml",
 }
-
-
-class Site:
-    """What all users of one Cluster share: its credentials, read on first use, and the kinds found."""
-
-    def __init__(
-        self, kubeconfig: str | os.PathLike[str] | None, context: str | None, server: str | None
-    ) -> None:
-        self.context = context or None
-        self._source = (kubeconfig, context, server)
-        self._lock = threading.Lock()
-        self._credentials: Credentials | None = None
-        self._resources: dict[tuple[str, str | None], Resource] = {}
-        after_fork(self, Site._forked)
-
-    @property
-    def credentials(self) -> Credentials:
-        with self._lock:
-            if self._credentials is None:
-                self._credentials = load_credentials(*self._source)
-            return self._credentials
-
-    def resource(self, session: Session, kind: str, api_version: str | None, fresh: bool = False) -> Resource:
-        key = (kind.lower(), api_version)
-        if fresh or key not in self._resources:
-            self._resources[key] = discover(session, kind, api_version)
-        return self._resources[key]
-
-    def _forked(self) -> None:
-        self._lock = threading.Lock()
 
 
 class Cluster:

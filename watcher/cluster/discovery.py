@@ -1,18 +1,26 @@
-"""Finding the resource that a name such as `po` or `deployments.apps` stands for."""
+"""Asking a server which kinds it has."""
 
-import re
+import contextlib
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 from watcher.cluster.advice import unauthorized
+from watcher.cluster.catalog import Catalog, GroupVersion, Named
 from watcher.cluster.session import Session
-from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable, Unreadable, suggestion
+from watcher.model.errors import ApiError, ConfigError, Unreachable, Unreadable
 from watcher.model.observations import Resource
 
 _TIMEOUT = 15.0
-_VERSION = re.compile(r"v\d+((alpha|beta)\d+)?")
+_GROUPS_AT_ONCE = 16
+# Kubernetes 1.30 has v2, and 1.27 has v2beta1. An older server answers with the groups' names alone.
+_AGGREGATED = (
+    "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,"
+    "application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList,application/json"
+)
 
 
 def resource_path(resource: Resource, namespace: str | None, *rest: str | None) -> str:
@@ -24,10 +32,26 @@ def resource_path(resource: Resource, namespace: str | None, *rest: str | None) 
     return "/".join([_root(resource.api_version), *(quote(part, safe="") for part in parts if part)])
 
 
-def discover(session: Session, kind: str, api_version: str | None) -> Resource:
-    """Ask the server. Groups are tried in its order, and a full name beats a short one, as in kubectl."""
+def discover_core(session: Session) -> Catalog:
+    """Return the core group alone. It takes one small request, and its names beat all others."""
+    with _explained(session):
+        return Catalog([_ask(session, "", "v1")])
+
+
+def discover(session: Session) -> Catalog:
+    """Return every group. That takes two requests, or one for each group without aggregated discovery."""
+    with _explained(session):
+        core = _ask(session, "", "v1")
+        reply = session.json("GET", "/apis", headers={"Accept": _AGGREGATED}, timeout=_TIMEOUT)
+        if reply.get("kind") == "APIGroupDiscoveryList":
+            return Catalog([core, *_aggregated(reply["items"] or ())])
+        return Catalog([core, *_group_by_group(session, reply["groups"] or ())])
+
+
+@contextlib.contextmanager
+def _explained(session: Session) -> Iterator[None]:
     try:
-        return _search(session, kind, api_version)
+        yield
     except ApiError as error:
         if error.status == 401:
             raise unauthorized(session.server) from None
@@ -45,39 +69,75 @@ def discover(session: Session, kind: str, api_version: str | None) -> Resource:
         raise Unreadable(f"{session.server} does not answer discovery as an API server does") from None
 
 
-def _search(session: Session, kind: str, api_version: str | None) -> Resource:
-    name, _, qualifier = kind.lower().partition(".")
-    by_short_name: Resource | None = None
-    seen: set[str] = set()
-    failed: dict[str, Exception] = {}
-    for group_version in _group_versions(session, qualifier, api_version):
-        began = time.monotonic()
-        try:
-            listed = session.json("GET", _root(group_version), timeout=_TIMEOUT)["resources"]
-        except (ApiError, Unreachable, Unreadable) as error:
-            if group_version == "v1" or not _group_is_down(error, time.monotonic() - began):
-                raise
-            failed[group_version] = error
-            continue
-        for entry in listed or ():
-            if "/" in entry["name"]:
+def _aggregated(groups: Any) -> Iterator[GroupVersion]:
+    for item in groups:
+        group = item["metadata"]["name"]
+        for served in item.get("versions") or ():
+            version = served["version"]
+            if served.get("freshness") == "Stale":
+                cause = f"the server behind {group}/{version} is not available; see kubectl get apiservices"
+                yield GroupVersion(group, version, error=ApiError(503, cause))
                 continue
-            names = {entry["name"], entry["kind"].lower(), entry.get("singularName")}
-            if name in names:
-                return _resource(group_version, entry)
-            if by_short_name is None and name in (entry.get("shortNames") or ()):
-                by_short_name = _resource(group_version, entry)
-            seen |= {entry["name"], entry["kind"]}
-        if by_short_name and group_version == "v1":
-            return by_short_name
-    if by_short_name:
-        return by_short_name
-    if failed and not seen:
-        raise next(iter(failed.values()))
-    where = f" in {api_version}" if api_version else ""
-    cure = suggestion(kind.partition(".")[0], seen, 3) or " See kubectl api-resources."
-    unasked = f"\nDiscovery failed for {', '.join(failed)}, which may have it." if failed else ""
-    raise UnknownKind(f"the server has no kind {kind!r}{where}.{cure}{unasked}")
+            kinds = [
+                Named(
+                    Resource(
+                        group,
+                        version,
+                        entry["resource"],
+                        kind,
+                        entry["scope"] == "Namespaced",
+                        tuple(entry.get("verbs") or ()),
+                    ),
+                    entry.get("singularResource") or kind.lower(),
+                    tuple(entry.get("shortNames") or ()),
+                )
+                for entry in served.get("resources") or ()
+                # An entry with no kind only holds subresources.
+                if (kind := (entry.get("responseKind") or {}).get("kind"))
+            ]
+            yield GroupVersion(group, version, tuple(kinds))
+
+
+def _group_by_group(session: Session, groups: Any) -> list[GroupVersion]:
+    wanted = dict.fromkeys(
+        (group["name"], served["version"])
+        for group in groups
+        for served in (group.get("preferredVersion"), *(group["versions"] or ()))
+        if served and served["version"]
+    )
+    with ThreadPoolExecutor(_GROUPS_AT_ONCE, "watcher discovery") as pool:
+        return list(pool.map(partial(_ask_if_up, session), wanted))
+
+
+def _ask_if_up(session: Session, group_and_version: tuple[str, str]) -> GroupVersion:
+    began = time.monotonic()
+    try:
+        return _ask(session, *group_and_version)
+    except (ApiError, Unreachable, Unreadable) as error:
+        if not _group_is_down(error, time.monotonic() - began):
+            raise
+        return GroupVersion(*group_and_version, error=error)
+
+
+def _ask(session: Session, group: str, version: str) -> GroupVersion:
+    listed = session.json("GET", _root(str(GroupVersion(group, version))), timeout=_TIMEOUT)["resources"]
+    kinds = [
+        Named(
+            Resource(
+                group,
+                version,
+                entry["name"],
+                entry["kind"],
+                entry["namespaced"],
+                tuple(entry.get("verbs") or ()),
+            ),
+            entry.get("singularName") or entry["kind"].lower(),
+            tuple(entry.get("shortNames") or ()),
+        )
+        for entry in listed or ()
+        if "/" not in entry["name"]
+    ]
+    return GroupVersion(group, version, tuple(kinds))
 
 
 def _group_is_down(error: Exception, waited: float) -> bool:
@@ -85,33 +145,6 @@ def _group_is_down(error: Exception, waited: float) -> bool:
     if isinstance(error, Unreachable):
         return waited >= _TIMEOUT
     return not (isinstance(error, ApiError) and error.status in (401, 429))
-
-
-def _group_versions(session: Session, qualifier: str, api_version: str | None) -> Iterator[str]:
-    """Yield the group versions that the name allows, each group's preferred one first."""
-    version, _, group = qualifier.partition(".")
-    if not _VERSION.fullmatch(version):
-        version, group = "", qualifier
-    if not group and version in ("", "v1") and api_version in (None, "v1"):
-        yield "v1"
-    if api_version == "v1":
-        return
-    groups = session.json("GET", "/apis", timeout=_TIMEOUT)["groups"]
-    if any(g["name"] == qualifier for g in groups):
-        # A group's own name can begin like a version.
-        version, group = "", qualifier
-    # kubectl also takes the start of a group's name, as in storageclass.storage.
-    groups = [g for g in groups if g["name"] == group] or [g for g in groups if g["name"].startswith(group)]
-    preferred = [g["preferredVersion"] for g in groups if g.get("preferredVersion")]
-    for served in preferred + [v for g in groups for v in g["versions"] if v not in preferred]:
-        if version in ("", served["version"]) and api_version in (None, served["groupVersion"]):
-            yield served["groupVersion"]
-
-
-def _resource(group_version: str, entry: dict[str, Any]) -> Resource:
-    group, _, version = group_version.rpartition("/")
-    verbs = tuple(entry.get("verbs") or ())
-    return Resource(group, version, entry["name"], entry["kind"], entry["namespaced"], verbs)
 
 
 def _root(api_version: str) -> str:

@@ -121,6 +121,10 @@ class Session:
                 raise refusal
             waits.append(wait)
 
+    @property
+    def aborted(self) -> bool:
+        return self._aborted.is_set()
+
     def abort(self) -> None:
         """Make every request in progress, and every later one, raise Interrupted."""
         with self._lock:

@@ -52,6 +52,8 @@ class Source:
     def rediscover(self) -> None:
         """Look the kind up again. Its definition may have come back with another version."""
         was, settings = self._resource, self._settings
+        if was.group:
+            self._site.catalog(self.session, fresh=True)
         found = self._site.resource(self.session, settings.kind, settings.api_version, fresh=True)
         if (str(found), found.namespaced) == (str(was), was.namespaced):
             self._use(found)

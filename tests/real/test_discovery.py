@@ -1,0 +1,97 @@
+"""The catalog of a server's kinds: what it holds, and what it costs."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from tests.support.api import unique
+from tests.support.gateway import Canned, gateway_to
+from tests.support.objects import manifest
+from tests.support.script import captured_logs
+from tests.support.waiting import TIMEOUT, wait_for
+from watcher import ApiError, Cluster, ConfigError
+from watcher.cluster import site
+from watcher.cluster.client import resource_of, site_of
+from watcher.cluster.session import Session
+from watcher.model.errors import Interrupted
+
+
+def catalog_of(cluster, fresh=False):
+    with closing(Session(site_of(cluster).credentials)) as session:
+        return site_of(cluster).catalog(session, fresh)
+
+
+def paths(gateway):
+    return [asked.path for asked in gateway.asked]
+
+
+def test_catalog_takes_two_requests_and_agrees_with_discovery_group_by_group(cluster):
+    with gateway_to(cluster) as gateway:
+        aggregated = catalog_of(gateway.cluster)
+        assert catalog_of(gateway.cluster) is aggregated
+        assert paths(gateway) == ["/api/v1", "/apis"]
+        gateway.aggregated_discovery = False
+        by_group = catalog_of(gateway.cluster, fresh=True)
+        assert "/apis/apps/v1" in paths(gateway)
+
+    def built_in(catalog):
+        kinds = [kind for kind in catalog.resources if "example" not in kind.group]
+        return sorted(
+            (str(kind), kind.version, kind.kind, kind.namespaced, sorted(kind.verbs)) for kind in kinds
+        )
+
+    assert built_in(aggregated) == built_in(by_group)
+    [autoscaler] = [kind for kind in aggregated.resources if kind.kind == "HorizontalPodAutoscaler"]
+    assert (autoscaler.version, "watch" in autoscaler.verbs) == ("v2", True)
+
+
+def test_lookups_share_one_fetch_but_a_new_kind_is_found_at_once(cluster, api, monkeypatch):
+    monkeypatch.setattr(site, "RECENT", TIMEOUT)
+    with gateway_to(cluster) as gateway, ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda kind: resource_of(gateway.cluster, kind), ["deploy", "Job", "sc", "Lease"] * 4))
+        assert paths(gateway).count("/apis") == 1
+        name = api.create_crd()["metadata"]["name"]
+        assert str(resource_of(gateway.cluster, name)) == name
+
+
+def test_abort_ends_only_its_own_wait_for_a_shared_fetch(cluster):
+    with gateway_to(cluster) as gateway, ThreadPoolExecutor(3) as pool:
+        hangs = threading.Event()
+        gateway.intercept = lambda asked: None if hangs.is_set() else hangs.set() or Canned(None)
+        shared = site_of(gateway.cluster)
+        sessions = [Session(shared.credentials) for _ in range(3)]
+        fetching = pool.submit(shared.catalog, sessions[0])
+        assert hangs.wait(TIMEOUT)
+        waiting, patient = (pool.submit(shared.catalog, session) for session in sessions[1:])
+        for session, call in ((sessions[1], waiting), (sessions[0], fetching)):
+            session.abort()
+            assert isinstance(call.exception(TIMEOUT), Interrupted)
+        assert patient.result(TIMEOUT).resources
+        sessions[2].close()
+
+
+def test_group_whose_server_is_missing_is_named_and_hides_no_other(cluster, api, namespace):
+    group = f"{unique('down')}.example.com"
+    spec = {"group": group, "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 100}
+    spec |= {"service": {"namespace": namespace, "name": "missing"}, "insecureSkipTLSVerify": True}
+    api.create(manifest("apiregistration.k8s.io/v1", "APIService", None, f"v1.{group}", spec=spec))
+    with Cluster(cluster.kubeconfig) as client:
+        wait_for(lambda: group in catalog_of(client, fresh=True).failed)
+        assert resource_of(client, "Job").group == "batch"
+        with pytest.raises(ApiError, match=f"{group}/v1 is not available; see kubectl get apiservices"):
+            resource_of(client, f"things.{group}")
+        with pytest.raises(ConfigError, match=f"Discovery failed for {group}/v1, which may have it"):
+            resource_of(client, "Nothing")
+
+
+def test_bare_kind_that_two_groups_have_is_warned_of(cluster, api):
+    names = {api.create_crd("Twin", f"{unique('g')}.example.com")["metadata"]["name"] for _ in range(2)}
+    with Cluster(cluster.kubeconfig) as client, captured_logs() as logs:
+        chosen = str(resource_of(client, "Twin"))
+        resource_of(client, chosen)
+        resource_of(client, "hpa")
+    [warning] = logs
+    assert (warning["log_level"], warning["using"]) == ("warning", chosen)
+    assert warning["others"] == list(names - {chosen})

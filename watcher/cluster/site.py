@@ -1,0 +1,115 @@
+"""What all users of one Cluster share: its credentials, read on first use, and the kinds found."""
+
+import contextlib
+import math
+import os
+import threading
+from dataclasses import dataclass
+
+from watcher.cluster.auth.credentials import Credentials, load_credentials
+from watcher.cluster.catalog import Catalog, may_be_core
+from watcher.cluster.discovery import discover, discover_core
+from watcher.cluster.forks import after_fork
+from watcher.cluster.session import Session
+from watcher.model.clock import Clock
+from watcher.model.errors import Interrupted, UnknownKind, WatcherError
+from watcher.model.logs import logger
+from watcher.model.observations import Resource
+
+# Watchers that start within this many seconds of each other share a catalog.
+RECENT = 5.0
+_ABORT_POLL = 0.05
+
+
+@dataclass(frozen=True)
+class _Fetched:
+    catalog: Catalog
+    began: float
+    ended: float
+
+
+class Site:
+    """Safe from any thread."""
+
+    def __init__(
+        self, kubeconfig: str | os.PathLike[str] | None, context: str | None, server: str | None
+    ) -> None:
+        self.context = context or None
+        self._source = (kubeconfig, context, server)
+        self._clock = Clock()
+        self._lock = threading.Lock()
+        self._credentials: Credentials | None = None
+        self._resources: dict[tuple[str, str | None], Resource] = {}
+        self._fetching = threading.Lock()
+        self._fetched: _Fetched | None = None
+        self._failure: WatcherError | None = None
+        after_fork(self, Site._forked)
+
+    @property
+    def credentials(self) -> Credentials:
+        with self._lock:
+            if self._credentials is None:
+                self._credentials = load_credentials(*self._source)
+            return self._credentials
+
+    def catalog(self, session: Session, fresh: bool = False) -> Catalog:
+        """Return the server's kinds, as last seen unless `fresh`. Callers that overlap share one fetch."""
+        return self._fetch(session, self._clock.now() if fresh else -math.inf).catalog
+
+    def resource(self, session: Session, kind: str, api_version: str | None, fresh: bool = False) -> Resource:
+        """Return what a name stands for. If `fresh`, only what the server said moments ago counts."""
+        key = (kind.lower(), api_version)
+        if fresh or key not in self._resources:
+            chosen, *others = self._find(session, kind, api_version)
+            if others and self._resources.get(key) != chosen:
+                logger().warning(
+                    "several API groups have this kind; write it with its group to choose",
+                    kind=kind,
+                    using=str(chosen),
+                    others=[str(other) for other in others],
+                )
+            self._resources[key] = chosen
+        return self._resources[key]
+
+    def _find(self, session: Session, kind: str, api_version: str | None) -> tuple[Resource, ...]:
+        asked = self._clock.now()
+        if api_version == "v1":
+            return discover_core(session).find(kind, api_version)
+        if may_be_core(kind, api_version):
+            with contextlib.suppress(UnknownKind):
+                return discover_core(session).find(kind, api_version)
+        fetched = self._fetch(session, asked - RECENT)
+        # Only a catalog that is younger than the question can say that a kind is missing.
+        while fetched.began < asked:
+            with contextlib.suppress(WatcherError):
+                return fetched.catalog.find(kind, api_version)
+            fetched = self._fetch(session, math.nextafter(fetched.ended, math.inf))
+        return fetched.catalog.find(kind, api_version)
+
+    def _fetch(self, session: Session, since: float) -> _Fetched:
+        """Return the result of a fetch that ended at this time or later."""
+        if (fetched := self._fetched) and fetched.ended >= since:
+            return fetched
+        old_failure, fetching = self._failure, self._fetching
+        while not fetching.acquire(timeout=_ABORT_POLL):
+            if session.aborted:
+                raise Interrupted("the request was aborted")
+        try:
+            if (fetched := self._fetched) and fetched.ended >= since:
+                return fetched
+            if self._failure is not None and self._failure is not old_failure:
+                raise self._failure
+            began = self._clock.now()
+            try:
+                catalog = discover(session)
+            except WatcherError as error:
+                # An abort is meant for one caller, so the next takes over.
+                self._failure = None if isinstance(error, Interrupted) else error
+                raise
+            self._fetched = _Fetched(catalog, began, self._clock.now())
+            return self._fetched
+        finally:
+            fetching.release()
+
+    def _forked(self) -> None:
+        self._lock, self._fetching = threading.Lock(), threading.Lock()

@@ -1,6 +1,7 @@
 """Tokens, signatures and certificates, and keeping them and secret URLs out of sight."""
 
 import base64
+import random
 import ssl
 import time
 from unittest import mock
@@ -119,6 +120,43 @@ def test_authorization_from_a_subclass_is_not_quoted_from_a_refusal(receiver):
     with Harness(Verbatim, url=receiver.url) as harness:
         harness.create("a", data={"headers": {"authorization": "Bearer xoxb-123"}})
         assert harness.dead_letters[0].reason == "the function answered 400: bad token [hidden]"
+
+
+def test_key_in_a_header_and_password_in_a_long_url_are_not_quoted_from_a_refusal(receiver):
+    receiver.default = Reply(400, b"bad key k-123 " + b"." * 255 + b" for https://me:hunter2-hunter2@host/")
+    with Harness(Verbatim, url=receiver.url) as harness:
+        harness.create("a", data={"headers": {"X-Api-Key": "k-123"}})
+        reason = harness.dead_letters[0].reason
+    assert (reason.endswith("for https://host"), "k-123" in reason) == (True, False)
+
+
+@pytest.mark.parametrize("sent", [True, False], ids=["sent", "fetched by the function"])
+@pytest.mark.parametrize(
+    ("size", "quote"),
+    [
+        (1000, lambda value: value),
+        (1000, base64.b64encode),
+        (100_000, lambda value: value),
+        (1000, lambda value: value[:40] + b"..."),
+    ],
+    ids=["whole", "encoded", "longer than is read", "cut by the function"],
+)
+def test_long_secret_that_a_refusal_quotes_reaches_no_log_or_dead_letter(receiver, sent, size, quote):
+    value = random.Random(size).randbytes(size).hex().encode()
+    receiver.default = Reply(422, b"invalid value: " + quote(value))
+    options = {"kind": "Secret", "url": receiver.url, "send_secret_values": sent}
+    with capture_logs() as logs, Harness(Invoker, **options) as harness:
+        harness.create("a", data={"key": base64.b64encode(value).decode()})
+        reason = harness.dead_letters[0].reason
+    assert reason.rstrip(".") == "the function answered 422: invalid value: [hidden]"
+    assert quote(value)[:8].decode() not in repr(logs)
+
+
+def test_401_through_the_router_names_fissions_secret(receiver):
+    receiver.default = 401
+    with capture_logs() as logs, Harness(Invoker, router=receiver.url, function="f") as harness:
+        harness.create("a")
+    assert "fission-internal-auth" in repr(logs)
 
 
 @pytest.fixture

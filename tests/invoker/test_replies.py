@@ -3,14 +3,17 @@
 import socket
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from email.utils import formatdate
 
 import pytest
+from structlog.testing import capture_logs
 
 from tests.support.invoking import Invoker, calls, name_in
-from tests.support.receiver import Reply
+from tests.support.receiver import Receiver, Reply
 from tests.support.waiting import TIMEOUT
+from watcher import Request
 from watcher.testing import Harness
 
 HOUR = 3600
@@ -26,15 +29,17 @@ def outcome(harness):
     return harness.status.pending, [letter.reason for letter in harness.dead_letters]
 
 
-@pytest.mark.parametrize("status", [200, 202, 204, 301, 307, 399])
-def test_success_is_200_to_399_and_no_redirect_is_followed(harness, receiver, status):
+@pytest.mark.parametrize("status", [200, 202, 204, 299, 303])
+def test_success_is_2xx_or_303_whose_location_is_not_fetched(harness, receiver, status):
     receiver.default = Reply(status, headers={"Location": f"{receiver.url}/elsewhere"})
     harness.create("a")
     assert (len(receiver.requests), outcome(harness)) == (1, (0, []))
     assert harness.status.tallies == {("deliveries", (("status", str(status)),)): 1}
 
 
-@pytest.mark.parametrize("reply", [401, 403, 404, 408, 429, 500, 503, 599, Reply(drop=True)], ids=str)
+@pytest.mark.parametrize(
+    "reply", [401, 403, 404, 407, 408, 421, 425, 426, 429, 500, 503, 599, Reply(drop=True)], ids=str
+)
 def test_passing_fault_is_retried_in_order_while_other_objects_go_on(harness, receiver, reply):
     receiver.reply_next(reply)
     harness.create("a")
@@ -54,6 +59,24 @@ def test_any_other_4xx_is_a_dead_letter_with_the_start_of_the_reply(harness, rec
     harness.delete("a")
     assert calls(receiver.requests) == [("ADDED", "a"), ("DELETED", "a")]
     assert outcome(harness) == (0, [f"the function answered {status}: no such team{'.' * 288}"])
+
+
+def test_409_is_tried_again_for_a_cloudevent_as_knative_specifies(receiver):
+    receiver.reply_next(409, 202, 400)
+    with Harness(Invoker, url=receiver.url, format="cloudevents") as harness:
+        harness.create("busy")
+        harness.advance(1)
+        harness.create("unparsable")
+        assert outcome(harness) == (0, ["the function answered 400: "])
+    assert list(map(name_in, receiver.requests)) == ["busy", "busy", "unparsable"]
+
+
+def test_400_from_a_port_that_speaks_tls_is_not_the_functions_refusal(receiver):
+    receiver.default = Reply(400, b"Client sent an HTTP request to an HTTPS server.\n")
+    with capture_logs() as logs, Harness(Invoker, url=receiver.url) as harness:
+        harness.create("a")
+        assert outcome(harness) == (1, [])
+    assert "Begin the address with https://" in repr(logs)
 
 
 def test_delay_grows_with_each_failure(harness, receiver):
@@ -121,6 +144,56 @@ def test_objects_that_always_fail_do_not_take_every_probe_by_being_first_in_line
         harness.create(name)
     harness.advance(5)
     assert harness.status.pending == 10
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_retry_after_holds_back_every_call_to_that_destination(receiver, status):
+    receiver.reply_next(Reply(status, headers={"Retry-After": "30"}))
+    with Harness(Invoker, url=receiver.url, retry_for=10) as harness:
+        for number in range(43):
+            harness.create(f"object-{number}")
+            harness.advance(0.5)
+        harness.advance(8.25)
+        assert len(receiver.requests) == 1
+        harness.advance(0.5)
+        assert (len(receiver.requests), outcome(harness)) == (44, (0, []))
+
+
+@pytest.mark.parametrize("reply", [Reply(429, headers={"Retry-After": "30"}), Reply(503)])
+def test_failing_destination_holds_up_no_other_that_the_invoker_calls(receiver, reply):
+    class ByTeam(Invoker):
+        def build_request(self, event):
+            return Request(event.obj, url=event.obj["data"].get("url"))
+
+    with capture_logs() as logs, Receiver() as other, Harness(ByTeam, url=receiver.url) as harness:
+        other.default = reply
+        for number in range(10):
+            harness.create(f"bad-{number}", data={"url": other.url})
+        harness.create("good", data={"team": "ours"})
+        assert list(map(name_in, receiver.requests)) == ["good"]
+    assert f"the call to {other.url} failed" in repr(logs)
+
+
+@pytest.mark.parametrize(("status", "at_a_time"), [(500, 5), (502, 1)])
+def test_healthy_objects_go_at_once_past_300_that_always_fail(harness, receiver, status, at_a_time):
+    receiver.default = lambda request: status if name_in(request).startswith("bad") else 200
+    for number in range(300):
+        harness.create(f"bad-{number}")
+    for round in range(10):
+        harness.advance(1)
+        for number in range(at_a_time):
+            harness.create(f"good-{round}-{number}")
+            assert harness.status.pending == 300
+
+
+def test_event_that_is_held_back_past_retry_for_still_gets_a_last_call(receiver):
+    receiver.default = 500
+    with Harness(Invoker, url=receiver.url, retry_for=0.25) as harness:
+        for number in range(20):
+            harness.create(f"object-{number}")
+        harness.advance(10 * 60)
+        assert (harness.status.pending, len(harness.dead_letters)) == (0, 20)
+    assert set(Counter(map(name_in, receiver.requests)).values()) == {2}
 
 
 def test_failing_function_uses_up_retry_for_on_every_object(receiver):

@@ -8,7 +8,7 @@ from watcher.model.backoff import LONGEST_RETRY_AFTER
 from watcher.model.durations import seconds
 from watcher.model.errors import ApiError, Interrupted, Unreachable, WatcherError
 from watcher.model.logs import describe
-from watcher.model.outcomes import Reject, Retry
+from watcher.model.outcomes import HeldBack, Reject, Retry
 
 _OUTAGE_STATUSES = frozenset({429, 502, 503, 504})
 
@@ -34,6 +34,8 @@ class Retried:
     counted: bool = True
     """Whether the waits before and after this try count towards `retry_for`."""
     outage: bool = False
+    held_back: bool = False
+    """Whether nothing was tried, so that this cannot be the last attempt."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ def outcome_of(error: BaseException, *, in_event: bool, stopping: bool) -> Outco
         "; ".join(dict.fromkeys(str(retry.why) for retry in retries if retry.why)),
         any(retry.counted for retry in retries),
         any(retry.outage for retry in retries),
+        all(retry.held_back for retry in retries),
     )
 
 
@@ -96,7 +99,7 @@ def _is_outage(error: BaseException) -> bool:
 
 def _retry_for(error: BaseException) -> Retried | None:
     if isinstance(error, Retry):
-        return Retried(_delay(error), error.why, error.counted)
+        return Retried(_delay(error), error.why, error.counted, held_back=isinstance(error, HeldBack))
     outage = _is_outage(error)
     if outage or (isinstance(error, ApiError) and error.status >= 500):
         asked = error.retry_after if isinstance(error, ApiError) else None

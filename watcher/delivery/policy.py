@@ -69,6 +69,8 @@ def _after_retry(retry: Retried, entry: Entry, limits: Limits, now: float) -> Re
         return RetryAt(now + delay, retry.why, entry.held)
     held = entry.held + (0.0 if entry.retried_at is None else now - entry.retried_at)
     left = limits.retry_for - held
+    if left < _ROUNDING and retry.held_back:
+        return RetryAt(now + delay, retry.why, held, counted=True)
     if left < _ROUNDING:
         return DeadLetter(f"retry_for has run out{f': {retry.why}' if retry.why else ''}", held)
     return RetryAt(now + min(delay, left), retry.why, held, counted=True)

@@ -1,16 +1,21 @@
-"""Sparing a destination that fails everything. It takes the time as an argument."""
+"""Sparing a destination that fails everything, or has asked for a rest. It takes the time as an argument."""
 
 import threading
 import zlib
+from typing import Literal
 
 from watcher.model.clock import growing_delay
 
-CLOSES_AFTER = 3
-PROBE_INTERVAL = 0.45
+OPENS_AFTER = 3
+PROBE_INTERVAL = 0.5
 _REMEMBERED = 200_000
+_ROUNDING = 1e-6
+
+Blame = Literal["event", "destination", "network"]
+"""What a failure points to. A function that ran and crashed may well take the next event."""
 
 
-def pause(event: str, attempt: int) -> float:
+def _pause(event: str, attempt: int) -> float:
     """How long an event that is held back waits. It grows, and differs from one event and try to the next.
 
     Events that came back together would get one probe between them, and always for the first in line.
@@ -19,46 +24,63 @@ def pause(event: str, attempt: int) -> float:
 
 
 class CircuitBreaker:
-    """Shared by an invoker's workers. Closed, it lets a few probes a second through; any answer opens it."""
+    """One for each destination, shared by an invoker's workers.
+
+    While it is open, a few probes a second go through, and any answer closes it. It opens separately for
+    events that have failed and for those that have had no call, so that bad events hold up only each other.
+    """
 
     def __init__(self) -> None:
         self.fault: str | None = None
-        """The status code or error class of the last call, if that failed."""
+        """The status code or error class of the last call that failed."""
         self._lock = threading.Lock()
         self._failures = 0
+        self._first_call_failures = 0
         self._reachable = True
         self._failed: set[str] = set()
-        # Events that have failed get probes apart from the rest, or a few bad ones could use them all up.
-        self._probe_at = {True: 0.0, False: 0.0}
+        self._probe_at = {"new": 0.0, "held": 0.0, "failed": 0.0}
+        self._rest_until = 0.0
 
-    def admits(self, event: str, now: float) -> bool:
+    def delay(self, event: str, attempt: int, now: float) -> float | None:
+        """Return how long the event must wait, or None if it may have a call now."""
         with self._lock:
-            if self._failures < CLOSES_AFTER:
-                return True
-            has_failed = event in self._failed
-            if now < self._probe_at[has_failed]:
-                return False
-            self._probe_at[has_failed] = now + PROBE_INTERVAL
-            return True
+            if attempt == 1:
+                # A dead letter that is replayed has its old id.
+                self._failed.discard(event)
+            if self._rest_until - now > _ROUNDING:
+                return self._rest_until - now
+            group = "failed" if event in self._failed else "new" if attempt == 1 else "held"
+            if (self._failures if group == "failed" else self._first_call_failures) < OPENS_AFTER:
+                return None
+            if now < self._probe_at[group]:
+                return _pause(event, attempt)
+            self._probe_at[group] = now + PROBE_INTERVAL
+            return None
 
     def refuses(self, event: str) -> bool:
         """Whether an event that is held back has been tried, on a destination that can be reached."""
         return self._reachable and event in self._failed
 
-    def failed(self, event: str, fault: str, reachable: bool) -> bool:
-        """Return whether this opens the circuit, so that calls are held back."""
+    def failed(self, event: str, fault: str, blame: Blame, rest_until: float = 0.0) -> bool:
+        """Return whether this opens the circuit. No call goes out before `rest_until`."""
         with self._lock:
             if len(self._failed) >= _REMEMBERED:
                 # Nothing tells us of those that have become dead letters.
                 self._failed.clear()
+            if blame == "event":
+                self._first_call_failures = 0
+            elif event not in self._failed:
+                self._first_call_failures += 1
             self._failed.add(event)
             self._failures += 1
-            self.fault, self._reachable = fault, reachable
-            return self._failures == CLOSES_AFTER
+            self._rest_until = max(self._rest_until, rest_until)
+            self.fault, self._reachable = fault, blame != "network"
+            return self._failures == OPENS_AFTER
 
     def answered(self, event: str) -> bool:
-        """Return whether this closes the circuit, so that calls go out again."""
+        """Return whether this closes the circuit. A rest goes on, since this call began before it."""
         with self._lock:
             self._failed.discard(event)
-            closed, self._failures, self.fault = self._failures >= CLOSES_AFTER, 0, None
-            return closed
+            was_open = self._failures >= OPENS_AFTER
+            self._failures = self._first_call_failures = 0
+            return was_open

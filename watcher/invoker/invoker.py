@@ -15,7 +15,8 @@ import msgspec
 
 from watcher.behaviour.watcher import HookResult, S, Watcher
 from watcher.invoker import request as formats
-from watcher.invoker.circuit_breaker import CircuitBreaker, pause
+from watcher.invoker.circuit_breaker import CircuitBreaker
+from watcher.invoker.replies import Failure, Reply, excerpt, failure_in, is_accepted
 from watcher.invoker.request import Request, function_path
 from watcher.invoker.sender import Sender, checked_url
 from watcher.model.backoff import parse_retry_after
@@ -23,16 +24,16 @@ from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError
 from watcher.model.events import Event, EventType
 from watcher.model.options import option, wrong_value
-from watcher.model.outcomes import Reject, Retry
+from watcher.model.outcomes import HeldBack, Reject, Retry
 from watcher.model.pool import StatelessPool
+from watcher.model.secrets import spellings
 from watcher.model.settings import DNS_LABEL
 
-# A router learns of a new function late, and credentials get mended.
-_PASSING = frozenset({401, 403, 404, 408, 429})
 _LONGEST_RETRY_AFTER = 3600.0
+_MOST_DESTINATIONS = 1000
 
 # The cache is what the workers of one running watcher share, and no other watcher.
-_breakers: weakref.WeakKeyDictionary[object, CircuitBreaker] = weakref.WeakKeyDictionary()
+_breakers: weakref.WeakKeyDictionary[object, dict[str, CircuitBreaker]] = weakref.WeakKeyDictionary()
 _breakers_lock = threading.Lock()
 
 
@@ -87,13 +88,14 @@ class FunctionInvoker(Watcher[S]):
         return super().init(arg)
 
     def handle_event(self, event_type: EventType, obj: dict[str, Any], state: S, /) -> HookResult[S]:
+        event = self.event
         if not self.send_secret_values:
             self.event = self.event.redacted()
         request = self.build_request(self.event)
         if not isinstance(request, Request | None):
             raise TypeError(f"build_request must return a Request or None; got a {type(request).__name__}")
         if request is not None:
-            self._deliver(request, self.event.id)
+            self._deliver(request, event)
         return None
 
     def terminate(self, reason: Any, state: S, /) -> object:
@@ -101,15 +103,20 @@ class FunctionInvoker(Watcher[S]):
             self._sender.close()
         return None
 
-    def _deliver(self, request: Request, id: str) -> None:
-        breaker = self._breaker
-        if not breaker.admits(id, self.now()):
-            after = pause(id, self.event.attempt)
-            raise Retry(after, why=f"the function is failing: {breaker.fault}", counted=breaker.refuses(id))
+    def _deliver(self, request: Request, event: Event) -> None:
+        url = self._sender.url if request.url is None else checked_url("a request's url", request.url)
+        id, where = event.id, f"{url.scheme}://{url.netloc.decode()}"
+        breaker, routed = self._breaker_for(where), request.url is None and not self.url
+        if (wait := breaker.delay(id, event.attempt, self.now())) is not None:
+            raise HeldBack(wait, why=f"the function is failing: {breaker.fault}", counted=breaker.refuses(id))
+
+        def accepted(reply: Reply) -> bool:
+            return is_accepted(reply, request.accept, routed)
+
         body = request.body.encode() if isinstance(request.body, str) else request.body
         body = body if isinstance(body, bytes) else msgspec.json.encode(body)
         try:
-            reply = self._sender.post(request.url, {**request.headers, "X-Watcher-Event-Id": id}, body)
+            reply = self._sender.post(url, {**request.headers, "X-Watcher-Event-Id": id}, body, accepted)
         except (httpx.LocalProtocolError, UnicodeEncodeError):
             # Its text quotes the header.
             raise Reject("a header of the request holds a character that HTTP cannot carry") from None
@@ -118,35 +125,45 @@ class FunctionInvoker(Watcher[S]):
                 raise Retry(why="the watcher is stopping", counted=False) from None
             reached = isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout)
             detail = f": {error}" if isinstance(error, httpx.ConnectError) else ""
-            raise self._failed(id, type(error).__name__, detail, reached, None) from None
-        status = reply.status
-        if status >= 500 or status in _PASSING:
-            raise self._failed(id, str(status), "", True, parse_retry_after(reply.retry_after, time.time()))
+            failure = Failure("destination" if reached else "network", detail)
+            raise self._failed(id, where, type(error).__name__, failure, None) from None
+        status, delivered = str(reply.status), accepted(reply)
+        if not delivered and (passing := failure_in(reply, routed, self.format == "cloudevents")):
+            after = parse_retry_after(reply.retry_after, time.time())
+            raise self._failed(id, where, status, passing, after)
         if breaker.answered(id):
             self.log.info("the function answers again")
-        self._note(str(status), 200 <= status < 400)
-        if not 200 <= status < 400:
-            raise Reject(f"the function answered {status}: {reply.start}")
+        self._note(status, delivered)
+        if not delivered:
+            raise Reject(f"the function answered {status}: {self._excerpt_of(reply, event)}")
 
-    def _failed(self, id: str, status: str, detail: str, reached: bool, after: float | None) -> Retry:
-        if self._breaker.failed(id, status, reached):
-            self.log.warning("the function is failing; events wait", url=self._where, error=status + detail)
-        self._note(status, False)
+    def _failed(self, id: str, where: str, status: str, failure: Failure, after: float | None) -> Retry:
         after = min(after, _LONGEST_RETRY_AFTER) if after else None
-        return Retry(after, why=f"the call to {self._where} failed: {status}{detail}", counted=reached)
+        # With these two, Retry-After speaks for the server and not for one request.
+        rest_until = self.now() + after if after and status in ("429", "503") else 0.0
+        error = status + failure.advice
+        if self._breaker_for(where).failed(id, status, failure.blame, rest_until):
+            self.log.warning("the function is failing; events wait", url=where, error=error)
+        self._note(status, False)
+        return Retry(after, why=f"the call to {where} failed: {error}", counted=failure.blame != "network")
+
+    def _excerpt_of(self, reply: Reply, event: Event) -> str:
+        """Values are hidden here, since the log could not recognise one that had been cut."""
+        text = self.cache._redactor.hide(reply.body.decode(errors="replace"))
+        return excerpt(text, {*reply.credentials, *spellings(event.obj), *spellings(event.old or {})})
 
     def _note(self, status: str, delivered: bool) -> None:
         self.tally("deliveries", status=status)
         self.after_call(status, delivered)
 
-    @property
-    def _where(self) -> str:
-        return f"{self._sender.url.scheme}://{self._sender.url.netloc.decode()}"
-
-    @cached_property
-    def _breaker(self) -> CircuitBreaker:
+    def _breaker_for(self, where: str) -> CircuitBreaker:
         with _breakers_lock:
-            return _breakers.setdefault(self.cache, CircuitBreaker())
+            breakers = _breakers.setdefault(self.cache, {})
+            # The one used last stands last, so that the idlest is the one to forget.
+            breaker = breakers[where] = breakers.pop(where) if where in breakers else CircuitBreaker()
+            if len(breakers) > _MOST_DESTINATIONS:
+                del breakers[next(iter(breakers))]
+            return breaker
 
     @cached_property
     def _sender(self) -> Sender:

@@ -1,6 +1,6 @@
 """What is sent to a function, in each format."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -15,11 +15,20 @@ class Request:
     """One POST. A `body` that is neither bytes nor text is sent as JSON.
 
     Without `url` it goes to the invoker's. The token and the signature go only to that one's host and port.
+    `accept` names further status codes that mean "delivered", such as `[302, 409]`.
     """
 
     body: Any = field(repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     url: str | None = field(default=None, repr=False)
+    accept: Collection[int] = ()
+
+    def __post_init__(self) -> None:
+        if self.accept != () and not (
+            isinstance(self.accept, Collection)
+            and all(isinstance(status, int) and 200 <= status < 600 for status in self.accept)
+        ):
+            raise TypeError(f"accept must be a list of status codes, such as [302]; got {self.accept!r}")
 
 
 def function_path(namespace: str, name: str, tag: str | None) -> str:

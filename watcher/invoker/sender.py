@@ -6,16 +6,18 @@ import functools
 import ssl
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 import httpx
 
 from watcher.cluster.proxy import proxy_for
 from watcher.cluster.tls import verifying_as_go
+from watcher.invoker.replies import Reply
 from watcher.invoker.signature import signature_headers, signing_key
 from watcher.model.errors import ConfigError
+from watcher.model.secrets import looks_secret
 
 if TYPE_CHECKING:
     from watcher.cluster.transport import Transport
@@ -25,18 +27,12 @@ STOP_GRACE = 2.0
 # A reply that is longer or slower than this costs its connection, and is not read.
 LONGEST_REPLY = 1 << 16
 _REPLY_PATIENCE = 2.0
+_MOST_REDIRECTS = 5
 _HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "k8s-watcher"}
 
 _tls_lock = threading.Lock()
 
 Origin = tuple[str, bytes]
-
-
-class Reply(NamedTuple):
-    status: int
-    retry_after: str | None
-    start: str
-    """The start of a refusal's body."""
 
 
 def checked_url(name: str, text: str) -> httpx.URL:
@@ -108,10 +104,28 @@ class Sender:
             self._bearer(token_file)
         self._transport(url, self._origin)
 
-    def post(self, other_url: str | None, headers: Mapping[str, str], body: bytes) -> Reply:
-        """Raise httpx.TransportError if no status came."""
-        url = self.url if other_url is None else checked_url("a request's url", other_url)
-        origin = self._origin if other_url is None else (url.scheme, url.netloc)
+    def post(
+        self, url: httpx.URL, headers: Mapping[str, str], body: bytes, is_final: Callable[[Reply], bool]
+    ) -> Reply:
+        """Follow a 307 or 308 within the origin, unless `is_final` takes it for the answer.
+
+        Raise httpx.TransportError if no status came.
+        """
+        deadline = time.monotonic() + self._timeout
+        reply = self._post_once(url, headers, body, deadline)
+        for _ in range(_MOST_REDIRECTS):
+            there = reply.location
+            if reply.status not in (307, 308) or there is None or is_final(reply):
+                break
+            if (there.scheme, there.netloc) != (url.scheme, url.netloc):
+                break
+            earlier = reply.credentials
+            reply = self._post_once(there.copy_with(userinfo=url.userinfo), headers, body, deadline)
+            reply = reply._replace(credentials={*earlier, *reply.credentials})
+        return reply
+
+    def _post_once(self, url: httpx.URL, headers: Mapping[str, str], body: bytes, deadline: float) -> Reply:
+        origin = self._origin if url is self.url else (url.scheme, url.netloc)
         credentials = self._credentials(url, origin == self._origin, body)
         framing = {"Host": origin[1].decode(), "Content-Length": str(len(body))}
         given = {**framing, **_HEADERS, **credentials, **headers}
@@ -121,7 +135,7 @@ class Sender:
             "POST", url, headers=list(sent.values()), stream=httpx.ByteStream(body), extensions=self._limits
         )
         transport = self._transport(url, origin)
-        transport.network.deadline = time.monotonic() + self._timeout
+        transport.network.deadline = deadline
         with self._lock:
             self._calling = True
             self._time_the_grace()
@@ -131,15 +145,15 @@ class Sender:
                 start = _drain(response)
         finally:
             self._calling = False
-        if response.status_code < 400:
-            return Reply(response.status_code, None, "")
-        text = start.decode(errors="replace")
+        if 200 <= response.status_code < 300:
+            return Reply(response.status_code, url)
         # Error pages like to echo the request.
         login = request.headers.get("Authorization", "").rpartition(" ")[2]
         address = (url.raw_path.decode(), url.path, url.query.decode(), url.password)
-        for secret in (*address, *credentials.values(), login):
-            text = text.replace(secret, "[hidden]") if len(secret) > 1 else text
-        return Reply(response.status_code, response.headers.get("Retry-After"), text[:300])
+        keys = (value for name, value in headers.items() if looks_secret(name.lower(), ""))
+        private = {part for part in (*address, *credentials.values(), login, *keys) if len(part) > 1}
+        location = _resolved(url, response.headers.get("Location"))
+        return Reply(response.status_code, url, location, response.headers.get("Retry-After"), start, private)
 
     def abort_soon(self) -> None:
         with self._lock:
@@ -197,6 +211,13 @@ class Sender:
             if not self._token:
                 raise
         return f"Bearer {self._token}"
+
+
+def _resolved(url: httpx.URL, location: str | None) -> httpx.URL | None:
+    with contextlib.suppress(httpx.InvalidURL, ValueError, ConfigError):
+        if location:
+            return checked_url("Location", str(url.join(location)))
+    return None
 
 
 def _drain(response: httpx.Response) -> bytes:

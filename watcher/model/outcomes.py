@@ -100,6 +100,10 @@ class Retry(_Explained):
         self.counted = counted
 
 
+class HeldBack(Retry):
+    """The event was not tried. The wait may count towards `retry_for`, but only a real try is the last."""
+
+
 class Reject(_Explained):
     """Make this event a dead letter now."""
 

@@ -1,0 +1,89 @@
+"""What a reply means for its event, and how much of the reply may be shown. Pure."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+import httpx
+
+from watcher.invoker.circuit_breaker import Blame
+from watcher.model.secrets import HIDDEN, cut, hide_urls
+
+# These come from what stands before a function: a router learns of a new function late, and credentials
+# and proxies get mended.
+_PASSING = frozenset({401, 403, 404, 407, 408, 421, 425, 426, 429})
+# What Go's server and nginx say, with a 400, before any function has seen the request.
+_WANTS_TLS = re.compile(rb"HTTP request (to an HTTPS server|was sent to HTTPS port)")
+_LONGEST_QUOTE = 300
+_SHORTEST_FRAGMENT = 12
+
+
+class Reply(NamedTuple):
+    status: int
+    url: httpx.URL
+    """Where the reply came from."""
+    location: httpx.URL | None = None
+    retry_after: str | None = None
+    body: bytes = b""
+    credentials: Collection[str] = ()
+    """The parts of the request that must not be quoted."""
+
+
+class Failure(NamedTuple):
+    """The event must come again."""
+
+    blame: Blame
+    advice: str = ""
+
+
+def is_accepted(reply: Reply, accept: Collection[int], through_router: bool) -> bool:
+    status = reply.status
+    if 200 <= status < 300 or status == 303 or status in accept:
+        return True
+    return through_router and 300 <= status < 400 and not _moves_the_route(reply)
+
+
+def _moves_the_route(reply: Reply) -> bool:
+    """Whether the same path is offered at another address, as by a gateway that insists on HTTPS."""
+    there, here = reply.location, reply.url
+    return there is not None and there != here and there.path.rstrip("/") == here.path.rstrip("/")
+
+
+def failure_in(reply: Reply, through_router: bool, is_cloudevent: bool) -> Failure | None:
+    """For a reply that is not an acceptance. None says that the function has refused the event."""
+    status = reply.status
+    if status == 500 or (status == 409 and is_cloudevent):
+        return Failure("event")
+    if 300 <= status < 400:
+        target = f" to {hide_urls(str(reply.location))}" if reply.location else ""
+        return Failure(
+            "destination",
+            f", a redirect{target} that is not followed. Give the final address as "
+            f"'{'router' if through_router else 'url'}', or return Request(..., accept=[{status}]) "
+            "from build_request if this reply means success",
+        )
+    if status == 401 and through_router:
+        return Failure(
+            "destination",
+            ". If the router refused it, set FISSION_INTERNAL_AUTH_SECRET to the key 'secret' of "
+            "Fission's Secret fission-internal-auth, and check this machine's clock",
+        )
+    if status == 400 and reply.url.scheme == "http" and _WANTS_TLS.search(reply.body):
+        return Failure("destination", ", since that port speaks TLS. Begin the address with https://")
+    return None if 400 <= status < 500 and status not in _PASSING else Failure("destination")
+
+
+def excerpt(text: str, values: Collection[str]) -> str:
+    """Return the start of a text, without these values or any long fragment of one.
+
+    A function may quote only part of a value, or escape it in its own way, and we read only part of a reply.
+    """
+    text = hide_urls(cut(text, values))[: _LONGEST_QUOTE + _SHORTEST_FRAGMENT]
+    haystack, covered = "\0".join(values), set[int]()
+    for start in range(len(text) - _SHORTEST_FRAGMENT + 1):
+        if text[start : start + _SHORTEST_FRAGMENT] in haystack:
+            covered.update(range(start, start + _SHORTEST_FRAGMENT))
+    return "".join(
+        character if place not in covered else "" if place - 1 in covered else HIDDEN
+        for place, character in enumerate(text[:_LONGEST_QUOTE])
+    )

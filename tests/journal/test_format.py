@@ -29,7 +29,8 @@ threading.Event().wait()
 KILLED_AFTER_A_STATEMENT = """
 import os, signal, sys
 from tests.support.journals import Place
-from watcher.journal.database import Database
+from watcher.journal.shared import opener
+Database = opener(sys.argv[1])
 query = Database.query
 
 def query_and_die(database, sql, *values):

@@ -29,13 +29,13 @@ def test_keys_are_looked_at_a_few_times_each_and_expired_ones_do_not_pile_up(lif
 @pytest.mark.parametrize(("events", "keys"), [(1, 200), (200, 1)])
 def test_each_key_is_written_once(durable, monkeypatch, events, keys):
     journal, written = durable.start(), []
-    many = journal.store._database.many
+    insert = journal.store._database.insert
 
-    def counting(sql, values):
-        written.extend(values if "watcher_marks" in sql else ())
-        many(sql, values)
+    def counting(table, values, on_conflict=""):
+        written.extend(values if table == "watcher_marks" else ())
+        insert(table, values, on_conflict)
 
-    monkeypatch.setattr(journal.store._database, "many", counting)
+    monkeypatch.setattr(journal.store._database, "insert", counting)
     for entry in watch(journal, *(seen("x", 11 + n) for n in range(events))):
         journal.finish([Finished(entry)], {f"{entry.seq}-{n}": None for n in range(keys)})
         flush(journal)

@@ -29,6 +29,7 @@ from watcher.model.settings import Settings
 _MERGE_LOG_INTERVAL = 10.0
 _COMMIT_RETRY = 0.1
 _REVISITS_AT_ONCE = 500
+_FEWEST_PREFETCHED = 8
 _NOBODY = -1
 
 
@@ -280,6 +281,11 @@ class Dispatcher:
                 self._released(worker)
             self._offer(partition)
 
+    def prefetch(self, entry: Entry, borrowed: Sequence[Entry]) -> None:
+        """Have the journal read the bodies of one of the borrowed events together with those that follow."""
+        if self.journal.store.durable:
+            self.journal.store.prefetch(entry, partial(self._following, entry, borrowed))
+
     def begin(self, entries: Sequence[Entry]) -> None:
         """Count an attempt, and see to it that the journal knows what was running if the process dies."""
         store, first = self.journal.store, entries[0]
@@ -372,6 +378,11 @@ class Dispatcher:
     def _upcoming(self, entry: Entry, most: int) -> list[Entry]:
         with self._lock:
             return self._queue.upcoming(entry, most)
+
+    def _following(self, entry: Entry, borrowed: Sequence[Entry], most: int) -> Sequence[Entry]:
+        # Pinned workers each read ahead, into the same cache.
+        rest = borrowed[borrowed.index(entry) + 1 :][:most]
+        return rest or self._upcoming(entry, max(_FEWEST_PREFETCHED, most // len(self._rosters)))
 
     def _acquit(self, entry: Entry) -> None:
         """Commit that a suspect has not killed the process, before any other event can."""

@@ -216,7 +216,7 @@ class Worker:
         """Return the entries that are still to finish, their events, and those of them that no hook sees."""
         entries, events, skipped, keys = [], [], {}, set()
         for entry in borrowed:
-            event = self._event(entry, notes)
+            event = self._event(entry, borrowed, notes)
             if isinstance(event, Event):
                 events.append(event)
                 keys.add(entry.key)
@@ -229,7 +229,7 @@ class Worker:
             entries.append(entry)
         return entries, events, skipped
 
-    def _event(self, entry: Entry, notes: Notes) -> Event | Done | DeadLetter:
+    def _event(self, entry: Entry, borrowed: Sequence[Entry], notes: Notes) -> Event | Done | DeadLetter:
         """Return the event for the hook, or why no hook is to see it."""
         settings, dependencies = self._settings, self._dependencies
         if entry.crashes >= settings.max_attempts:
@@ -240,6 +240,7 @@ class Worker:
                 return DONE
         elif entry.type not in settings.events and entry.origin != "replay":
             return DONE
+        self._dispatcher.prefetch(entry, borrowed)
         raw, old = dependencies.journal.bodies(entry)
         try:
             id_parts = entry.id_parts(settings.name)

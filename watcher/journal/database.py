@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -25,6 +26,8 @@ class Database(ABC):
 
     types: ClassVar[dict[str, str]]
     """This dialect's words for the placeholders in the schema."""
+    cache_bytes: ClassVar = 1 << 20
+    """How much of the bodies is worth keeping in memory."""
 
     def __init__(self, label: str) -> None:
         self.label = label
@@ -33,6 +36,10 @@ class Database(ABC):
         """Whether a watcher that uses it is waiting to stop."""
         self.inherited = False
         """Whether it belongs to the process that this one was forked from."""
+        self.answered_at = -math.inf
+        """When a server last answered a query, on the monotonic clock."""
+        self.reconnects = 0
+        """After each of these, another copy of the database may be answering."""
         self._lock = threading.RLock()
         self._claims: Counter[str] = Counter()
 
@@ -44,7 +51,8 @@ class Database(ABC):
     def transaction(self) -> contextlib.AbstractContextManager[None]: ...
 
     @abstractmethod
-    def many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None: ...
+    def many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        """Run a statement for each row. In a transaction it may wait for the next query, or the commit."""
 
     @abstractmethod
     def changing_schema(self) -> contextlib.AbstractContextManager[None]:
@@ -76,14 +84,21 @@ class Database(ABC):
         if self.inherited:
             raise JournalTaken(f"this connection to the journal {self.label} belongs to the parent process")
 
-    def _dialect(self, sql: str) -> str:
-        return sql
-
     def query(self, sql: str, *values: Any) -> list[Any]:
         # A half-read cursor would live on in an error's traceback, and keep the file open.
         with self.exclusively() as connection, contextlib.closing(connection.cursor()) as cursor:
-            cursor.execute(self._dialect(sql), values)
+            cursor.execute(sql, values)
             return list(cursor.fetchall()) if cursor.description else []
+
+    def insert(self, into: str, rows: Sequence[Sequence[Any]], on_conflict: str = "") -> None:
+        """Like `many`, but faster across a network. With DO UPDATE, no two rows may have the same key."""
+        if rows:
+            self.many(f"INSERT INTO {into} VALUES ({placeholders(rows[0])}) {on_conflict}", rows)
+
+    def delete(self, table: str, watcher: int, column: str, values: Sequence[Any]) -> None:
+        if values:
+            sql = f"DELETE FROM {table} WHERE watcher = ? AND {column} = ?"
+            self.many(sql, [(watcher, value) for value in values])
 
     def claim(self, name: str, evict: bool = False) -> None:
         """Become the one user of a name. `evict` is for the holder of a Lease, who has the better right."""
@@ -124,6 +139,10 @@ class Database(ABC):
         except BaseException:
             self.close()
             raise
+
+
+def placeholders(values: Sequence[Any]) -> str:
+    return ", ".join("?" * len(values))
 
 
 def escape(key: str) -> str:

@@ -1,6 +1,7 @@
 """The journal in PostgreSQL, which replicas and whole deployments can share."""
 
 import contextlib
+import itertools
 import os
 import socket
 import time
@@ -8,29 +9,27 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
 
 from watcher.journal import schema
-from watcher.journal.database import Damaged, Database, lock_number
+from watcher.journal.database import Damaged, Database, lock_number, placeholders
+from watcher.journal.postgres_connection import (
+    Connection,
+    Statement,
+    configure,
+    connect,
+    parse_url,
+    send,
+    shares_its_session,
+)
 from watcher.model.errors import ConfigError, JournalUnavailable
 
 # How long one use of the connection may take before those who wait for it cut it.
 PATIENCE = 30.0
 PATIENCE_AT_A_STOP = 4.0
 
-_DEFAULTS = {
-    "application_name": "k8s-watcher",
-    "connect_timeout": "5",
-    "keepalives_idle": "10",
-    "keepalives_interval": "3",
-    "keepalives_count": "3",
-    "tcp_user_timeout": "20000",
-}
-# The keepalives make the server free the names of a machine that is lost.
-_SESSION = """
-SET lock_timeout = '3s'; SET idle_in_transaction_session_timeout = '10s'; SET tcp_keepalives_idle = 10;
-SET tcp_keepalives_interval = 3; SET tcp_keepalives_count = 3
-"""
+# A statement takes at most 65,535 values and 1 GB, and an object can have 3 MB.
+_ROWS_AT_ONCE = 250
 _HOLDERS = """
 SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted AND pid <> pg_backend_pid()
 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
@@ -56,36 +55,24 @@ _DAMAGED = (
 )
 
 
-def parse_url(url: str) -> dict[str, Any]:
-    before_host = url.partition("://")[2].partition("?")[0].rpartition("@")[0]
-    try:
-        # libpq would take part of such a password for the host, and quote it in its errors.
-        if "@" in before_host or "/" in before_host:
-            raise psycopg.ProgrammingError
-        parameters = conninfo_to_dict(url)
-        host, port = str(parameters.get("host", "")), str(parameters.get("port") or "0")
-        if "@" in host[1:] or not port.replace(",", "").isdigit():
-            raise psycopg.ProgrammingError
-    except (psycopg.Error, ValueError):
-        raise ConfigError(
-            "the journal's URL is malformed.\n"
-            "Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode the password."
-        ) from None
-    return {**_DEFAULTS, **parameters, "client_encoding": "UTF8"}
-
-
 class Postgres(Database):
     types: ClassVar = {
         "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
         "bytes": "BYTEA",
         "narrow": "",
     }
+    cache_bytes: ClassVar = 16 << 20
 
     def __init__(self, url: str, create: bool) -> None:
         self._parameters = given = parse_url(url)
+        if create:
+            # Of several hosts this picks the primary, and it keeps us from settling on a standby.
+            given.setdefault("target_session_attrs", "read-write")
         port = f":{given['port']}" if "port" in given else ""
         super().__init__(f"{given.get('host', 'localhost')}{port}/{given.get('dbname', '')}")
-        self._connection: psycopg.Connection[Any] | None = None
+        self._connection: Connection | None = None
+        self._unsent: list[Statement] | None = None
+        """In a transaction, the statements that go with the next query or with the commit."""
         self._schema = ""
         self._unlocked: set[str] = set()
         """Names that we use, but whose lock this connection does not hold."""
@@ -110,6 +97,11 @@ class Postgres(Database):
             raise ConfigError(
                 f"the database {self.label} has the encoding {encoding}, which cannot hold all text.\n"
                 "Give the journal a database with the encoding UTF8."
+            )
+        if self._schema is None:
+            raise ConfigError(
+                f"no schema on the search_path of {self.label} exists and is open to this user.\n"
+                "Create the schema and grant USAGE and CREATE on it, or correct the search_path."
             )
         if not self.query(exists):
             if not create:
@@ -144,23 +136,31 @@ class Postgres(Database):
     def _number(self, name: str) -> int:
         return lock_number(f"{self._schema}/{name}")
 
-    def _dialect(self, sql: str) -> str:
-        return sql.replace("?", "%s")
-
-    def _connect(self) -> psycopg.Connection[Any]:
-        self._connection = connection = psycopg.connect(**self._parameters, autocommit=True)
-        connection.execute(_SESSION)
+    def _connect(self) -> Connection:
+        first = self._connection is None
+        self._connection = connection = connect(self._parameters)
+        try:
+            if first and shares_its_session(connection, self._parameters):
+                raise ConfigError(
+                    f"{self.label} is a pooler in transaction or statement mode, where the journal cannot "
+                    "hold its locks.\nConnect to PostgreSQL directly, or set pool_mode=session for it."
+                )
+            configure(connection)
+        except BaseException:
+            connection.close()
+            raise
+        self.reconnects += not first
         self._unlocked = set(self._claims)
         return connection
 
-    def _lock_again(self, connection: psycopg.Connection[Any]) -> None:
+    def _lock_again(self, connection: Connection) -> None:
         """The holder may be our own last connection. If it is a new owner, our writes fail on the epoch."""
         for name in sorted(self._unlocked):
-            if connection.execute("SELECT pg_try_advisory_lock(%s)", [self._number(name)]).fetchall()[0][0]:
+            if send(connection, [("SELECT pg_try_advisory_lock(?)", [self._number(name)])])[0][0]:
                 self._unlocked.remove(name)
 
     @contextlib.contextmanager
-    def exclusively(self) -> Iterator[psycopg.Connection[Any]]:
+    def exclusively(self) -> Iterator[Connection]:
         self._check_owner()
         while not self._lock.acquire(timeout=1):
             patience = PATIENCE_AT_A_STOP if self.stopping() else PATIENCE
@@ -179,6 +179,11 @@ class Postgres(Database):
         except psycopg.Error as error:
             # Later lines can quote a row.
             text = (str(error).strip() or type(error).__name__).splitlines()[0]
+            if isinstance(error, psycopg.errors.ReadOnlySqlTransaction) and self._connection:
+                # The server has been demoted, and a new connection may find the primary.
+                self._connection.close()
+            if "read-only" in text:
+                text += "; the journal needs the primary, not a standby"
             fault = Damaged if isinstance(error, _DAMAGED) else JournalUnavailable
             raise fault(f"cannot use the journal {self.label}: {text}") from None
         finally:
@@ -197,13 +202,46 @@ class Postgres(Database):
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        with self.exclusively() as connection, connection.transaction():
-            yield
+        with self.exclusively() as connection:
+            self._unsent = [("BEGIN", ())]
+            try:
+                yield
+                self.query("COMMIT")
+            finally:
+                self._unsent = None
+                if connection.info.transaction_status != TransactionStatus.IDLE:
+                    try:
+                        connection.execute("ROLLBACK")
+                    except psycopg.Error:
+                        connection.close()
+
+    def query(self, sql: str, *values: Any) -> list[Any]:
+        with self.exclusively() as connection:
+            statements = [*(self._unsent or ()), (sql, values)]
+            if self._unsent:
+                self._unsent.clear()
+            rows = send(connection, statements)
+            self.answered_at = time.monotonic()
+            return rows
 
     def many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
         if rows:
-            with self.exclusively() as connection, connection.cursor() as cursor:
-                cursor.executemany(self._dialect(sql), rows)
+            with self.exclusively() as connection:
+                if self._unsent is None:
+                    send(connection, [(sql, row) for row in rows])
+                else:
+                    self._unsent += [(sql, row) for row in rows]
+
+    def insert(self, into: str, rows: Sequence[Sequence[Any]], on_conflict: str = "") -> None:
+        for part in _parts(rows):
+            values = ", ".join([f"({placeholders(part[0])})"] * len(part))
+            flat = list(itertools.chain.from_iterable(part))
+            self.many(f"INSERT INTO {into} VALUES {values} {on_conflict}", [flat])
+
+    def delete(self, table: str, watcher: int, column: str, values: Sequence[Any]) -> None:
+        for part in _parts(values):
+            sql = f"DELETE FROM {table} WHERE watcher = ? AND {column} IN ({placeholders(part)})"
+            self.many(sql, [(watcher, *part)])
 
     def _lock_name(self, name: str, evict: bool) -> bool:
         number = self._number(name)
@@ -240,3 +278,7 @@ class Postgres(Database):
         with self._lock:
             if self._connection is not None:
                 self._connection.close()
+
+
+def _parts(rows: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))

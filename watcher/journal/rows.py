@@ -44,30 +44,27 @@ class Rows:
 
     def write(self, batch: Batch) -> None:
         """Every statement can run twice: a commit whose answer was lost is sent again."""
-        many, me = self._database.many, self._watcher
+        many, insert, me = self._database.many, self._database.insert, self._watcher
         self._delete("bodies", "id", batch.released)
-        many(
-            "INSERT INTO watcher_bodies VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
-            [(me, body, raw) for body, raw in batch.bodies],
-        )
-        many(
-            "INSERT INTO watcher_objects VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (watcher, slot) "
-            "DO UPDATE SET uid = excluded.uid, version = excluded.version, body = excluded.body, "
-            "size = excluded.size",
+        insert("watcher_bodies", [(me, body, raw) for body, raw in batch.bodies], "ON CONFLICT DO NOTHING")
+        insert(
+            "watcher_objects",
             [
                 (me, slot(key), escape(key), k.uid, k.version, k.body, k.size)
                 for key, k in batch.objects.items()
                 if k
             ],
+            "ON CONFLICT (watcher, slot) DO UPDATE SET uid = excluded.uid, version = excluded.version, "
+            "body = excluded.body, size = excluded.size",
         )
         self._delete("objects", "slot", [slot(key) for key, known in batch.objects.items() if known is None])
         to_wall = self._clock.wall() - self._clock.now()
-        many(
-            f"INSERT INTO watcher_events (watcher, {_EVENT_COLUMNS}) VALUES ({', '.join('?' * 18)}) "
+        insert(
+            f"watcher_events (watcher, {_EVENT_COLUMNS})",
+            [self._event_row(entry, to_wall) for entry in {e.seq: e for e in batch.entries}.values()],
             "ON CONFLICT (watcher, seq) "
             "DO UPDATE SET old = excluded.old, attempts = excluded.attempts, crashes = excluded.crashes, "
             "held = excluded.held, forced = excluded.forced, due = excluded.due, error = excluded.error",
-            [self._event_row(entry, to_wall) for entry in batch.entries],
         )
         self._delete("events", "seq", batch.finished)
         self._delete("marks", "uid", batch.cleared_marks)
@@ -76,14 +73,14 @@ class Rows:
             "DELETE FROM watcher_marks WHERE watcher = ? AND uid = ? AND slot = ?",
             [(me, uid, slot(key)) for uid, key, free_at in marks if free_at == EXPIRED],
         )
-        many(
-            "INSERT INTO watcher_marks VALUES (?, ?, ?, ?, ?) ON CONFLICT (watcher, uid, slot) "
-            "DO UPDATE SET free_at = excluded.free_at",
+        insert(
+            "watcher_marks",
             [(me, uid, slot(key), escape(key), free_at) for uid, key, free_at in marks if free_at != EXPIRED],
+            "ON CONFLICT (watcher, uid, slot) DO UPDATE SET free_at = excluded.free_at",
         )
         self._delete("memos", "uid", list(batch.memos))
-        many(
-            "INSERT INTO watcher_memos VALUES (?, ?, ?, ?, ?, ?)",
+        insert(
+            "watcher_memos",
             [
                 (me, uid, escape(kept.key), kept.memo, kept.revisit_id, kept.revisit_at)
                 for uid, kept in batch.memos.items()
@@ -101,9 +98,7 @@ class Rows:
         )
 
     def _delete(self, table: str, column: str, values: list[Any]) -> None:
-        if values:
-            sql = f"DELETE FROM watcher_{table} WHERE watcher = ? AND {column} = ?"
-            self._database.many(sql, [(self._watcher, value) for value in values])
+        self._database.delete(f"watcher_{table}", self._watcher, column, values)
 
     def _entry(self, row: Any) -> Entry:
         *fields, due, error = row

@@ -46,6 +46,7 @@ CREATE INDEX watcher_letters_replay ON watcher_letters (watcher, replay)
 _FORMAT_2 = """
 ALTER TABLE watcher_names ADD COLUMN running TEXT NOT NULL DEFAULT '[]';
 ALTER TABLE watcher_names DROP COLUMN horizon;
+ALTER TABLE watcher_names ADD COLUMN stamp BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE watcher_events ADD COLUMN due DOUBLE PRECISION NOT NULL DEFAULT 0;
 ALTER TABLE watcher_events ADD COLUMN error TEXT NOT NULL DEFAULT '';
 DROP TABLE watcher_marks;

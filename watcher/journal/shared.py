@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from watcher.journal.body_cache import BodyCache
 from watcher.journal.database import Database
 from watcher.model.errors import ConfigError, JournalUnavailable
 
@@ -46,7 +47,8 @@ def opener(location: str) -> Callable[[str, bool], Database]:
 
         return Sqlite
     try:
-        from watcher.journal.postgres import Postgres, parse_url
+        from watcher.journal.postgres import Postgres
+        from watcher.journal.postgres_connection import parse_url
     except ImportError:
         raise ConfigError(
             "a PostgreSQL journal needs psycopg.\n"
@@ -72,6 +74,7 @@ class Shared:
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self.database: Database
+        self.bodies: BodyCache
 
     @classmethod
     def at(cls, location: str, create: bool) -> "Shared":
@@ -92,6 +95,7 @@ class Shared:
 
     def _start(self, database: Database) -> None:
         self.database = database
+        self.bodies = BodyCache(database.cache_bytes)
         database.stopping = self._stopping
         self._closing.clear()
         thread = threading.Thread(target=self._run, name="watcher-journal", daemon=True)

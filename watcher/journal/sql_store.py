@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from watcher.journal import schema
+from watcher.journal.bodies import MOST_PREFETCHED, Bodies
 from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Damaged, unescape
+from watcher.journal.fence import Fence
 from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
 from watcher.journal.rows import Rows
 from watcher.journal.running import RunningSet
@@ -47,7 +49,7 @@ class SqlStore:
         self._lock = threading.Lock()
         self._put_off: list[Batch] = []
         self._open: Batch | None = None
-        self._taken = False
+        self._lost: JournalTaken | None = None
         self._abandoned = False
         self._closed = False
         self._replays_wanted = True
@@ -56,7 +58,7 @@ class SqlStore:
         self._failure: BaseException | None = None
         self._evict = evict
         self._claimed = False
-        self._id = self._epoch = 0
+        self._id = self._reconnects = 0
         self._loaded = False
         self._shared = Shared.at(location, create=True)
         self._database = self._shared.database
@@ -119,10 +121,11 @@ class SqlStore:
         with self._checked(), self._database.transaction():
             schema.migrate(self._database)
             # Every write checks the epoch, so the last owner can commit nothing after this.
-            ((self._id, self._epoch, progress, running),) = self._database.query(
-                "INSERT INTO watcher_names (name, epoch) VALUES (?, 1) ON CONFLICT (name) "
-                "DO UPDATE SET epoch = watcher_names.epoch + 1 RETURNING id, epoch, progress, running",
-                self._name,
+            self._fence = Fence(self._database, self._name)
+            self._id, self._reconnects = self._fence.id, self._database.reconnects
+            self._bodies = Bodies(self._database, self._fence, self._shared.bodies)
+            ((progress, running),) = self._database.query(
+                "SELECT progress, running FROM watcher_names WHERE id = ?", self._id
             )
             return self._read_saved(progress, running)
 
@@ -150,8 +153,8 @@ class SqlStore:
         return [name for (name,) in rows if name not in siblings and not self._database.in_use(name)]
 
     def clear(self) -> None:
-        with self._database.transaction():
-            self._fence("progress = NULL, running = '[]'")
+        with self._transaction():
+            self._fence.write("progress = NULL, running = '[]'")
             self._database.erase(self._id, (table for table in schema.watcher_tables() if table != "letters"))
             with self._lock:
                 self._running = RunningSet()
@@ -162,9 +165,12 @@ class SqlStore:
         return body
 
     def read(self, body: Body) -> bytes | None:
-        sql = "SELECT json FROM watcher_bodies WHERE watcher = ? AND id = ?"
-        rows = self._retry(lambda: self._database.query(sql, self._id, body))
-        return bytes(rows[0][0]) if rows else None
+        return self._bodies.cached(body) or self._retry(lambda: self._bodies.read(body))
+
+    def prefetch(self, entry: Entry, upcoming: Callable[[int], Iterable[Entry]]) -> None:
+        if self._bodies.lacks(entry):
+            ahead = list(upcoming(MOST_PREFETCHED))
+            self._retry(lambda: self._bodies.fetch(entry, ahead))
 
     def commit(self, batch: Batch) -> None:
         if self._abandoned and batch.progress:
@@ -195,7 +201,7 @@ class SqlStore:
 
     def _may_begin(self, seqs: Collection[int]) -> bool:
         # While writes fail, what is put off would only pile up.
-        return self._running.covers(seqs) and not self._outage and not self._failure
+        return self._running.covers(seqs) and not (self._outage or self._failure or self._lost)
 
     def _write_begun(self, seqs: Collection[int]) -> None:
         with self._database.exclusively():
@@ -249,8 +255,8 @@ class SqlStore:
     def replays(self) -> list[tuple[Letter, bool]]:
         if self._failure:
             raise self._failure
-        if self._taken:
-            raise self._lost()
+        if self._lost:
+            raise self._lost
         if not self._replays_wanted:
             return []
         sql = (
@@ -269,20 +275,21 @@ class SqlStore:
         return self._stop.is_set()
 
     def flush(self) -> None:
-        if self._taken:
+        if self._lost:
             return
         with self._lock:
             self._running.expire(self._clock.now())
             wanted = self._open or self._put_off or self._running.changed
         try:
-            if wanted:
+            # With nothing to write, we would not learn that a failover has lost commits.
+            if wanted or self._reconnects != self._database.reconnects:
                 self._write(Batch())
             else:
                 self._expire_soon()
         except JournalUnavailable as error:
             self._report(error, 1.0)
-        except JournalTaken:
-            pass
+        except JournalTaken as error:
+            self._lose(error)
 
     def _expire_soon(self) -> None:
         if self._running.has_ahead:
@@ -313,6 +320,8 @@ class SqlStore:
             )
         finally:
             self._closed = True
+            if self._loaded:
+                self._bodies.close()
             self._release()
             self._shared.leave(self)
 
@@ -327,14 +336,22 @@ class SqlStore:
 
     def _retry(self, call: Callable[[], T]) -> T:
         try:
-            return call()
-        except JournalUnavailable:
-            policy = retrying(
-                self._stop, lambda e: isinstance(e, JournalUnavailable), self._report, _LONGEST_PAUSE
-            )
-            result = policy(call)
-            self._recovered()
-            return result
+            try:
+                return call()
+            except JournalUnavailable:
+                policy = retrying(
+                    self._stop, lambda e: isinstance(e, JournalUnavailable), self._report, _LONGEST_PAUSE
+                )
+                result = policy(call)
+        except JournalTaken as error:
+            self._lose(error)
+            raise
+        self._recovered()
+        return result
+
+    def _lose(self, error: JournalTaken) -> None:
+        self._lost = error
+        self._wake()
 
     def _report(self, error: BaseException, delay: float) -> None:
         if self._outage != str(error):
@@ -359,8 +376,12 @@ class SqlStore:
             if self._closed:
                 return
             earlier, running = self._unwritten()
-            with self._database.transaction():
+            with self._transaction():
                 self._write_rows([*earlier, batch], running)
+            if batch.entries:
+                self._bodies.committed(batch.bodies)
+            for written in (*earlier, batch):
+                self._bodies.release(written.released)
             with self._lock:
                 marks_changed = self._running.stored(running)
                 del self._put_off[: len(earlier)]
@@ -371,22 +392,18 @@ class SqlStore:
         if earlier or batch.progress or marks_changed:
             self._recovered()
 
-    def _fence(self, assignments: str, *values: Any) -> None:
-        sql = f"UPDATE watcher_names SET {assignments} WHERE id = ? AND epoch = ? RETURNING id"
-        if not self._database.query(sql, *values, self._id, self._epoch):
-            self._taken = True
-            self._wake()
-            raise self._lost()
-
-    def _lost(self) -> JournalTaken:
-        return JournalTaken(
-            f"another process has taken {self._name} over in the journal {self._database.label}"
-        )
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._database.exclusively():
+            with self._database.transaction():
+                yield
+            self._fence.committed()
+            self._reconnects = self._database.reconnects
 
     def _write_rows(self, batches: list[Batch], running: Collection[int]) -> None:
         progress = batches[-1].progress if batches else None
         encoded = msgspec.json.encode(progress).decode() if progress else None
-        self._fence(
+        self._fence.write(
             "running = ?, progress = coalesce(?, progress)", msgspec.json.encode(running).decode(), encoded
         )
         for batch in batches:

@@ -30,6 +30,9 @@ class Store(Protocol):
     def read(self, body: Body) -> bytes | None:
         """Return None for a body that has been released."""
 
+    def prefetch(self, entry: Entry, upcoming: Callable[[int], Iterable[Entry]]) -> None:
+        """Get ready to `read` the entry's bodies. If that takes a query, it also covers `upcoming(n)`."""
+
     def commit(self, batch: Batch) -> None:
         """Write the batch, after all that was put off. It survives a power cut once this returns."""
 
@@ -84,6 +87,9 @@ class MemoryStore:
 
     def read(self, body: Body) -> bytes | None:
         return cast(bytes, body)
+
+    def prefetch(self, entry: Entry, upcoming: Callable[[int], Iterable[Entry]]) -> None:
+        pass
 
     def commit(self, batch: Batch) -> None:
         pass

@@ -59,6 +59,10 @@ class JournalTaken(WatcherError):
     """Another process has taken the journal over."""
 
 
+class JournalRolledBack(JournalTaken):
+    """The database lacks commits that it has answered, so the watcher must load it again."""
+
+
 class Interrupted(WatcherError):
     """A wait was given up because the watcher is stopping."""
 

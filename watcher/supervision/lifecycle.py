@@ -5,7 +5,8 @@
        └──RunEnded── Yielding ◀───────Deposed──────┘
 
 `Dismissed` leads from any of these to Stopping, or from Waiting straight to Ended. `RunEnded` leads to Ended,
-unless the child only lost its turn: another process has the Lease or the journal.
+unless the child only lost its turn: another process has the Lease or the journal, or the journal must be
+loaded again.
 """
 
 from dataclasses import dataclass, replace
@@ -106,7 +107,7 @@ class Dismissed:
 class RunEnded:
     ending: Ending
     retake_at: float | None = None
-    """When to try again, if it ended because another process took its journal."""
+    """When to try again, if it ended because another process took its journal, or that was rolled back."""
 
 
 Input = Launched | Started | StoodBy | Deposed | Dismissed | RunEnded
@@ -133,7 +134,7 @@ def step(state: State, input: Input) -> State:
         case Yielding(start), RunEnded(ending, retake_at) if ending is SHUTDOWN or retake_at is not None:
             return Waiting(_unattended(start))
         case Starting(start) | Running(start), RunEnded(_, retake_at) if retake_at is not None:
-            # The Lease is still ours, so it was a former leader's late claim that took the journal.
+            # Any Lease is still ours: a former leader's late claim took the journal, or it was rolled back.
             return Waiting(_unattended(start), retake_at)
         case Starting(start) | Running(start) | Yielding(start) | Stopping(start), RunEnded(ending):
             return Ended(start, ending)

@@ -14,7 +14,7 @@ from watcher.cluster.forks import after_fork
 from watcher.cluster.lease import Elector
 from watcher.journal.store import MemoryStore
 from watcher.model.durations import Duration
-from watcher.model.errors import ConfigError, JournalTaken, WatcherError
+from watcher.model.errors import ConfigError, JournalRolledBack, JournalTaken, WatcherError
 from watcher.model.logs import describe, logger
 from watcher.model.outcomes import checked_seconds
 from watcher.supervision import waits
@@ -270,6 +270,12 @@ class Tree:
         if not policy.may_run():
             self._apply_to(child, Deposed())
         taken = policy.leased and isinstance(ending.error, JournalTaken) and not child.temporary
+        if isinstance(ending.error, JournalRolledBack):
+            taken = True
+            logger(watcher=child.spec.name).warning(
+                "starting again from what the journal holds; events may come again",
+                error=describe(ending.error),
+            )
         self._apply_to(child, RunEnded(ending, time.monotonic() + _RETAKE_DELAY if taken else None))
         if not isinstance(child.state, Ended):
             child.last_status = None

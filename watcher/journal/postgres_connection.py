@@ -1,0 +1,111 @@
+"""Connecting to PostgreSQL, and sending statements in as few round trips as possible."""
+
+import contextlib
+import itertools
+import selectors
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from watcher.model.errors import ConfigError
+
+Connection = psycopg.Connection[Any]
+Statement = tuple[str, Sequence[Any]]
+
+_DEFAULTS = {
+    "application_name": "k8s-watcher",
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "3",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "20000",
+}
+# The keepalives make the server free the names of a machine that is lost. The next three undo defaults of a
+# database or a role that would fail a long load, fail writes at random, or answer a commit before it is safe.
+# The default compression would take most of the server's time.
+_SESSION = """
+SET lock_timeout = '3s'; SET idle_in_transaction_session_timeout = '10s'; SET tcp_keepalives_idle = 10;
+SET tcp_keepalives_interval = 3; SET tcp_keepalives_count = 3;
+SET statement_timeout = 0; SET default_transaction_isolation = 'read committed';
+SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
+SELECT set_config(name, 'lz4', false) FROM pg_settings
+WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)
+"""
+_POOLER_TRIES = 5
+_POOLER_PATIENCE = 1.0
+
+
+def parse_url(url: str) -> dict[str, Any]:
+    before_host = url.partition("://")[2].partition("?")[0].rpartition("@")[0]
+    try:
+        # libpq would take part of such a password for the host, and quote it in its errors.
+        if "@" in before_host or "/" in before_host:
+            raise psycopg.ProgrammingError
+        parameters = conninfo_to_dict(url)
+        host, port = str(parameters.get("host", "")), str(parameters.get("port", ""))
+        if "@" in host[1:] or not f"0{port}".replace(",", "").isdigit():
+            raise psycopg.ProgrammingError
+    except (psycopg.Error, ValueError):
+        raise ConfigError(
+            "the journal's URL is malformed.\n"
+            "Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode the password."
+        ) from None
+    return {**_DEFAULTS, **parameters, "client_encoding": "UTF8"}
+
+
+def connect(parameters: dict[str, Any]) -> Connection:
+    """Statements use $1, $2 and so on. None is prepared, since most differ in their number of rows."""
+    return psycopg.connect(
+        **parameters, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
+    )
+
+
+def configure(connection: Connection) -> None:
+    connection.execute(_SESSION)
+
+
+def numbered(sql: str) -> str:
+    first, *rest = sql.split("?")
+    return first + "".join([f"${number}{text}" for number, text in zip(itertools.count(1), rest)])
+
+
+def send(connection: Connection, statements: Sequence[Statement]) -> list[Any]:
+    """Run the statements in one round trip, and return the rows of the last."""
+    errors: list[psycopg.Error] = []
+    try:
+        with connection.pipeline() if len(statements) > 1 else contextlib.nullcontext():
+            # Caught in here, or psycopg would log whatever else goes wrong as the pipeline ends.
+            try:
+                for sql, values in statements:
+                    cursor = connection.execute(numbered(sql), values, binary=True)
+            except psycopg.Error as error:
+                errors.append(error)
+    except psycopg.Error as error:
+        errors.append(error)
+    if errors:
+        raise errors[0]
+    return cursor.fetchall() if cursor.description else []
+
+
+def shares_its_session(connection: Connection, parameters: dict[str, Any]) -> bool:
+    """Whether a pooler lends this connection's server process to others between transactions."""
+    ask = "SELECT pg_backend_pid()"
+    ((ours,),) = connection.execute(ask).fetchall()
+    # A pooler greets its clients with a number of its own.
+    if ours == connection.info.backend_pid:
+        return False
+    # Some poolers keep a client on one session once it has set something.
+    ((ours,),) = connection.execute(f"{ask} FROM set_config('watcher.session', 'on', false)").fetchall()
+    with contextlib.closing(connect(parameters)) as other, selectors.DefaultSelector() as selector:
+        selector.register(other.fileno(), selectors.EVENT_READ)
+        for _ in range(_POOLER_TRIES):
+            other.pgconn.send_query(ask.encode())
+            if not selector.select(_POOLER_PATIENCE):
+                # The pool is used up, though our connection is idle.
+                return False
+            answers = [result.get_value(0, 0) for result in iter(other.pgconn.get_result, None)]
+            if str(ours).encode() in answers or connection.execute(ask).fetchall() != [(ours,)]:
+                return True
+    return False

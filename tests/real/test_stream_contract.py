@@ -9,7 +9,7 @@ from tests.support.recorder import Recorder
 from tests.support.streams import watching
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import Cluster
-from watcher.stream import reader, source
+from watcher.stream import source, window
 
 
 def test_order_is_the_servers_and_a_name_made_again_is_deleted_first(cluster, api, namespace):
@@ -42,7 +42,7 @@ def test_no_gaps_across_a_reset_connection(proxy, api, namespace):
 
 
 def test_no_gaps_across_a_silent_connection(proxy, api, namespace, monkeypatch):
-    monkeypatch.setattr(reader, "WINDOW", (2, 2))
+    monkeypatch.setattr(window, "USUAL", (2, 2))
     monkeypatch.setattr(source, "GRACE", 0.5)
     monkeypatch.setattr(source, "CHECK_TIMEOUT", 2)
     with watching(proxy.cluster, namespace=namespace) as watch:
@@ -56,7 +56,7 @@ def test_no_gaps_across_a_silent_connection(proxy, api, namespace, monkeypatch):
 
 
 def test_no_gaps_from_one_window_to_the_next(proxy, api, namespace, monkeypatch):
-    monkeypatch.setattr(reader, "WINDOW", (1, 1))
+    monkeypatch.setattr(window, "USUAL", (1, 1))
     a, written = api.create_configmap(namespace, "a"), []
 
     def write_until_the_third_watch():

@@ -1,49 +1,106 @@
-"""A cluster whose etcd is put back to an earlier copy of its data."""
+"""A server that is behind the watcher: its etcd was put back to an earlier copy, or its cache only lags.
 
+etcd has its default progress interval here, so the cache of a quiet kind is always behind.
+"""
+
+import math
 import shutil
 from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
 
 from tests.support.api import Api
+from tests.support.lag import lagging_server
 from tests.support.streams import watching
+from tests.support.waiting import wait_for
 from watcher.testing import LocalCluster
 from watcher.testing.api_server import ApiServer
 from watcher.testing.etcd import Etcd
 from watcher.testing.process_group import ProcessGroup
 
 
-def test_repair_follows_a_restore_from_a_backup(control_plane_programs, tmp_path):
+@pytest.fixture(scope="module")
+def parts(control_plane_programs):
     with ProcessGroup("restore-") as group:
-        etcd, data = Etcd(control_plane_programs["etcd"], group), group.directory / "etcd"
+        etcd = Etcd(control_plane_programs["etcd"], group, quick_progress=False)
         etcd.start()
         server = ApiServer(control_plane_programs["kube-apiserver"], group, etcd.url, [])
         server.start()
-        with LocalCluster(server, etcd.url) as cluster, closing(Api(cluster)) as api:
-            namespace = api.create_namespace()
-            with watching(cluster, namespace=namespace) as watch:
-                same, changed, gone = (
-                    api.create_configmap(namespace, n) for n in ("same", "changed", "gone")
-                )
-                before = watch.expect("created same", "created changed", "created gone")
-                shutil.copytree(data, tmp_path / "backup")
+        yield SimpleNamespace(etcd=etcd, server=server, data=group.directory / "etcd")
 
-                # The server writes a little as it starts, and must still be behind the watcher then.
-                filler = api.create_configmap("default", "filler")
-                for n in range(50):
-                    api.label(filler, n=str(n))
-                api.label(changed, n="1")
-                api.delete(gone)
-                new = api.create_configmap(namespace, "new")
-                before += watch.expect("modified changed", "deleted gone", "created new")
 
-                server.stop()
-                etcd._server.kill()
-                shutil.rmtree(data)
-                shutil.move(tmp_path / "backup", data)
-                etcd.start()
-                server.start()
+@pytest.fixture(scope="module")
+def cluster(parts):
+    with LocalCluster(parts.server, parts.etcd.url) as started:
+        yield started
 
-                after = watch.expect("deleted new", "modified changed", "created gone", origin="relist")
-                assert [event.obj for event in after] == [new, changed, gone]
-                assert len({event.id for event in before + after}) == 9
-                api.delete(same)
-                watch.expect("deleted same")
+
+def wait_for_a_watch_after_a_check_that_failed(proxy):
+    def steps():
+        return [
+            "watch" if "watch=" in sent else "check" if "limit=1" in sent else sent for sent in proxy.requests
+        ]
+
+    wait_for(lambda: steps() == ["check", "check", "watch"], steps)
+
+
+def test_cache_of_a_quiet_kind_is_not_taken_for_a_restore(proxy, api, namespace):
+    with watching(proxy.cluster, namespace=namespace) as watch:
+        proxy.requests.clear()
+        proxy.reset()
+        wait_for_a_watch_after_a_check_that_failed(proxy)
+        api.delete(api.create_configmap(namespace, "a"))
+        watch.expect("created a", "deleted a")
+        assert watch.ref.status.repairs == 0
+
+
+def test_server_whose_cache_lags_is_not_taken_for_a_restore(cluster, proxy, api, namespace):
+    with lagging_server(cluster) as second, watching(proxy.cluster, namespace=namespace) as watch:
+        second.lag(math.inf)
+        a = api.create_configmap(namespace, "a")
+        watch.expect("created a")
+        proxy.refuse()
+        api.label(a, n="1")
+        api.label(a, n="2")
+        api.delete(api.create_configmap(namespace, "b"))
+        proxy.lead_to(second.port)
+        proxy.requests.clear()
+        proxy.heal()
+        wait_for_a_watch_after_a_check_that_failed(proxy)
+        assert len(watch.record.events) == 1
+        second.lag(0)
+        watch.expect("modified a", "modified a", "created b", "deleted b")
+        assert watch.ref.status.repairs == 0
+
+
+def test_repair_follows_a_restore_from_a_backup(cluster, parts, tmp_path):
+    etcd, server, data = parts.etcd, parts.server, parts.data
+    with closing(Api(cluster)) as api:
+        namespace = api.create_namespace()
+        with watching(cluster, namespace=namespace) as watch:
+            same, changed, gone = (api.create_configmap(namespace, n) for n in ("same", "changed", "gone"))
+            before = watch.expect("created same", "created changed", "created gone")
+            shutil.copytree(data, tmp_path / "backup")
+
+            # The server writes a little as it starts, and must still be behind the watcher then.
+            filler = api.create_configmap("default", "filler")
+            for n in range(50):
+                api.label(filler, n=str(n))
+            api.label(changed, n="1")
+            api.delete(gone)
+            new = api.create_configmap(namespace, "new")
+            before += watch.expect("modified changed", "deleted gone", "created new")
+
+            server.stop()
+            etcd._server.kill()
+            shutil.rmtree(data)
+            shutil.move(tmp_path / "backup", data)
+            etcd.start()
+            server.start()
+
+            after = watch.expect("deleted new", "modified changed", "created gone", origin="relist")
+            assert [event.obj for event in after] == [new, changed, gone]
+            assert len({event.id for event in before + after}) == 9
+            api.delete(same)
+            watch.expect("deleted same")

@@ -50,11 +50,11 @@ def test_pages_come_first_and_then_all_that_has_arrived_as_one_batch(receiver):
 def test_restore_is_announced_and_the_relist_waits_for_the_consumer(receiver):
     status = {"code": 504, "details": {"causes": [{"reason": "ResourceVersionTooLarge"}]}}
     receiver.reply_next(
-        page("8"), Reply(body=changes("9")), Reply(504, json.dumps(status).encode()), page("4")
+        page("8"), Reply(body=changes("9")), Reply(504, json.dumps(status).encode()), page("4"), page("4")
     )
     with closing(reader_of(receiver.url, Checking("8")).batches(strict=True)) as items:
         assert [type(next(items)) for _ in range(4)] == [Opened, Watched, Rewound, Relisting]
-        assert len(receiver.requests) == 3
+        assert len(receiver.requests) == 4
         assert next(items) == Listed("", [], True, "4")
 
 

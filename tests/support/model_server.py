@@ -131,9 +131,15 @@ class ModelServer:
 
     def _list(self, params: dict[str, Any]) -> bytes:
         if int(params.get("resourceVersion", 0)) > self.version:
-            self._ceiling, self.may_list = None, True
             raise ApiError(504, "too large", causes=["ResourceVersionTooLarge"])
-        self.needless_lists += "resourceVersion" not in params and not self.may_list
+        if "resourceVersion" in params and self._chance(0.2):
+            # A cache that lags.
+            raise ApiError(504, "too large", causes=["ResourceVersionTooLarge"])
+        is_check = params["limit"] == 1
+        if is_check and self._ceiling and "resourceVersion" not in params:
+            self._ceiling, self.may_list = None, True
+            return json.dumps({"metadata": {"resourceVersion": str(self.version)}, "items": []}).encode()
+        self.needless_lists += not is_check and not self.may_list
         version, after = json.loads(params["continue"]) if "continue" in params else (self.version, "")
         if version < self._oldest:
             raise ApiError(410, "the token has expired")

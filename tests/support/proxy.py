@@ -74,6 +74,10 @@ class Proxy:
         """Let new connections work again."""
         self._run(self._heal())
 
+    def lead_to(self, port: int) -> None:
+        """Send new connections to another port, as a load balancer may."""
+        self._target_port = port
+
     def split_writes(self, size: int | None = 1) -> None:
         """Send replies in pieces of this many bytes, or whole again after `None`."""
         self._piece = size

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -25,14 +25,22 @@ if TYPE_CHECKING:
 CONNECT_TIMEOUT = 10.0
 # The server gives up on an ordinary request after a minute.
 REQUEST_TIMEOUT = 70.0
-# A page of 500 objects, each as large as etcd allows, fits.
 LONGEST_REPLY = 1 << 30
 # client-go repeats a request as often. It has no limit on the wait, since its caller has a deadline.
 MOST_RETRIES = 10
 LONGEST_TOTAL_WAIT = 30.0
 _LONGEST_ERROR = 1 << 16
+_UNPACK_STEP = 16 << 20
 _GZIP = 16 + isal_zlib.MAX_WBITS
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip", "User-Agent": "k8s-watcher"}
+
+
+class TooLong(Unreadable):
+    """A reply is longer than its reader allows."""
+
+
+class NoAnswer(Unreachable):
+    """A request was sent, and the reply did not come in time."""
 
 
 class Session:
@@ -51,10 +59,10 @@ class Session:
         self._in_use: Counter[Transport] = Counter()
         after_fork(self, Session._forked)
 
-    def read(self, method: str, path: str, **request: Any) -> bytes:
-        """Return the body of a successful reply. The arguments are those of `open`."""
+    def read(self, method: str, path: str, longest: int | None = None, **request: Any) -> bytes:
+        """Return the body of a successful reply. The other arguments are those of `open`."""
         with self.open(method, path, **request) as response:
-            return read_body(response, LONGEST_REPLY)
+            return read_body(response, longest or LONGEST_REPLY)
 
     def json(self, method: str, path: str, **request: Any) -> dict[str, Any]:
         try:
@@ -191,7 +199,8 @@ class Session:
             )
         made = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
         problem = "lost the connection to" if made else "cannot reach"
-        return Unreachable(f"{problem} {self.server}: {str(error)[:200] or type(error).__name__}")
+        kind = NoAnswer if isinstance(error, httpx.ReadTimeout) else Unreachable
+        return kind(f"{problem} {self.server}: {str(error)[:200] or type(error).__name__}")
 
 
 def _wait_to_retry(reply: httpx.Response, earlier: list[float]) -> float | None:
@@ -211,23 +220,38 @@ def _as_dict(value: Any) -> dict[Any, Any]:
 
 
 def read_body(response: httpx.Response, limit: int) -> bytes:
-    # ISA-L unpacks a list in a third of the time that zlib, and so httpx, takes.
-    packed = response.headers.get("Content-Encoding") == "gzip"
-    pieces, size = [], 0
-    for piece in response.iter_raw() if packed else response.iter_bytes():
-        pieces.append(piece)
+    encoding = response.headers.get("Content-Encoding", "").lower()
+    if "," in encoding:
+        # httpx would unpack it with no limit.
+        raise Unreadable("refused a reply that was compressed twice. Turn compression off in the proxy")
+    if encoding == "gzip":
+        return _joined(_unpacked(_joined(response.iter_raw(), limit)), limit)
+    return _joined(response.iter_bytes(), limit)
+
+
+def _joined(pieces: Iterable[bytes], limit: int) -> bytes:
+    kept: list[bytes] = []
+    size = 0
+    for piece in pieces:
         if (size := size + len(piece)) > limit:
-            break
-    body = b"".join(pieces)
-    if packed and size <= limit:
-        unpacker = isal_zlib.decompressobj(_GZIP)
+            # Or the error's traceback would keep them.
+            kept.clear()
+            raise TooLong(f"refused a reply longer than {limit >> 20} MiB")
+        kept.append(piece)
+    return b"".join(kept)
+
+
+def _unpacked(packed: bytes) -> Iterator[bytes]:
+    # ISA-L unpacks a list in a third of the time that zlib, and so httpx, takes.
+    unpacker, rest = isal_zlib.decompressobj(_GZIP), packed
+    while packed and not unpacker.eof:
+        piece = b""
         with contextlib.suppress(isal_zlib.error):  # type: ignore[arg-type]  # Its stub declares an instance.
-            body = unpacker.decompress(body, limit + 1)
-        if size and not unpacker.eof and len(body) <= limit:
+            piece = unpacker.decompress(rest, _UNPACK_STEP)
+        if not piece and not unpacker.eof:
             raise httpx.DecodingError("its gzipped reply is broken")
-    if len(body) > limit:
-        raise Unreadable(f"refused a reply longer than {limit >> 20} MiB")
-    return body
+        rest = unpacker.unconsumed_tail
+        yield piece
 
 
 class _Cause(msgspec.Struct):

@@ -207,7 +207,9 @@ class Stream(httpcore.NetworkStream):
         if ssl_context is self._network.tls:
             failure, server_hostname = TLS_FAILURE, self._network.tls_name or server_hostname
         try:
-            return _Encrypted(self, ssl_context, server_hostname, timeout)
+            # A final dot only tells the resolver not to search. No certificate has it, and SNI forbids it.
+            name = server_hostname and server_hostname.removesuffix(".")
+            return _Encrypted(self, ssl_context, name, timeout)
         except BaseException as error:
             self.close()
             if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):

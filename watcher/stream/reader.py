@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-import random
 import threading
 import time
 from collections.abc import Generator, Iterator
 
+from watcher.cluster.session import NoAnswer
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
 from watcher.model.errors import (
@@ -23,11 +23,14 @@ from watcher.stream import machine
 from watcher.stream.machine import Checking, Confirmed, Failed, Listing, Lost, Moved, Paged, Watching
 from watcher.stream.pace import Pace
 from watcher.stream.source import GRACE, Source, bad_start, in_the_future, position_lost
+from watcher.stream.window import Window
 
-# The seconds that a watch lasts. They vary, so that many watchers do not reconnect together.
-WINDOW = (70, 90)
 # A watch that ends sooner with nothing to show has failed. Watches start at least half of this apart.
 SHORTEST_WATCH = 1.0
+# A server sends a watch's headers at once. After this many seconds, a gateway may be holding them.
+HEADER_PATIENCE = 5.0
+# What a gateway answers when it has given up waiting. 524 is Cloudflare's.
+_GATEWAY_TIMEOUTS = (408, 502, 504, 524)
 
 
 class Reader:
@@ -50,6 +53,7 @@ class Reader:
         self._stop = stop
         self._clock = clock
         self._pace = Pace()
+        self._window = Window()
 
     def batches(self, strict: bool) -> Generator[StreamItem, None, None]:
         """Yield until `stop` is set. Asking for the next item says that the last one is committed.
@@ -104,15 +108,17 @@ class Reader:
         self._advance(Paged(page.version, page.token))
 
     def _watch(self, state: Watching) -> Iterator[StreamItem]:
-        window = random.randint(*WINDOW)
         began = self._clock.now()
+        in_doubt = bool(self.error) or not self.opened
+        window = self._window.next(began, in_doubt)
+        patience = HEADER_PATIENCE if in_doubt and not self._window.headers_are_held else None
         accepted = False
 
         def worked() -> bool:
             return self._state is not state or (accepted and self._clock.now() - began >= SHORTEST_WATCH)
 
         try:
-            with self.source.watch(state.position, window) as batches:
+            with self.source.watch(state.position, window, patience) as batches:
                 accepted = True
                 yield from self._accepted()
                 for batch in batches:
@@ -124,16 +130,31 @@ class Reader:
                     elif pause := self._pace.pause(self._clock.now()):
                         time.sleep(pause)
         except (ApiError, Unreachable, Unreadable) as error:
-            if not worked():
+            now = self._clock.now()
+            if patience and not accepted and isinstance(error, NoAnswer):
+                self._window.headers_are_held = True
+                self._advance(Failed())
+                return
+            is_cut = isinstance(error, Unreachable) or getattr(error, "status", 0) in _GATEWAY_TIMEOUTS
+            # If it was more than a limit on connections, the next request fails and is reported.
+            is_routine = is_cut and (accepted or not in_doubt) and self._window.cut(now, now - began, window)
+            if not (worked() or is_routine):
                 raise
             yield from self._recover(error)
-            if not position_lost(error):
+            if is_routine:
+                self.reconnects += 1
+            elif not position_lost(error):
                 self._report(self.source.explain(error), 0)
         else:
             if not worked():
                 raise Unreachable("the server ended the watch at once")
             self.heard = self._clock.now()
-            self._advance(Confirmed() if abs(self.heard - began - window) < GRACE else Failed())
+            age = self.heard - began
+            if window * 0.95 < age < window + GRACE:
+                self._advance(Confirmed())
+            else:
+                self._window.cut(self.heard, age, window)
+                self._advance(Failed())
         if self._stop.wait(began + SHORTEST_WATCH / 2 - self._clock.now()):
             raise Interrupted
 

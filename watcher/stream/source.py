@@ -9,7 +9,8 @@ from typing import Any
 from watcher.cluster import advice
 from watcher.cluster.client import PAGE, Site, selector_params
 from watcher.cluster.discovery import resource_path
-from watcher.cluster.session import LONGEST_REPLY, Session, read_body
+from watcher.cluster.paging import LONGEST_PAGE, Pager
+from watcher.cluster.session import Session
 from watcher.model.errors import ApiError, ConfigError, WatcherError
 from watcher.model.observations import Observation, Resource, Watched
 from watcher.model.settings import Settings
@@ -22,12 +23,20 @@ _LARGEST_BATCH = 1 << 20
 _LARGEST_PAGE = 12 << 20
 
 
+class NotReached(ApiError):
+    """The cluster's store itself has not reached a resourceVersion. A cache that lags never raises this."""
+
+
 def position_lost(error: Exception) -> bool:
     return isinstance(error, ApiError) and (error.status == 410 or in_the_future(error))
 
 
 def in_the_future(error: Exception) -> bool:
-    return isinstance(error, ApiError) and "ResourceVersionTooLarge" in error.causes
+    return isinstance(error, NotReached)
+
+
+def _cache_is_behind(error: ApiError) -> bool:
+    return "ResourceVersionTooLarge" in error.causes
 
 
 def _metadata(kind: str) -> dict[str, str]:
@@ -42,6 +51,7 @@ class Source:
         self._settings = settings
         self._selectors = selector_params(settings.label_selector, settings.field_selector)
         self._next_page = 0
+        self._pager = Pager()
         self._use(resource)
 
     def _use(self, resource: Resource) -> None:
@@ -54,7 +64,9 @@ class Source:
         was, settings = self._resource, self._settings
         if was.group:
             self._site.catalog(self.session, fresh=True)
-        found = self._site.resource(self.session, settings.kind, settings.api_version, fresh=True)
+        # A bare name may by now stand for another group's kind.
+        name = settings.kind if "." in settings.kind else str(was)
+        found = self._site.resource(self.session, name, settings.api_version, fresh=True)
         if (str(found), found.namespaced) == (str(was), was.namespaced):
             self._use(found)
 
@@ -66,25 +78,36 @@ class Source:
         elif exact:
             params |= {"resourceVersion": exact, "resourceVersionMatch": "Exact"}
         headers = _metadata("PartialObjectMetadataList") if self._settings.metadata_only else None
-        with self.session.open("GET", self._path, params=params, headers=headers) as response:
-            body = read_body(response, LONGEST_REPLY)
+        body = self._pager.read(self.session, self._path, params, headers)
         page = self._parser.page(body)
+        self._pager.check(page.token, self._resource)
         # The server is slower over a very long list in small pages. After a failure we are back at PAGE.
         self._next_page = min(page.remaining // 20, len(page.observations) * _LARGEST_PAGE // len(body))
         return page
 
     def check(self, position: str) -> None:
-        """Raise unless the server has reached this position."""
-        params = {
-            **self._selectors,
-            "limit": 1,
-            "resourceVersion": position,
-            "resourceVersionMatch": "NotOlderThan",
-        }
-        headers = _metadata("PartialObjectMetadataList")
-        self._parser.page(
-            self.session.read("GET", self._path, params=params, headers=headers, timeout=CHECK_TIMEOUT)
+        """Raise unless the cluster has reached this position."""
+        try:
+            self._version({"resourceVersion": position, "resourceVersionMatch": "NotOlderThan"})
+        except ApiError as error:
+            if not _cache_is_behind(error):
+                raise
+            # A cache that only lags will serve the watch once it has caught up. A consistent list tells.
+            stored = self._version({})
+            are_numbers = stored.isdecimal() and position.isdecimal()
+            if stored != position and not (are_numbers and int(stored) > int(position)):
+                raise NotReached(error.status, error.message) from None
+
+    def _version(self, consistency: dict[str, str]) -> str:
+        body = self.session.read(
+            "GET",
+            self._path,
+            longest=LONGEST_PAGE,
+            params={**self._selectors, "limit": 1, **consistency},
+            headers=_metadata("PartialObjectMetadataList"),
+            timeout=CHECK_TIMEOUT,
         )
+        return self._parser.page(body).version
 
     def version_of(self, name: str, namespace: str | None) -> str | None:
         """Return one object's present resourceVersion, or None if our selectors find none.
@@ -103,8 +126,13 @@ class Source:
         return next((str(item["metadata"]["resourceVersion"]) for item in reply.get("items") or ()), None)
 
     @contextlib.contextmanager
-    def watch(self, position: str, window: int) -> Iterator[Iterator[Watched | None]]:
-        """Enter once the server accepts the watch. Among its batches, None says that we have caught up."""
+    def watch(
+        self, position: str, window: int, patience: float | None = None
+    ) -> Iterator[Iterator[Watched | None]]:
+        """Enter once the server accepts the watch. Among its batches, None says that we have caught up.
+
+        `patience` limits the wait for the reply's headers, which may otherwise come as late as its end.
+        """
         params = {
             **self._selectors,
             "watch": "true",
@@ -122,7 +150,12 @@ class Source:
             return max(end - time.monotonic(), 0) + GRACE
 
         with self.session.stream(
-            self._path, _LARGEST_BATCH, read_timeout, params=params, headers=headers, timeout=window + GRACE
+            self._path,
+            _LARGEST_BATCH,
+            read_timeout,
+            params=params,
+            headers=headers,
+            timeout=patience or max(window + GRACE, CHECK_TIMEOUT),
         ) as arrivals:
             yield self._batches(arrivals)
 
@@ -186,11 +219,8 @@ class Source:
             with self.watch(version, 1) as batches:
                 next(filter(None, batches), None)
         except ApiError as error:
-            if (
-                position_lost(error)
-                or "resource version" in error.message.lower()
-                or "resourceVersion" in error.message
-            ):
+            blames_it = "resource version" in error.message.lower() or "resourceVersion" in error.message
+            if position_lost(error) or (blames_it and not _cache_is_behind(error)):
                 raise bad_start(version, error) from None
             raise
 

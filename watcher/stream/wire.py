@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from watcher.cluster.session import status_error
-from watcher.model.errors import Unreadable
+from watcher.model.errors import ConfigError, Unreadable
 from watcher.model.events import object_key
 from watcher.model.observations import Observation, Resource
 from watcher.stream.shallow import top_level
@@ -43,7 +43,7 @@ class _Line(msgspec.Struct, gc=False):
 
 
 class _ListMetadata(msgspec.Struct):
-    resourceVersion: str
+    resourceVersion: str = ""
     token: str | None = msgspec.field(name="continue", default=None)
     remainingItemCount: int = 0
 
@@ -74,6 +74,7 @@ class Page(NamedTuple):
 
 class Parser:
     def __init__(self, resource: Resource, metadata_only: bool) -> None:
+        self._resource = resource
         self._metadata_only = metadata_only
         self._opening = (
             msgspec.json.encode({"kind": resource.kind, "apiVersion": resource.api_version})[:-1] + b","
@@ -87,6 +88,11 @@ class Parser:
                 top = top_level(body)
                 items = [Raw(item) for item in msgspec.convert(top_level(top["items"]), list[bytes])]
                 page = _List(msgspec.json.decode(top["metadata"], type=_ListMetadata), items)
+            if not page.metadata.resourceVersion:
+                raise ConfigError(
+                    f"{self._resource} cannot be watched without gaps: its list has no resourceVersion.\n"
+                    "Watch the kind that it is a view of, such as namespaces for OpenShift's projects."
+                )
             observations = [self._observe(item, False) for item in page.items or ()]
         except _MALFORMED:
             raise Unreadable("the reply to a list is not a list of objects") from None

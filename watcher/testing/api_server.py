@@ -1,6 +1,7 @@
 """A kube-apiserver with RBAC, an administrator's token and a certificate of its own making."""
 
 import base64
+import copy
 import json
 import secrets
 import ssl
@@ -50,6 +51,15 @@ class ApiServer:
         self._server.start(self._flags, self._ready)
         if not self.kubeconfig.exists():
             self._write_kubeconfig()
+
+    def replica(self, group: ProcessGroup, etcd_url: str) -> "ApiServer":
+        """Return a second server on a port of its own, with the same certificate, token and flags."""
+        other, port = copy.copy(self), free_port()
+        other.url = f"https://{LOOPBACK}:{port}"
+        other._server = Server(self._server.program, group)
+        shared = [flag for flag in self._flags if not flag.startswith(("--etcd-servers=", "--secure-port="))]
+        other._flags = [*shared, f"--etcd-servers={etcd_url}", f"--secure-port={port}"]
+        return other
 
     def stop(self) -> None:
         self._server.kill()

@@ -10,7 +10,10 @@ from watcher.testing.server import LOOPBACK, Server, free_port
 
 
 class Etcd:
-    def __init__(self, program: Path, group: ProcessGroup) -> None:
+    """Without `quick_progress`, an API server's cache of a quiet kind stays minutes behind, as by default."""
+
+    def __init__(self, program: Path, group: ProcessGroup, quick_progress: bool = True) -> None:
+        self._quick_progress = quick_progress
         self.url = f"http://{LOOPBACK}:{free_port()}"
         self._server = Server(program, group)
         self._directory = group.directory
@@ -27,9 +30,10 @@ class Etcd:
             f"--initial-advertise-peer-urls={peer}",
             f"--initial-cluster={name}={peer}",
             "--unsafe-no-fsync",
-            # Without it, a watch with no resource version can fail with a 504.
-            f"{self._progress_flag()}=200ms",
         ]
+        if self._quick_progress:
+            # Without it, a watch with no resource version can fail with a 504.
+            flags.append(f"{self._progress_flag()}=200ms")
         with httpx.Client(base_url=self.url, trust_env=False) as client:
             self._server.start(flags, lambda: _answers_as(name, client))
 

@@ -146,3 +146,46 @@ def test_password_comes_from_a_secret_and_is_never_printed(manifests, arguments,
 def test_what_could_not_run_is_refused(manifests, flags, message):
     with pytest.raises(ConfigError, match=message):
         manifests(REPORTER, *flags.split())
+
+
+ROUTER = "http://router-internal.fission:8889"
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        f"serve --router {ROUTER}",
+        f"handlers.function_invoker --kind pod --set router={ROUTER} --set function=f",
+    ],
+)
+def test_pods_that_call_fissions_router_get_its_secret_and_the_label_that_it_admits(manifests, target):
+    printed = manifests(*target.split(), "--deploy-namespace=fission")
+    reference = {"name": "fission-internal-auth", "key": "secret", "optional": True}
+    variable = {"name": "FISSION_INTERNAL_AUTH_SECRET", "valueFrom": {"secretKeyRef": reference}}
+    assert (printed.container["env"], printed.advice) == ([variable], "")
+    assert printed.deployment["template"]["metadata"]["labels"]["svc"] == "kubewatcher"
+    assert "svc" not in printed.deployment["selector"]["matchLabels"]
+    assert "Add --deploy-namespace fission." in manifests(*target.split()).advice
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "Cluster"])
+def test_fissions_tenancy_and_its_own_name_for_the_secret_reach_the_deployment(manifests, monkeypatch, mode):
+    monkeypatch.setenv("FISSION_TENANCY_MODE", mode)
+    monkeypatch.setenv("FISSION_INTERNAL_AUTH_SECRET_NAME", "ours")
+    printed = manifests("serve", "--router", ROUTER)
+    assert ("--all-namespaces" in printed.container["args"], set(printed.rules)) == (True, {None})
+    assert printed.container["env"][0]["valueFrom"]["secretKeyRef"]["name"] == "ours"
+    assert set(manifests("serve", "--router", ROUTER, "-n", "a").rules) == {"a"}
+
+
+def test_user_can_be_chosen_or_left_to_the_cluster(manifests):
+    def identity(*flags):
+        context = manifests(REPORTER, *flags).deployment["template"]["spec"]["securityContext"]
+        assert context["runAsNonRoot"]
+        return {context.get(name) for name in ("runAsUser", "runAsGroup", "fsGroup")}
+
+    assert identity() == {65532}
+    assert identity("--run-as-user=1000") == {1000}
+    assert identity("--run-as-user=none") == {None}
+    with pytest.raises(ConfigError, match="other than root"):
+        identity("--run-as-user=0")

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 import yaml
@@ -130,8 +131,20 @@ def test_create_list_and_delete(triggers, api, run):
     assert run(f"{delete} --ignorenotfound") == ""
 
 
+def test_fissions_flags_work_and_its_crd_is_named_when_it_refuses_a_type(cluster, api, receiver, python, run):
+    triggers = Triggers(cluster, api, receiver, python, fissions_crd())
+    created, home = triggers.create("f"), triggers.namespace
+    context = yaml.safe_load(Path(cluster.kubeconfig).read_text())["current-context"]
+    assert "absent" in run(f"watch delete --name f -n {home} --kube-context absent", 2)
+    run(f"watch delete --name f -n {home} --function f --kube-context {context} -v 2")
+    assert not api.exists(created)
+    assert "the cluster has Fission's CRD" in run(f"watch create --function f --type secret -n {home}", 2)
+
+
 def test_wait_heeds_only_a_condition_of_the_present_spec(triggers, api, run):
     created, wait = triggers.create("f"), f"watch wait --name f --ns {triggers.namespace}"
+    api.set_status(created, conditions=[{"type": "Ready", "status": "False", "message": "\x1b]0;title\x07"}])
+    assert ".  ]0;title" in run(f"{wait} --timeout 0", 1)
     api.set_status(created, conditions=[{"type": "Ready", "status": "True", "observedGeneration": 1}])
     api.patch(created, {"spec": {"type": "Node"}})
     assert "Does `watcher serve` run" in run(f"{wait} --timeout 100ms", 1)

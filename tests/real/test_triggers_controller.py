@@ -226,6 +226,16 @@ def test_fissions_variables_name_the_router_the_namespaces_the_secret_and_the_le
     assert "status" not in api.get(ignored)
 
 
+def test_tenant_that_no_variable_lists_is_served_and_its_first_delivery_is_logged(triggers, api, receiver):
+    receiver.default, proof = 401, "the function has accepted its first event"
+    api.create_pod(triggers.namespace, "a")
+    process = triggers.serve_with(ROUTER_INTERNAL_URL=receiver.url, FISSION_TENANCY_MODE="dynamic")
+    triggers.condition(triggers.create("f"), "Delivering", "False")
+    assert proof not in process.output
+    receiver.default = 200
+    process.wait_for_stderr(proof)
+
+
 def test_allow_type_admits_other_kinds_and_a_secret_goes_without_its_values(triggers, api):
     home, definition = triggers.namespace, api.create_crd()
     api.create(manifest("v1", "Secret", home, "login", stringData={"password": "hunter2"}))

@@ -6,8 +6,11 @@ import signal
 import httpx
 import pytest
 import structlog
+import yaml
 
 from tests.support.invoking import Invoker
+from watcher import ConfigError
+from watcher.cli import watch
 from watcher.cli.app import main
 from watcher.testing import Harness
 
@@ -38,6 +41,8 @@ ROUTER = "serve --router http://127.0.0.1:1"
         ("watch create --function f --labels a", "--labels takes"),
         ("watch create --function f --labels a!=b", "--labels takes"),
         ("watch delete --name ..", "is not a trigger's name"),
+        ("watch create --function f --spec", "Run `fission spec init` first"),
+        ("watch create --function f --spec --name ../f", "is not a trigger's name"),
         ("watch wait --name f --for Ready", "--for takes"),
         ("watch wait --name f --for condition=a=b=c", "--for takes"),
         ("watch wait --name f --timeout soon", "--timeout must be"),
@@ -52,6 +57,24 @@ def test_wrong_command_line_exits_2_with_the_cause(line, message, capsys):
     printed = capsys.readouterr().err
     assert message in printed
     assert (exit.value.code, "hunter2" in printed) == (2, False)
+
+
+def test_spec_saves_the_trigger_where_fission_looks_for_it(tmp_path, monkeypatch):
+    def create(*flags):
+        watch.create.main(["--name=w", "--function=f", "--spec", *flags], standalone_mode=False)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FISSION_DEFAULT_NAMESPACE", "a")
+    (tmp_path / "specs").mkdir()
+    (tmp_path / "specs/fission-deployment-config.yaml").touch()
+    create()
+    create("-n", "b")
+    with pytest.raises(ConfigError, match="already has the trigger 'a/w'"):
+        create()
+    saved = yaml.safe_load_all((tmp_path / "specs/kubewatch-w.yaml").read_text())
+    assert [(each["kind"], each["spec"]["namespace"]) for each in saved] == [
+        ("KubernetesWatchTrigger", namespace) for namespace in "ab"
+    ]
 
 
 def test_echo_prints_what_it_gets_and_ends_on_a_signal(python):

@@ -40,6 +40,12 @@ def test_stored_failure_stands_until_the_function_is_called_or_the_spec_changes(
     assert summary(updated(stored, untried, 2, "now"))[-1] == ("Delivering", "True", "now")
 
 
+def test_message_is_hidden_before_it_is_cut_and_cannot_steer_a_terminal():
+    error = "\x1b[2J" + "x" * 975 + " https://me:hunter2-hunter2@host"
+    for verdicts in (not_watching(error), watching(error, None)):
+        assert verdicts["Ready"].message == "[2J" + "x" * 975 + " https://host"
+
+
 def test_message_is_one_bounded_line():
     message = not_watching("cause\ncure " + "x" * 40_000)["Ready"].message
     assert (message[:12], len(message)) == ("cause cure x", 1000)

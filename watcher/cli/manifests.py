@@ -1,5 +1,6 @@
 """`watcher manifests`."""
 
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,11 +28,12 @@ from watcher.model.errors import ConfigError
 from watcher.model.secrets import looks_secret
 from watcher.model.settings import DNS_LABEL
 from watcher.service.access import Grant, find_kind, grants_for, lease_grants
-from watcher.service.manifests import STATE_DIRECTORY, Workload, manifests
+from watcher.service.manifests import DEFAULT_USER, STATE_DIRECTORY, Workload, manifests
 from watcher.supervision.supervisor import HANDOVER_WARNING
 from watcher.triggers.definition import GROUP, PLURAL
 
 _WATCH = ("list", "watch")
+_FISSIONS_ROUTER = re.compile(r"https?://router-internal\.([a-z0-9-]+)")
 _CONNECTION_STRING = re.compile(r"(password|pwd)\s*=", re.IGNORECASE)
 
 
@@ -45,6 +47,12 @@ _CONNECTION_STRING = re.compile(r"(password|pwd)\s*=", re.IGNORECASE)
     "--deploy-namespace", metavar="NAME", help="Where it runs. Default: the one watched, else default."
 )
 @click.option("--replicas", type=click.IntRange(1), help="Default: 2 with --lease, else 1.")
+@click.option(
+    "--run-as-user",
+    default=str(DEFAULT_USER),
+    metavar="UID|none",
+    help=f"Default: {DEFAULT_USER}. With none the cluster chooses, as OpenShift demands.",
+)
 @watcher_flags
 @lease_flag
 @trigger_flags
@@ -74,6 +82,7 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         raise ConfigError("several replicas need --lease, and a journal that is not SQLite. Use PostgreSQL.")
     for option in filter(options.get, ("token_file", "ca_file")):
         click.echo(f"warning: add a volume for {option}, unless the image has that file", err=True)
+    router = arguments.get("--router") or (None if serving else _router_of(targets, options))
     plain, secret = _split(arguments, options)
     workload = Workload(
         name,
@@ -81,12 +90,13 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         image,
         ["serve", *plain] if serving else ["run", *targets, *plain],
         secret,
-        ["FISSION_INTERNAL_AUTH_SECRET"] if "--router" in arguments else [],
+        _fission_secret(router, home) if router else None,
         grants,
         replicas or (2 if lease and not volume else 1),
         volume,
         # Only one process at a time can use a journal, unless a Lease decides which.
         recreate=bool(volume) or (any(journals) and not lease),
+        user=_user(flags["run_as_user"]),
     )
     click.echo(yaml.safe_dump_all(manifests(workload), sort_keys=False), nl=False)
     if secret:
@@ -139,6 +149,33 @@ def _for_serve(targets: Sequence[str], flags: Flags, options: dict[str, Any], cl
         {options.get("journal")},
         set(scopes),
     )
+
+
+def _user(given: str) -> int | None:
+    if given.lower() == "none":
+        return None
+    if not re.fullmatch("[1-9][0-9]{0,9}", given) or int(given) >= 2**31:
+        raise ConfigError(
+            f"--run-as-user must be the number of a user other than root, or none; got {given!r}."
+        )
+    return int(given)
+
+
+def _router_of(targets: Sequence[str], options: dict[str, Any]) -> str | None:
+    invokers = (spec for spec in specs_of(targets, options, None) if issubclass(spec.cls, FunctionInvoker))
+    return next(filter(None, (spec.options["router"] for spec in invokers)), None)
+
+
+def _fission_secret(router: str, home: str) -> str:
+    """Return the name of the Secret that signs calls, and warn if the Pods would be out of its reach."""
+    name = os.environ.get("FISSION_INTERNAL_AUTH_SECRET_NAME") or "fission-internal-auth"
+    if (found := _FISSIONS_ROUTER.match(router)) and found[1] != home:
+        click.echo(
+            f"warning: the Secret {name} and the router's NetworkPolicy are for Pods in Fission's own "
+            f"namespace. Add --deploy-namespace {found[1]}.",
+            err=True,
+        )
+    return name
 
 
 def _name_for(target: str) -> str:

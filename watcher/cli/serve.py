@@ -61,7 +61,8 @@ def command(**flags: Any) -> None:
     """Call a function for each change that a KubernetesWatchTrigger asks for.
 
     Without -n or -A, triggers are read from FISSION_DEFAULT_NAMESPACE (or default) and
-    FISSION_RESOURCE_NAMESPACES. --set gives an option to every trigger's FunctionInvoker.
+    FISSION_RESOURCE_NAMESPACES, or from all namespaces if FISSION_TENANCY_MODE is dynamic or cluster.
+    --set gives an option to every trigger's FunctionInvoker.
     """
     exit_on_signal()
     configure_logs(flags["log_level"], flags["log_format"])
@@ -88,14 +89,21 @@ def command(**flags: Any) -> None:
 def plan_of(flags: Flags, options: dict[str, Any]) -> tuple[Plan, list[str] | None]:
     """Return the plan, and the namespaces to read triggers from. None is all."""
     options = dict(options)
-    fission = f"{os.environ.get('FISSION_DEFAULT_NAMESPACE') or 'default'},"
-    given = options.pop("namespace", fission + os.environ.get("FISSION_RESOURCE_NAMESPACES", ""))
+    given = options.pop("namespace", _fissions_namespaces())
     namespaces = None if given is None else sorted({name.strip() for name in given.split(",")} - {""})
     router = flags["router"] or (None if flags["url_template"] else os.environ.get("ROUTER_INTERNAL_URL"))
     plan = Plan(flags["name"] or DEFAULT_NAME, router, flags["url_template"], FISSION_TYPES, options)
     # A wrong option is the operator's to see now, and not each tenant's later.
     TriggerInvoker.child_spec(kind="pods", **options)
     return plan, namespaces
+
+
+def _fissions_namespaces() -> str | None:
+    if os.environ.get("FISSION_TENANCY_MODE", "").lower() in ("dynamic", "cluster"):
+        # Tenants come and go while Fission runs, so no variable lists them.
+        return None
+    default = os.environ.get("FISSION_DEFAULT_NAMESPACE") or "default"
+    return f"{default},{os.environ.get('FISSION_RESOURCE_NAMESPACES', '')}"
 
 
 def _check_call_options(plan: Plan) -> None:

@@ -1,9 +1,11 @@
 """`watcher watch create|list|delete|wait`, with the flags of Fission's commands."""
 
 import contextlib
+import os
 import threading
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,13 +19,29 @@ from watcher.cluster.client import Cluster, resource_of
 from watcher.cluster.discovery import resource_path
 from watcher.model.durations import seconds
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, WatcherError
+from watcher.model.logs import printable
 from watcher.model.settings import DNS_LABEL, selector_text
 from watcher.supervision.connect import connect
 from watcher.triggers.definition import API_VERSION, KIND, NOT_INSTALLED, RESOURCE, TRIGGERS
+from watcher.triggers.plan import FISSION_TYPES
+
+_SPECS = Path("specs")
 
 _flags = together(
-    click.option("--ns", "-n", "--namespace", "ns", metavar="NAME", help="Default: the context's namespace."),
+    click.option(
+        "--ns",
+        "-n",
+        "--namespace",
+        "ns",
+        metavar="NAME",
+        default=lambda: os.environ.get("FISSION_DEFAULT_NAMESPACE"),
+        help="Default: FISSION_DEFAULT_NAMESPACE, or the context's namespace.",
+    ),
     cluster_flags,
+    click.option("--kube-context", metavar="NAME", help="Fission's name for --context."),
+    click.option(
+        "-v", "--verbosity", type=int, expose_value=False, help="Ignored; Fission's commands take it."
+    ),
 )
 _name = together(click.option("--name", required=True, help="The trigger's name."))
 
@@ -41,9 +59,12 @@ def command() -> None:
 )
 @click.option("--labels", multiple=True, metavar="KEY=VALUE,...", help="Only objects with these labels.")
 @click.option("--dry", is_flag=True, help="Print the trigger, and touch no cluster.")
+@click.option(
+    "--spec", is_flag=True, help="Save it in ./specs for `fission spec apply`, and touch no cluster."
+)
 @_flags
 def create(
-    name: str | None, function: str, type: str, labels: tuple[str, ...], dry: bool, **flags: Any
+    name: str | None, function: str, type: str, labels: tuple[str, ...], dry: bool, spec: bool, **flags: Any
 ) -> None:
     """Create a trigger. It watches the namespace that it is in."""
     if not DNS_LABEL.fullmatch(function):
@@ -66,14 +87,25 @@ def create(
             },
         }
 
-    if dry:
+    if dry or spec:
         namespace = "default"
         with contextlib.suppress(ConfigError):
-            namespace = flags["ns"] or cluster_of(flags).namespace
-        click.echo(yaml.safe_dump(trigger(namespace), sort_keys=False), nl=False)
+            namespace = flags["ns"] or _cluster(flags).namespace
+        if dry:
+            click.echo(yaml.safe_dump(trigger(namespace), sort_keys=False), nl=False)
+        else:
+            _save_spec(trigger(namespace))
         return
     with _opened(flags, "create") as (cluster, namespace):
-        made = cluster.request("POST", resource_path(TRIGGERS, namespace), trigger(namespace))
+        try:
+            made = cluster.request("POST", resource_path(TRIGGERS, namespace), trigger(namespace))
+        except ApiError as error:
+            if error.status == 422 and "spec.type" in error.message and type.lower() not in FISSION_TYPES:
+                raise ConfigError(
+                    f"the cluster has Fission's CRD, which refuses the type {type!r} whatever --allow-type "
+                    f"says. Use one of {', '.join(FISSION_TYPES)}, or run a FunctionInvoker for that kind."
+                ) from None
+            raise
     click.echo(f"trigger '{made['metadata']['name']}' created")
 
 
@@ -98,6 +130,7 @@ def list_(all_namespaces: bool, output: str, **flags: Any) -> None:
 @command.command()
 @_name
 @click.option("--ignorenotfound", is_flag=True, help="Succeed if there is no such trigger.")
+@click.option("--function", expose_value=False, help="Ignored, as Fission ignores it.")
 @_flags
 def delete(name: str, ignorenotfound: bool, **flags: Any) -> None:
     """Delete a trigger."""
@@ -150,18 +183,49 @@ def wait(name: str, wanted: str, timeout: str, **flags: Any) -> None:
                         _condition(trigger, type).get("message")
                         or "It has no such condition yet. Does `watcher serve` run for that namespace?"
                     )
-                    raise WatcherError(f"trigger '{name}' is not {type}={status} after {timeout}. {said}")
+                    raise WatcherError(
+                        printable(f"trigger '{name}' is not {type}={status} after {timeout}. {said}")
+                    )
                 if event.type == "deleted":
                     raise WatcherError(f"trigger '{name}' has been deleted")
                 trigger = event.obj
     click.echo(f"trigger '{name}' condition met")
 
 
+def _cluster(flags: Flags) -> Cluster:
+    return cluster_of({**flags, "context": flags["kube_context"]} if flags["kube_context"] else flags)
+
+
+def _save_spec(trigger: dict[str, Any]) -> None:
+    """As in Fission, triggers of one name in several namespaces share a file."""
+    metadata = trigger["metadata"]
+    _check_name(metadata["name"])
+    path, what = _SPECS / f"kubewatch-{metadata['name']}.yaml", f"{metadata['namespace']}/{metadata['name']}"
+    if not (_SPECS / "fission-deployment-config.yaml").is_file():
+        raise ConfigError(f"there are no specs in ./{_SPECS}. Run `fission spec init` first.")
+    try:
+        saved = list(yaml.safe_load_all(path.read_bytes())) if path.exists() else []
+        for other in (each.get("metadata") for each in saved if isinstance(each, dict)):
+            if isinstance(other, dict) and metadata.items() <= other.items():
+                raise ConfigError(
+                    f"{path} already has the trigger '{what}'. Edit it, or give another --name."
+                )
+        with path.open("a", encoding="utf-8") as file:
+            file.write(("\n---\n" if saved else "") + yaml.safe_dump(trigger, sort_keys=False))
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"cannot add the trigger to {path}: {error}") from None
+    click.echo(f"trigger '{what}' saved to {path}")
+
+
+def _check_name(name: str) -> None:
+    if name in ("", ".", "..") or "/" in name or not name.isprintable():
+        raise ConfigError(f"{name!r} is not a trigger's name.")
+
+
 @contextlib.contextmanager
 def _opened(flags: Flags, verb: str, name: str = "any") -> Iterator[tuple[Cluster, str]]:
-    if name in ("", ".", "..") or "/" in name:
-        raise ConfigError(f"{name!r} is not a trigger's name.")
-    with cluster_of(flags) as cluster, explained(cluster, RESOURCE, verb):
+    _check_name(name)
+    with _cluster(flags) as cluster, explained(cluster, RESOURCE, verb):
         namespace = flags["ns"] or cluster.namespace
         if not DNS_LABEL.fullmatch(namespace):
             raise ConfigError(f"{namespace!r} is not a namespace's name.")

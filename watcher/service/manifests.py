@@ -7,8 +7,8 @@ from typing import Any
 from watcher.service.access import Grant
 
 STATE_DIRECTORY = "/var/lib/watcher"
+DEFAULT_USER = 65532
 _PORT = 8080
-_USER = 65532
 _RBAC = "rbac.authorization.k8s.io"
 
 Object = dict[str, Any]
@@ -22,11 +22,14 @@ class Workload:
     arguments: Sequence[str]
     secret_variables: Sequence[str]
     """Keys of the Secret that has the workload's name."""
-    optional_secret_variables: Sequence[str]
+    fission_secret: str | None
+    """The Secret that signs calls, if the workload calls Fission's router."""
     grants: Sequence[Grant]
     replicas: int
     volume: str | None
     recreate: bool
+    user: int | None = DEFAULT_USER
+    """None leaves the user and the groups to the cluster."""
 
 
 def manifests(workload: Workload) -> list[Object]:
@@ -75,6 +78,10 @@ def _deployment(workload: Workload) -> Object:
     volumes: list[Object] = [{"name": "tmp", "emptyDir": {}}]
     if workload.volume:
         volumes.append({"name": "journal", "persistentVolumeClaim": {"claimName": workload.name}})
+    identity = dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup") if workload.user else (), workload.user)
+    # The router's NetworkPolicy admits this label. It stays out of the selector, which Fission's own Pods
+    # must not match and an upgrade cannot change.
+    labels = _labels(workload) | ({"svc": "kubewatcher"} if workload.fission_secret else {})
     pod = {
         "serviceAccountName": workload.name,
         "terminationGracePeriodSeconds": 60,
@@ -82,9 +89,7 @@ def _deployment(workload: Workload) -> Object:
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
+            **identity,
             # Otherwise each mount would make the journal readable by the group.
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
@@ -104,7 +109,7 @@ def _deployment(workload: Workload) -> Object:
         "replicas": workload.replicas,
         "strategy": {"type": "Recreate"} if workload.recreate else rolling,
         "selector": {"matchLabels": _labels(workload)},
-        "template": {"metadata": {"labels": _labels(workload)}, "spec": pod},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
     }
     return _object("apps/v1", "Deployment", workload, workload.namespace, spec=spec)
 
@@ -113,14 +118,15 @@ def _container(workload: Workload) -> Object:
     def probe(path: str, **timings: int) -> Object:
         return {"httpGet": {"path": path, "port": "http"}, "timeoutSeconds": 5, **timings}
 
-    def from_secret(variable: str, **more: bool) -> Object:
-        return {
-            "name": variable,
-            "valueFrom": {"secretKeyRef": {"name": workload.name, "key": variable, **more}},
-        }
+    def from_secret(variable: str, **reference: object) -> Object:
+        return {"name": variable, "valueFrom": {"secretKeyRef": reference}}
 
-    variables = [from_secret(variable) for variable in workload.secret_variables]
-    variables += [from_secret(variable, optional=True) for variable in workload.optional_secret_variables]
+    variables = [from_secret(each, name=workload.name, key=each) for each in workload.secret_variables]
+    if signing := workload.fission_secret:
+        # A Fission that does not sign has no such Secret.
+        variables.append(
+            from_secret("FISSION_INTERNAL_AUTH_SECRET", name=signing, key="secret", optional=True)
+        )
     mounts = [] if workload.volume == "/tmp" else [{"name": "tmp", "mountPath": "/tmp"}]
     if workload.volume:
         mounts.append({"name": "journal", "mountPath": workload.volume})

@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from watcher.model.logs import printable
+from watcher.model.secrets import hide_urls
+
 _FAILING = "FunctionFailing"
 _LONGEST_MESSAGE = 1000
 
@@ -15,8 +18,13 @@ class Verdict(NamedTuple):
     """It gives way to a stored failure of the function."""
 
 
+def _message(error: str) -> str:
+    """Tenants read it, and kubectl prints it."""
+    return " ".join(printable(hide_urls(error)).split())[:_LONGEST_MESSAGE]
+
+
 def not_watching(why: str) -> dict[str, Verdict]:
-    failed = Verdict(False, "WatchStartFailed", " ".join(why.split())[:_LONGEST_MESSAGE])
+    failed = Verdict(False, "WatchStartFailed", _message(why))
     idle = Verdict(False, "NotSubscribed", "the watch has not started")
     return {"Subscribed": failed, "Ready": failed, "Delivering": idle}
 
@@ -26,7 +34,7 @@ def watching(
 ) -> dict[str, Verdict]:
     subscribed = ready = Verdict(True, "Subscribed", "the watch has started")
     if stream_error:
-        ready = Verdict(False, "WatchFailing", " ".join(stream_error.split())[:_LONGEST_MESSAGE])
+        ready = Verdict(False, "WatchFailing", _message(stream_error))
     delivering = Verdict(True, "Delivering", "the function is not failing")
     if unanswered_for is not None:
         delivering = Verdict(False, _FAILING, f"a call has had no answer for {unanswered_for:g}s")

@@ -34,6 +34,9 @@ class TriggerInvoker(FunctionInvoker[None]):
 
     def after_call(self, status: str, delivered: bool) -> None:
         runner, error = self._runner, None if delivered else status
+        if delivered and not runner.has_delivered:
+            runner.has_delivered = True
+            self.log.info("the function has accepted its first event", status=status)
         if (runner.called, runner.call_error) != (True, error):
             runner.called, runner.call_error, runner.settled = True, error, False
 
@@ -44,7 +47,7 @@ class Runner:
     def __init__(self, name: str, plan: Plan, supervisor: Supervisor, cluster: Cluster) -> None:
         self.settled = False
         """Whether nothing is under way, so that it need be looked at only now and then."""
-        self.called = False
+        self.called = self.has_delivered = False
         self.call_error: str | None = None
         self._name = name
         self._plan = plan
@@ -124,7 +127,7 @@ class Runner:
 
     def _start(self, options: dict[str, Any]) -> None:
         if options != self._running:
-            self.called, self.call_error = False, None
+            self.called, self.has_delivered, self.call_error = False, False, None
         try:
             spec = TriggerInvoker.child_spec(self, restart="temporary", cluster=self._cluster, **options)
         except ConfigError as error:

@@ -2,6 +2,7 @@
 
 import base64
 import random
+import socket
 import ssl
 import time
 from unittest import mock
@@ -181,6 +182,19 @@ def test_function_behind_a_private_ca_is_called_only_once_that_is_trusted(receiv
     with Harness(Invoker, url=receiver.url, ca_file=private_ca) as harness:
         harness.create("trusted")
     assert calls(receiver.requests) == [("ADDED", "trusted")]
+
+
+def test_host_with_a_final_dot_matches_its_certificate(receiver, private_ca, monkeypatch):
+    asked, resolve = [], socket.getaddrinfo
+
+    def to_loopback(host, *arguments, **options):
+        asked.append(host)
+        return resolve("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", to_loopback)
+    with Harness(Invoker, url=f"https://function.test.:{receiver.port}/", ca_file=private_ca) as harness:
+        harness.create("a")
+    assert (calls(receiver.requests), asked) == ([("ADDED", "a")], ["function.test."])
 
 
 def test_invokers_and_their_workers_share_one_tls_context(receiver, private_ca):

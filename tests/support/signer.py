@@ -21,7 +21,8 @@ class Signer:
     def issue(self, name: str, passphrase: bytes | None = None) -> tuple[bytes, bytes]:
         """Return a certificate and its key, good for a user of that name and for a server on loopback."""
         key = ec.generate_private_key(ec.SECP256R1())
-        addresses = x509.SubjectAlternativeName([x509.IPAddress(ip_address(a)) for a in ("127.0.0.1", "::1")])
+        loopback = [x509.IPAddress(ip_address(address)) for address in ("127.0.0.1", "::1")]
+        addresses = x509.SubjectAlternativeName([*loopback, x509.DNSName("function.test")])
         lock = (
             serialization.BestAvailableEncryption(passphrase) if passphrase else serialization.NoEncryption()
         )

@@ -2,13 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from tests.support.api import unique
 from tests.support.gateway import Canned, gateway_to
-from tests.support.objects import manifest
+from tests.support.objects import custom, manifest
 from tests.support.script import captured_logs
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import ApiError, Cluster, ConfigError
@@ -95,3 +95,21 @@ def test_bare_kind_that_two_groups_have_is_warned_of(cluster, api):
     [warning] = logs
     assert (warning["log_level"], warning["using"]) == ("warning", chosen)
     assert warning["others"] == list(names - {chosen})
+
+
+def test_calls_follow_a_kind_whose_version_is_no_longer_served(cluster, api, namespace):
+    definition = api.create_crd()
+    kind, [first] = definition["metadata"]["name"], definition["spec"]["versions"]
+    old_path = api.path(api.create(custom(definition, namespace, "a")))
+    with ExitStack() as stack:
+        clients = [stack.enter_context(Cluster(cluster.kubeconfig)) for _ in range(4)]
+        assert {resource_of(client, kind).version for client in clients} == {"v1"}
+        versions = [first | {"served": False}, first | {"name": "v2", "storage": False}]
+        api.patch(definition, {"spec": {"versions": versions}})
+        wait_for(lambda: api.http.get(old_path).status_code == 404)
+        wait_for(lambda: [r.version for r in catalog_of(cluster, True).resources if str(r) == kind] == ["v2"])
+        assert clients[0].get(kind, "a", namespace)["apiVersion"].endswith("/v2")
+        assert clients[0].get(kind, "missing", namespace) is None
+        assert len(clients[1].list(kind, namespace)) == 1
+        assert clients[2].patch(kind, "a", {"spec": {"n": 1}}, namespace)["spec"] == {"n": 1}
+        assert clients[3].delete(kind, "a", namespace)

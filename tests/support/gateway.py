@@ -1,9 +1,11 @@
 """An HTTP server in front of the real API server, for the replies that only a proxy or a fault gives."""
 
 import json
+import os
 import select
 import socket
 import ssl
+import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -54,6 +56,10 @@ class Gateway:
         self.intercept: Callable[[Asked], Canned | None] = lambda asked: None
         self.aggregated_discovery = True
         """If false, discovery is answered as Kubernetes 1.26 does."""
+        self.idle_limit: float | None = None
+        """The seconds of silence after which a watch is cut."""
+        self.holds_headers = False
+        """If true, a reply's headers wait for its body or its end."""
         self._target = target
         self._tls = ssl.create_default_context(cafile=target.ca_file)
         self._forwarding: set[socket.socket] = set()
@@ -99,12 +105,22 @@ class Gateway:
             server.sendall(f"GET {request.path} HTTP/1.0\r\n{headers}\r\n\r\n".encode())
             server.setblocking(False)
             self._forwarding.add(client)
+            limit = self.idle_limit if "watch=" in request.path else None
+            held, is_holding = b"", self.holds_headers
             try:
-                while client not in select.select([client, server], [], [])[0]:
+                while select.select([client, server], [], [], limit)[0] == [server]:
                     with suppress(ssl.SSLWantReadError):
-                        if not (data := server.recv(1 << 16)):
+                        held += (data := server.recv(1 << 16))
+                        is_holding &= bool(data) and not held.partition(b"\r\n\r\n")[2]
+                        if not is_holding:
+                            client.sendall(held)
+                            held = b""
+                        if not data:
                             return
-                        client.sendall(data)
+                if limit:
+                    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    # This resets the connection, before the HTTP server can end it cleanly.
+                    os.close(client.detach())
             finally:
                 self._forwarding.discard(client)
 

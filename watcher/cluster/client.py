@@ -1,22 +1,28 @@
 """`Cluster`: which cluster to talk to, and the calls that hooks make to it."""
 
 import builtins
+import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
 
 import httpx
 import msgspec
 
 from watcher.cluster.discovery import resource_path
 from watcher.cluster.forks import after_fork
-from watcher.cluster.session import LONGEST_REPLY, Session, read_body
+from watcher.cluster.paging import list_all
+from watcher.cluster.replies import NoSuchPath, read_body
+from watcher.cluster.session import LONGEST_REPLY, Session
 from watcher.cluster.site import Site as Site
-from watcher.model.errors import ApiError, Unreadable
+from watcher.model.errors import ApiError, UnknownKind, Unreadable
 from watcher.model.observations import Resource
 from watcher.model.settings import selector_text
+
+T = TypeVar("T")
 
 PAGE = 500
 MANAGER = "k8s-watcher"
@@ -69,7 +75,7 @@ class Cluster:
         """Return the object, or None if there is none."""
         self._before_call()
         try:
-            return self._session.json("GET", self._path(kind, api_version, namespace, name))
+            return self._call(partial(self._session.json, "GET"), kind, api_version, namespace, name)
         except ApiError as error:
             if error.status == 404:
                 return None
@@ -86,17 +92,11 @@ class Cluster:
     ) -> builtins.list[dict[str, Any]]:
         """Return the objects in a namespace, or in all of them."""
         self._before_call()
-        resource = self._site.resource(self._session, kind, api_version)
         selectors = selector_params(selector_text(label_selector), selector_text(field_selector))
         params = {"limit": PAGE, **selectors}
-        objects: builtins.list[dict[str, Any]] = []
-        while True:
-            page = self._session.json("GET", resource_path(resource, namespace), params=params)
-            items = page.get("items") or ()
-            objects += ({"kind": resource.kind, "apiVersion": resource.api_version, **item} for item in items)
-            params["continue"] = page.get("metadata", {}).get("continue")
-            if not params["continue"]:
-                return objects
+        return self._with_resource(
+            kind, api_version, lambda resource: list_all(self._session, resource, namespace, params)
+        )
 
     def patch(
         self,
@@ -121,13 +121,14 @@ class Cluster:
             raise ValueError(f"a patch's type is one of {', '.join(_PATCH_TYPES)}; got {type!r}")
         if force and type != "apply":
             raise ValueError("force is only for a patch of the type 'apply'")
-        return self._session.json(
+        send = partial(
+            self._session.json,
             "PATCH",
-            self._path(kind, api_version, namespace, name, subresource),
             params={"fieldManager": manager, **({"force": "true"} if force else {})},
             headers={"Content-Type": _PATCH_TYPES[type]},
             body=patch,
         )
+        return self._call(send, kind, api_version, namespace, name, subresource)
 
     def create(self, obj: Any) -> dict[str, Any]:
         """Create an object from a dict or a model of the `kubernetes` package, and return it."""
@@ -167,7 +168,7 @@ class Cluster:
             raise ValueError(f"propagation is one of {', '.join(_PROPAGATIONS)}; got {propagation!r}")
         body = {"propagationPolicy": propagation, **({} if uid is None else {"preconditions": {"uid": uid}})}
         try:
-            self._session.read("DELETE", self._path(kind, api_version, namespace, name), body=body)
+            self._call(partial(self._session.read, "DELETE", body=body), kind, api_version, namespace, name)
         except ApiError as error:
             if error.status == 404 or (error.status == 409 and "UID in " in error.message):
                 return False
@@ -250,6 +251,31 @@ class Cluster:
     def _forked(self) -> None:
         # The owner that would set `stop` stays behind in the parent.
         self._opening, self._opened, self._stop = threading.Lock(), None, threading.Event()
+
+    def _call(
+        self,
+        send: Callable[[str], T],
+        kind: str,
+        api_version: str | None,
+        namespace: str | None,
+        *rest: str | None,
+    ) -> T:
+        namespace = namespace or self.namespace
+        return self._with_resource(
+            kind, api_version, lambda found: send(resource_path(found, namespace, *rest))
+        )
+
+    def _with_resource(self, kind: str, api_version: str | None, call: Callable[[Resource], T]) -> T:
+        """Follow a kind to another version, or the 404 for its old one would pass for a missing object."""
+        resource = found = self._site.resource(self._session, kind, api_version)
+        try:
+            return call(resource)
+        except NoSuchPath:
+            with contextlib.suppress(UnknownKind):
+                found = self._site.rediscover(self._session, resource, kind, api_version)
+            if found == resource:
+                raise
+        return call(found)
 
     def _path(self, kind: str, api_version: str | None, namespace: str | None, *rest: str | None) -> str:
         resource = self._site.resource(self._session, kind, api_version)

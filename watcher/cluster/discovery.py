@@ -60,6 +60,16 @@ def _explained(session: Session) -> Iterator[None]:
                 f"{session.server} refused to list its kinds: {error}.\n"
                 "Check the credentials: any user who is logged in has the role system:discovery."
             ) from None
+        if error.status == 407:
+            raise ConfigError(
+                f"the proxy before {session.server} wants a login: {error}.\n"
+                "Write its URL as http://USER:PASSWORD@HOST:PORT."
+            ) from None
+        if 300 <= error.status < 400:
+            raise ConfigError(
+                f"{session.server} sends us elsewhere: {error}.\n"
+                "Use that address if it is the API server. If it is a login page, check the credentials."
+            ) from None
         if error.status < 500 and error.status not in (408, 429):
             raise ConfigError(
                 f"{session.server} is not a Kubernetes API server: {error}. Check its URL."

@@ -2,12 +2,17 @@
 
 from typing import Any
 
-from watcher.cluster.session import Session, TooLong, read_body
-from watcher.model.errors import ConfigError
+import msgspec
+
+from watcher.cluster.discovery import resource_path
+from watcher.cluster.replies import TooLong, read_body
+from watcher.cluster.session import Session
+from watcher.model.errors import ApiError, ConfigError, Unreadable
 from watcher.model.observations import Resource
 
 # A page of very large objects can be longer. It is then asked for again, with fewer.
 LONGEST_PAGE = 256 << 20
+_MOST_LISTS = 3
 
 
 class Pager:
@@ -44,3 +49,39 @@ class Pager:
             )
         if not token:
             self._followed.clear()
+
+
+class _Metadata(msgspec.Struct):
+    token: str | None = msgspec.field(name="continue", default=None)
+
+
+class _Page(msgspec.Struct):
+    # No default: a reply without items must not pass for an empty list.
+    items: list[dict[str, Any]] | None
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+
+
+def list_all(
+    session: Session, resource: Resource, namespace: str | None, params: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Return the objects of one consistent list. It starts again if its token expires between pages."""
+    pager, path, lists = Pager(), resource_path(resource, namespace), 1
+    objects: list[dict[str, Any]] = []
+    rest: dict[str, str] = {}
+    while True:
+        try:
+            page = msgspec.json.decode(pager.read(session, path, params | rest), type=_Page)
+        except ApiError as error:
+            if error.status != 410 or not rest or lists == _MOST_LISTS:
+                raise
+            objects, rest, lists = [], {}, lists + 1
+            continue
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            raise Unreadable(f"the reply from {session.server} is not a JSON object with items") from None
+        objects += (
+            {"kind": resource.kind, "apiVersion": resource.api_version, **o} for o in page.items or ()
+        )
+        pager.check(page.metadata.token, resource)
+        if not page.metadata.token:
+            return objects
+        rest = {"continue": page.metadata.token}

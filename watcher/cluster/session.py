@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import httpx
 import msgspec
-from isal import isal_zlib
 
 from watcher.cluster.auth.credentials import Access, Credentials
 from watcher.cluster.forks import after_fork
+from watcher.cluster.replies import read_body, refusal_in
 from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE
-from watcher.model.backoff import parse_retry_after
-from watcher.model.errors import ApiError, ConfigError, Interrupted, Unreachable, Unreadable
+from watcher.model.errors import ConfigError, Interrupted, Unreachable, Unreadable
 
 if TYPE_CHECKING:
     from watcher.cluster.transport import Transport
@@ -29,14 +28,11 @@ LONGEST_REPLY = 1 << 30
 # client-go repeats a request as often. It has no limit on the wait, since its caller has a deadline.
 MOST_RETRIES = 10
 LONGEST_TOTAL_WAIT = 30.0
-_LONGEST_ERROR = 1 << 16
-_UNPACK_STEP = 16 << 20
-_GZIP = 16 + isal_zlib.MAX_WBITS
+_MOST_REDIRECTS = 10
+# What OpenSSL says of a reply in plain text, before and since its version 3.2.
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+_NETWORK_FAULTS = ("cannot reach", "lost the connection to")
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip", "User-Agent": "k8s-watcher"}
-
-
-class TooLong(Unreadable):
-    """A reply is longer than its reader allows."""
 
 
 class NoAnswer(Unreachable):
@@ -103,12 +99,13 @@ class Session:
         limits = {"connect": min(CONNECT_TIMEOUT, timeout), "read": timeout, "write": timeout}
         may_refresh = True
         waits: list[float] = []
+        url = httpx.URL(self.server + path, params=params) if params else httpx.URL(self.server + path)
+        redirects = 0
         while True:
             access = self._credentials.current(self._aborted)
             request = httpx.Request(
                 method,
-                self.server + path,
-                params=params or None,
+                url,
                 headers=httpx.Headers([*sent.items(), *access.headers], encoding="utf-8"),
                 content=content,
                 extensions={"timeout": limits, **(extensions or {})},
@@ -120,7 +117,10 @@ class Session:
                 if reply.is_success:
                     yield reply
                     return
-                refusal = _refusal(reply)
+                refusal = refusal_in(reply)
+            if redirects < _MOST_REDIRECTS and (target := _redirect(request, reply)):
+                url, redirects = target, redirects + 1
+                continue
             if may_refresh and refusal.status == 401 and self._credentials.refresh(access, self._aborted):
                 may_refresh = False
                 continue
@@ -132,6 +132,11 @@ class Session:
     @property
     def aborted(self) -> bool:
         return self._aborted.is_set()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a request is in progress."""
+        return bool(self._in_use)
 
     def abort(self) -> None:
         """Make every request in progress, and every later one, raise Interrupted."""
@@ -193,14 +198,37 @@ class Session:
                 "Check the proxy's address, and that SSL_CERT_FILE or the system holds its authority."
             )
         if isinstance(error, httpx.ConnectError) and str(error).startswith(TLS_FAILURE):
+            if str(error).endswith(_NOT_TLS):
+                return ConfigError(
+                    f"{self.server} does not speak TLS.\nCheck its port, or write http:// for kubectl proxy."
+                )
+            # The kubeconfig may have a new authority for the next try.
+            self._credentials.reread(self._aborted)
             return ConfigError(
                 f"cannot trust {self.server}: {str(error).rstrip('.')}.\n"
                 "Check the server's address, and its certificate-authority in the kubeconfig."
             )
         made = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
-        problem = "lost the connection to" if made else "cannot reach"
+        problem = _NETWORK_FAULTS[made]
+        proxy = urlsplit(self._credentials.proxy or "").netloc.rpartition("@")[2]
+        route = f"{self.server} through the proxy {proxy}" if proxy else self.server
         kind = NoAnswer if isinstance(error, httpx.ReadTimeout) else Unreachable
-        return kind(f"{problem} {self.server}: {str(error)[:200] or type(error).__name__}")
+        return kind(f"{problem} {route}: {str(error)[:200] or type(error).__name__}")
+
+
+def is_network_fault(message: str) -> bool:
+    return message.startswith(_NETWORK_FAULTS)
+
+
+def _redirect(request: httpx.Request, reply: httpx.Response) -> httpx.URL | None:
+    """Return where to repeat a request. It is never another origin, which must not see the credentials."""
+    if not reply.has_redirect_location or (request.method != "GET" and reply.status_code not in (307, 308)):
+        return None
+    try:
+        target = request.url.join(reply.headers["Location"])
+    except (httpx.InvalidURL, ValueError):
+        return None
+    return target if (target.scheme, target.netloc) == (request.url.scheme, request.url.netloc) else None
 
 
 def _wait_to_retry(reply: httpx.Response, earlier: list[float]) -> float | None:
@@ -217,79 +245,3 @@ def _as_dict(value: Any) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
     return dict(value)
-
-
-def read_body(response: httpx.Response, limit: int) -> bytes:
-    encoding = response.headers.get("Content-Encoding", "").lower()
-    if "," in encoding:
-        # httpx would unpack it with no limit.
-        raise Unreadable("refused a reply that was compressed twice. Turn compression off in the proxy")
-    if encoding == "gzip":
-        return _joined(_unpacked(_joined(response.iter_raw(), limit)), limit)
-    return _joined(response.iter_bytes(), limit)
-
-
-def _joined(pieces: Iterable[bytes], limit: int) -> bytes:
-    kept: list[bytes] = []
-    size = 0
-    for piece in pieces:
-        if (size := size + len(piece)) > limit:
-            # Or the error's traceback would keep them.
-            kept.clear()
-            raise TooLong(f"refused a reply longer than {limit >> 20} MiB")
-        kept.append(piece)
-    return b"".join(kept)
-
-
-def _unpacked(packed: bytes) -> Iterator[bytes]:
-    # ISA-L unpacks a list in a third of the time that zlib, and so httpx, takes.
-    unpacker, rest = isal_zlib.decompressobj(_GZIP), packed
-    while packed and not unpacker.eof:
-        piece = b""
-        with contextlib.suppress(isal_zlib.error):  # type: ignore[arg-type]  # Its stub declares an instance.
-            piece = unpacker.decompress(rest, _UNPACK_STEP)
-        if not piece and not unpacker.eof:
-            raise httpx.DecodingError("its gzipped reply is broken")
-        rest = unpacker.unconsumed_tail
-        yield piece
-
-
-class _Cause(msgspec.Struct):
-    reason: str = ""
-
-
-class _Details(msgspec.Struct):
-    causes: list[_Cause] = []
-    retryAfterSeconds: float | None = None
-
-
-class _Status(msgspec.Struct):
-    code: int
-    message: str = ""
-    details: _Details | None = None
-
-
-def status_error(raw: bytes, retry_after: float | None = None) -> ApiError | None:
-    """Return the error that a Status object describes, or None if this is not one."""
-    try:
-        status = msgspec.json.decode(raw, type=_Status)
-    except (ValueError, RecursionError):
-        return None
-    details = status.details or _Details()
-    return ApiError(
-        status.code,
-        " ".join(status.message.split())[:500] or "refused",
-        causes=[cause.reason for cause in details.causes],
-        retry_after=retry_after or details.retryAfterSeconds,
-    )
-
-
-def _refusal(response: httpx.Response) -> ApiError:
-    retry_after = parse_retry_after(response.headers.get("Retry-After"), time.time())
-    with contextlib.suppress(Unreadable):
-        error = status_error(read_body(response, _LONGEST_ERROR), retry_after)
-        if error and error.status == response.status_code:
-            return error
-    # A proxy's page may echo the request, so none of it is kept.
-    phrase = httpx.codes.get_reason_phrase(response.status_code) or "refused"
-    return ApiError(response.status_code, phrase, retry_after=retry_after)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from watcher.cluster.auth.credentials import Credentials, load_credentials
@@ -43,6 +44,7 @@ class Site:
         self._fetching = threading.Lock()
         self._fetched: _Fetched | None = None
         self._failure: WatcherError | None = None
+        self._discovering: list[Session] = []
         after_fork(self, Site._forked)
 
     @property
@@ -51,6 +53,18 @@ class Site:
             if self._credentials is None:
                 self._credentials = load_credentials(*self._source)
             return self._credentials
+
+    @property
+    def login_seconds(self) -> float:
+        return self._credentials.login_seconds if self._credentials else 0.0
+
+    @property
+    def is_discovering(self) -> bool:
+        return bool(self._discovering)
+
+    @property
+    def has_answered(self) -> bool:
+        return bool(self._resources or self._fetched)
 
     def catalog(self, session: Session, fresh: bool = False) -> Catalog:
         """Return the server's kinds, as last seen unless `fresh`. Callers that overlap share one fetch."""
@@ -71,13 +85,22 @@ class Site:
             self._resources[key] = chosen
         return self._resources[key]
 
+    def rediscover(self, session: Session, was: Resource, kind: str, api_version: str | None) -> Resource:
+        """Look a name up again after a 404. The server may now serve its kind in another version."""
+        if was.group:
+            self.catalog(session, fresh=True)
+        # A bare name may by now stand for another group's kind.
+        found = self.resource(session, kind if "." in kind else str(was), api_version, fresh=True)
+        self._resources[kind.lower(), api_version] = found
+        return found
+
     def _find(self, session: Session, kind: str, api_version: str | None) -> tuple[Resource, ...]:
         asked = self._clock.now()
         if api_version == "v1":
-            return discover_core(session).find(kind, api_version)
+            return self._ask(discover_core, session).find(kind, api_version)
         if may_be_core(kind, api_version):
             with contextlib.suppress(UnknownKind):
-                return discover_core(session).find(kind, api_version)
+                return self._ask(discover_core, session).find(kind, api_version)
         fetched = self._fetch(session, asked - RECENT)
         # Only a catalog that is younger than the question can say that a kind is missing.
         while fetched.began < asked:
@@ -101,7 +124,7 @@ class Site:
                 raise self._failure
             began = self._clock.now()
             try:
-                catalog = discover(session)
+                catalog = self._ask(discover, session)
             except WatcherError as error:
                 # An abort is meant for one caller, so the next takes over.
                 self._failure = None if isinstance(error, Interrupted) else error
@@ -110,6 +133,13 @@ class Site:
             return self._fetched
         finally:
             fetching.release()
+
+    def _ask(self, discovery: Callable[[Session], Catalog], session: Session) -> Catalog:
+        self._discovering.append(session)
+        try:
+            return discovery(session)
+        finally:
+            self._discovering.remove(session)
 
     def _forked(self) -> None:
         self._lock, self._fetching = threading.Lock(), threading.Lock()

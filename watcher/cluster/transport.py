@@ -215,7 +215,9 @@ class Stream(httpcore.NetworkStream):
             if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
                 why = getattr(error, "verify_message", None) or error.reason or error
                 raise httpcore.ConnectError(f"{failure}: {why}") from None
-            if isinstance(error, ssl.SSLError | httpcore.NetworkError | httpcore.TimeoutException):
+            if isinstance(error, httpcore.TimeoutException):
+                raise httpcore.ConnectError("no answer to the TLS handshake") from None
+            if isinstance(error, ssl.SSLError | httpcore.NetworkError):
                 raise httpcore.ConnectError("the connection broke during the TLS handshake") from None
             raise
 

@@ -62,11 +62,7 @@ class Source:
     def rediscover(self) -> None:
         """Look the kind up again. Its definition may have come back with another version."""
         was, settings = self._resource, self._settings
-        if was.group:
-            self._site.catalog(self.session, fresh=True)
-        # A bare name may by now stand for another group's kind.
-        name = settings.kind if "." in settings.kind else str(was)
-        found = self._site.resource(self.session, name, settings.api_version, fresh=True)
+        found = self._site.rediscover(self.session, was, settings.kind, settings.api_version)
         if (str(found), found.namespaced) == (str(was), was.namespaced):
             self._use(found)
 

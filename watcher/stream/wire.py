@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw
 
-from watcher.cluster.session import status_error
+from watcher.cluster.replies import status_error
 from watcher.model.errors import ConfigError, Unreadable
 from watcher.model.events import object_key
 from watcher.model.observations import Observation, Resource

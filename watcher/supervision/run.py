@@ -7,17 +7,18 @@ from collections.abc import Callable
 from functools import partial
 
 from watcher.behaviour.spec import ChildSpec
-from watcher.cluster.client import sibling
+from watcher.cluster.client import sibling, site_of
 from watcher.delivery.worker import Worker
 from watcher.model.bell import Bell
 from watcher.model.clock import Clock
-from watcher.model.errors import Interrupted, StartTimeout, WatcherError
+from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.logs import describe, logger
 from watcher.stream.reader import Reader
 from watcher.supervision import waits
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.lifecycle import SHUTDOWN, Ending
 from watcher.supervision.run_policy import RunPolicy
+from watcher.supervision.start_timeout import timed_out
 from watcher.supervision.status import Status
 from watcher.supervision.streams import Streams
 from watcher.supervision.watchdog import Watchdog
@@ -25,6 +26,7 @@ from watcher.supervision.watchdog import Watchdog
 # How long a worker may go without a thread, as under a limit on processes, before the watcher fails.
 THREAD_PATIENCE = 30.0
 _THREAD_RETRY = 0.2
+_SHORTEST_WAIT = 0.05
 
 
 class Run:
@@ -45,6 +47,7 @@ class Run:
         self._clock = Clock()
         self._bell = Bell()
         self._connecting_since: float | None = None
+        self._earlier_logins = site_of(spec.cluster).login_seconds
         self._worker_threads: dict[Worker, threading.Thread] = {}
         self._threads: set[threading.Thread] = set()
         self._exited: set[threading.Thread] = set()
@@ -85,12 +88,14 @@ class Run:
         heard = [reader.heard or since for reader in self._streams.readers if not reader.opened]
         if self._streams.readers and not heard:
             return None
-        left = min(heard, default=since) + limit - self._clock.now()
+        # A login has a limit of its own, and may wait for a person.
+        site = site_of(self._cluster)
+        login = site.login_seconds - self._earlier_logins
+        left = min(heard, default=since) + limit + login - self._clock.now()
         if left > 0:
-            return left
-        cause = self._streams.error or "the server does not answer"
-        cure = "Check the server's address and the network, or raise start_timeout."
-        self.group.fail(StartTimeout(f"{self._spec.name} did not start in {limit:g}s: {cause}.\n{cure}"))
+            # During a login the time stands still, however little is left.
+            return max(left, _SHORTEST_WAIT)
+        self.group.fail(timed_out(self._spec.name, limit, self._streams.error, site, self._streams.readers))
         return None
 
     def status(self) -> Status:

@@ -14,7 +14,7 @@ from watcher.journal.sql_store import SqlStore
 from watcher.journal.store import MemoryStore, Store
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
-from watcher.model.errors import ConfigError, Interrupted, JournalUnavailable, WatcherError
+from watcher.model.errors import ConfigError, Interrupted, JournalUnavailable, UnknownKind, WatcherError
 from watcher.model.events import split_key
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Resource
@@ -65,8 +65,8 @@ class Streams:
 
     def open(self) -> tuple[Journal, str]:
         """Make the readers, and return the journal and the kind's name. Raise Interrupted after `abort`."""
-        settings, strict = self._settings, self._policy.strict
-        resource = self._retry(self._discover, lambda error: not (strict and isinstance(error, ConfigError)))
+        settings = self._settings
+        resource = self._retry(self._discover, self._may_pass)
         scopes = settings.namespaces if resource.namespaced else (ALL_NAMESPACES,)
         selectors = (settings.label_selector, settings.field_selector)
         subject = Subject(
@@ -138,6 +138,11 @@ class Streams:
         result = retrying(self._stop, should_retry, report, longest=5)(call)
         self._opening_error = None
         return result
+
+    def _may_pass(self, error: BaseException) -> bool:
+        # A start with no limit waits for its CRD, which may be installed at the same time.
+        is_awaited = isinstance(error, UnknownKind) and self._settings.start_timeout is None
+        return is_awaited or not (self._policy.strict and isinstance(error, ConfigError))
 
     def _discover(self) -> Resource:
         settings, session = self._settings, Session(self._site.credentials)

@@ -36,7 +36,7 @@ class Credentials:
     """A server's address and the way in. Safe from any thread; every fault is a `ConfigError`."""
 
     def __init__(self, profile: Profile) -> None:
-        self._source, self._endpoint = profile.source, profile.endpoint
+        self._source = profile.source
         self.server, self._login = _split_address(profile.endpoint.server, profile.source)
         self.namespace = profile.namespace or "default"
         self.tls_server_name = profile.endpoint.tls_server_name or None
@@ -46,16 +46,23 @@ class Credentials:
             else proxy_for(self.server)
         )
         self._secure = self.server.startswith("https:")
-        # Like kubectl, never send a user's secrets in the clear.
-        self._user = profile.user if self._secure else User()
-        self._provider = Provider(self._user.auth_provider) if self._user.auth_provider else None
-        self._impersonation = tuple(_impersonation(profile.user))
+        self._provider: Provider | None = None
+        self._profile = profile
+        self._use(profile)
+        self._logins: tuple[float, float | None] = (0.0, None)
+        """The seconds that finished logins took, and when the one in progress began."""
         self._lock = threading.Lock()
         self._files: dict[str, bytes] = {}
         self._grant: Grant | None = None
         self._failure = (float("-inf"), "")
         self._access: Access | None = None
         after_fork(self, Credentials._forked)
+
+    @property
+    def login_seconds(self) -> float:
+        """How long plugins and issuers have been waited for so far."""
+        seconds, began = self._logins
+        return seconds if began is None else seconds + time.monotonic() - began
 
     def current(self, cancel: threading.Event | None = None) -> Access:
         """Return what to send now. Raises `Interrupted` if it has to wait and `cancel` is set."""
@@ -68,10 +75,33 @@ class Credentials:
             # By identity: each plugin run makes a new Access, also when the token in it is the same.
             if stale is self._access:
                 self._grant = None
+                self._reread()
             return self._update(asked, cancel) != stale
 
+    def reread(self, cancel: threading.Event | None = None) -> None:
+        """Take up a login or an authority that has been written to the kubeconfig since it was read."""
+        with self._turn(cancel):
+            self._reread()
+
+    def _reread(self) -> None:
+        was, now = self._profile, self._profile.reread()
+        if now and (now.user, now.endpoint) != (was.user, was.endpoint):
+            self._use(now)
+            self._grant = None
+
+    def _use(self, profile: Profile) -> None:
+        self._endpoint = profile.endpoint
+        # Like kubectl, never send a user's secrets in the clear.
+        self._user = profile.user if self._secure else User()
+        section = self._user.auth_provider
+        # A provider keeps the tokens that it has renewed, which are newer than those in an unchanged file.
+        if self._provider is None or section != self._profile.user.auth_provider:
+            self._provider = Provider(section) if section else None
+        self._impersonation = tuple(_impersonation(profile.user))
+        self._profile = profile
+
     def _forked(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._logins = threading.Lock(), (self._logins[0], None)
 
     @contextmanager
     def _turn(self, cancel: threading.Event | None) -> Iterator[float]:
@@ -120,6 +150,7 @@ class Credentials:
         if failed > asked:
             # Those who queued behind a run share its failure, or each would wait out a timeout in turn.
             raise ConfigError(message)
+        self._logins = (self._logins[0], time.monotonic())
         try:
             if user.token or user.token_file or user.username:
                 return Grant()
@@ -129,7 +160,11 @@ class Credentials:
                 return run_plugin(user.exec, self._endpoint, authority, cancel)
         except ConfigError as error:
             self._failure = (time.monotonic(), str(error))
+            # Logging in again may rewrite the kubeconfig, and no 401 would tell us.
+            self._reread()
             raise
+        finally:
+            self._logins = (self.login_seconds, None)
         return Grant()
 
     def _authorization(self, grant: Grant) -> Iterator[tuple[str, str]]:

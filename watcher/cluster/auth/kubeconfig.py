@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -106,6 +106,25 @@ class Profile:
     endpoint: Endpoint
     user: User = field(default_factory=User)
     namespace: str = ""
+    files: tuple[Path, ...] = ()
+    context: str = ""
+    server_override: str = ""
+
+    def at(self, server: str | None) -> "Profile":
+        """Return the same login at another address, if one is given."""
+        if not server:
+            return self
+        # The name in the file belongs to the address in the file; kubectl drops it too.
+        endpoint = msgspec.structs.replace(self.endpoint, server=server, tls_server_name="")
+        return replace(self, endpoint=endpoint, server_override=server)
+
+    def reread(self) -> "Profile | None":
+        """Return this context as its files have it now, or None if that is not for the same server."""
+        with suppress(ConfigError):
+            now = read_profile([file for file in self.files if os.path.exists(file)], self.context)
+            if now and now.at(self.server_override).endpoint.server == self.endpoint.server:
+                return replace(now.at(self.server_override), files=self.files)
+        return None
 
 
 def read_profile(paths: Sequence[Path], context: str | None) -> Profile | None:
@@ -124,6 +143,8 @@ def read_profile(paths: Sequence[Path], context: str | None) -> Profile | None:
         _look_up("cluster", chosen.cluster, clusters, where),
         _look_up("user", chosen.user, users, where) if chosen.user else User(),
         chosen.namespace,
+        tuple(path.absolute() for path in paths),
+        name,
     )
     if fault := _contradiction(profile.endpoint, profile.user):
         raise ConfigError(f"The {profile.source} {fault}.")

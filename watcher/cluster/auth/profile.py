@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
 from watcher.cluster.auth.kubeconfig import Endpoint, Profile, User, read_profile
 from watcher.model.errors import ConfigError
 
@@ -28,11 +26,7 @@ def find_profile(
         if pod is not None and not kubeconfig and not context:
             return pod
         raise _nothing_found(wanted, paths, context, service_account)
-    if server:
-        # The name in the file belongs to the address in the file; kubectl drops it too.
-        endpoint = msgspec.structs.replace(profile.endpoint, server=server, tls_server_name="")
-        profile = replace(profile, endpoint=endpoint)
-    return replace(profile, namespace=profile.namespace or (pod.namespace if pod else ""))
+    return replace(profile.at(server), namespace=profile.namespace or (pod.namespace if pod else ""))
 
 
 def _pod_profile(folder: Path) -> Profile | None:

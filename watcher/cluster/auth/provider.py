@@ -18,7 +18,7 @@ class Provider:
     """For one thread at a time. New tokens are kept in memory only."""
 
     def __init__(self, section: AuthProvider) -> None:
-        self._name, self._config = section.name, section.config
+        self._name, self._config = section.name, dict(section.config)
         self._renewal: BackgroundCall[None] | None = None
         after_fork(self, Provider._forked)
 

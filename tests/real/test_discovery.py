@@ -1,5 +1,6 @@
 """The catalog of a server's kinds: what it holds, and what it costs."""
 
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -95,6 +96,9 @@ def test_bare_kind_that_two_groups_have_is_warned_of(cluster, api):
     [warning] = logs
     assert (warning["log_level"], warning["using"]) == ("warning", chosen)
     assert warning["others"] == list(names - {chosen})
+    kubectl = [cluster.program("kubectl"), "--kubeconfig", cluster.kubeconfig, "get", "Twin", "-v=6"]
+    asked = subprocess.run(kubectl, capture_output=True, text=True, check=True).stderr
+    assert f"/apis/{chosen.partition('.')[2]}/v1/namespaces/default/twins" in asked
 
 
 def test_calls_follow_a_kind_whose_version_is_no_longer_served(cluster, api, namespace):

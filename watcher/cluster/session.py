@@ -228,7 +228,9 @@ def _redirect(request: httpx.Request, reply: httpx.Response) -> httpx.URL | None
         target = request.url.join(reply.headers["Location"])
     except (httpx.InvalidURL, ValueError):
         return None
-    return target if (target.scheme, target.netloc) == (request.url.scheme, request.url.netloc) else None
+    is_same_origin = (target.scheme, target.netloc) == (request.url.scheme, request.url.netloc)
+    # Any other path is a login page or the like, and the redirect says more than that page would.
+    return target if is_same_origin and target.path.endswith(request.url.path) else None
 
 
 def _wait_to_retry(reply: httpx.Response, earlier: list[float]) -> float | None:

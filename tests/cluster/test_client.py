@@ -79,7 +79,7 @@ def test_stop_ends_a_wait_and_later_calls_still_work(receiver):
 )
 def test_before_call_runs_once_on_the_callers_thread_before_any_request(receiver, method, arguments):
     pods = {"name": "pods", "kind": "Pod", "namespaced": True}
-    receiver.default, calls = Reply(body=json.dumps({"resources": [pods]}).encode()), []
+    receiver.default, calls = Reply(body=json.dumps({"resources": [pods], "items": []}).encode()), []
 
     def note():
         calls.append((threading.current_thread(), len(receiver.requests)))

@@ -100,7 +100,7 @@ class Connection:
         self._request()
 
     @contextlib.contextmanager
-    def watch(self, position: str, window: int) -> Iterator[Iterator[Watched]]:
+    def watch(self, position: str, window: int, patience: float | None = None) -> Iterator[Iterator[Watched]]:
         if self._listed is not None:
             self._witness.list_taken(self.namespace, self._listed)
             self._listed = None

@@ -45,6 +45,7 @@ class PostgresServer:
         self._programs = programs
         self._group = ProcessGroup("postgres-")
         self._data = self._group.directory / "data"
+        self._copy = self._group.directory / "copy"
         self._log = self._group.directory / "log"
         self._process: subprocess.Popen[bytes] | None = None
         try:
@@ -78,6 +79,20 @@ class PostgresServer:
             self._process.wait()
             self._process = None
 
+    def copy(self) -> None:
+        """Take a copy of the running server, as a replica that then stops following it."""
+        shutil.rmtree(self._copy, ignore_errors=True)
+        flags = ["--checkpoint=fast", "--no-sync", "--no-manifest", "--wal-method=fetch"]
+        backup = self._run("pg_basebackup", "-d", self.url("postgres"), "-D", self._copy, *flags)
+        assert backup.wait() == 0, self._log.read_text()
+
+    def fail_over(self) -> None:
+        """Crash, and start the copy on the same port."""
+        self.stop()
+        shutil.rmtree(self._data)
+        self._copy.rename(self._data)
+        self.start()
+
     def create_database(self) -> "Database":
         database = Database(self, f"test_{secrets.token_hex(4)}")
         Database(self, "postgres").execute(f"CREATE DATABASE {database.name}")
@@ -99,7 +114,7 @@ class PostgresServer:
     def _initialise(self) -> None:
         password_file = self._group.directory / "password"
         password_file.write_text(self.password)
-        if owner := _stand_in():
+        if owner := stand_in():
             for path in (self._group.directory, password_file):
                 os.chown(path, owner["user"], owner["group"])
         flags = ["--username=tester", f"--pwfile={password_file}", "--auth=scram-sha-256"]
@@ -109,9 +124,7 @@ class PostgresServer:
     def _run(self, program: str, *arguments: str | Path) -> subprocess.Popen[bytes]:
         with self._log.open("wb") as log:
             command = [self._programs / program, *arguments]
-            return self._group.start(
-                command, cwd=self._group.directory, stdout=log, stderr=log, **_stand_in()
-            )
+            return self._group.start(command, cwd=self._group.directory, stdout=log, stderr=log, **stand_in())
 
     def _ready(self) -> bool:
         try:
@@ -153,7 +166,7 @@ class Database:
         self.start()
 
 
-def _stand_in() -> dict[str, Any]:
+def stand_in() -> dict[str, Any]:
     """Return the `Popen` options that leave root behind, as which PostgreSQL refuses to run."""
     if os.geteuid() != 0:
         return {}

@@ -68,6 +68,8 @@ class Elector:
         self.error: str | None = None
         self.failure: Exception | None = None
         """Why the Lease could not be read the first time."""
+        self.obstacle: str | None = None
+        """Why this process cannot do a leader's work. While that is set, it leaves the Lease to others."""
         self._lease = lease
         self._site = site_of(cluster)
         self._patience = patience
@@ -76,6 +78,7 @@ class Elector:
         self._renew_deadline, self._period = seconds(lease.renew_deadline), seconds(lease.retry_period)
         self._holder: str | None = None
         self._may_hold = False
+        self._release_at = 0.0
         self._session: Session | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="watcher lease", daemon=True)
@@ -111,8 +114,9 @@ class Elector:
         while not self._stop.wait(delay):
             delay = self._period
             try:
-                delay = min(delay, self._try() or delay)
-                self.decided, self.error = True, None
+                obstacle = self.obstacle
+                delay = min(delay, (self._abstain(obstacle) if obstacle else self._try()) or delay)
+                self.decided, self.error = True, obstacle
             except Interrupted:
                 break
             except Exception as error:
@@ -135,6 +139,21 @@ class Elector:
         if self.term and not self.term.valid():
             self.term = None
             self._log().warning("lost the Lease; standing by")
+
+    def _abstain(self, obstacle: str) -> float:
+        """End the term, and free the Lease. Return the seconds until that may be done."""
+        if self.term:
+            self.term.end()
+            self.term = None
+            # Hooks get as long to end as when a renewal fails.
+            self._release_at = time.monotonic() + seconds(self._lease.duration) - self._renew_deadline
+            self._log().warning("giving the Lease up, so that another replica can work", error=obstacle)
+        if (wait := self._release_at - time.monotonic()) > 0:
+            return wait
+        if self._may_hold:
+            self._release()
+            self._may_hold = False
+        return 0.0
 
     def _try(self) -> float:
         """Take or renew the Lease if that is allowed. Otherwise return the seconds until it will be."""

@@ -30,6 +30,8 @@ PATIENCE_AT_A_STOP = 4.0
 
 # A statement takes at most 65,535 values and 1 GB, and an object can have 3 MB.
 _ROWS_AT_ONCE = 250
+# Of several hosts this picks the primary, and it keeps a watcher from settling on a standby.
+_PRIMARY = {"target_session_attrs": "read-write"}
 _HOLDERS = """
 SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted AND pid <> pg_backend_pid()
 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
@@ -66,10 +68,8 @@ class Postgres(Database):
     def __init__(self, url: str, create: bool) -> None:
         self._parameters = given = parse_url(url)
         if create:
-            # Of several hosts this picks the primary, and it keeps us from settling on a standby.
-            given.setdefault("target_session_attrs", "read-write")
-        port = f":{given['port']}" if "port" in given else ""
-        super().__init__(f"{given.get('host', 'localhost')}{port}/{given.get('dbname', '')}")
+            self._parameters = {**_PRIMARY, **given}
+        super().__init__(_label(given))
         self._connection: Connection | None = None
         self._unsent: list[Statement] | None = None
         """In a transaction, the statements that go with the next query or with the commit."""
@@ -177,15 +177,10 @@ class Postgres(Database):
                 self._lock_again(connection)
             yield connection
         except psycopg.Error as error:
-            # Later lines can quote a row.
-            text = (str(error).strip() or type(error).__name__).splitlines()[0]
             if isinstance(error, psycopg.errors.ReadOnlySqlTransaction) and self._connection:
                 # The server has been demoted, and a new connection may find the primary.
                 self._connection.close()
-            if "read-only" in text:
-                text += "; the journal needs the primary, not a standby"
-            fault = Damaged if isinstance(error, _DAMAGED) else JournalUnavailable
-            raise fault(f"cannot use the journal {self.label}: {text}") from None
+            raise _fault(self.label, error) from None
         finally:
             self._depth -= 1
             self._busy_since = time.monotonic() if self._depth else None
@@ -278,6 +273,29 @@ class Postgres(Database):
         with self._lock:
             if self._connection is not None:
                 self._connection.close()
+
+
+def probe(url: str) -> None:
+    """Raise JournalUnavailable unless a new connection reaches a server that can be written to."""
+    given = parse_url(url)
+    try:
+        connect({**_PRIMARY, **given}).close()
+    except psycopg.Error as error:
+        raise _fault(_label(given), error) from None
+
+
+def _label(given: dict[str, Any]) -> str:
+    port = f":{given['port']}" if "port" in given else ""
+    return f"{given.get('host', 'localhost')}{port}/{given.get('dbname', '')}"
+
+
+def _fault(label: str, error: psycopg.Error) -> JournalUnavailable:
+    # Later lines can quote a row.
+    text = (str(error).strip() or type(error).__name__).splitlines()[0]
+    if "read-only" in text:
+        text += "; the journal needs the primary, not a standby"
+    fault = Damaged if isinstance(error, _DAMAGED) else JournalUnavailable
+    return fault(f"cannot use the journal {label}: {text}")
 
 
 def _parts(rows: Sequence[Any]) -> Iterator[Sequence[Any]]:

@@ -1,6 +1,7 @@
 """One connection and one thread for each journal that the process uses, however many watchers share it."""
 
 import contextlib
+import math
 import os
 import re
 import threading
@@ -92,6 +93,12 @@ class Shared:
             shared.leave()
             raise
         return shared
+
+    @classmethod
+    def silence(cls, url: str) -> float:
+        """Return the seconds since this process last had an answer from a database that it has open."""
+        database = getattr(cls._registry.get(url), "database", None)
+        return time.monotonic() - database.answered_at if database else math.inf
 
     def _start(self, database: Database) -> None:
         self.database = database

@@ -19,6 +19,7 @@ from watcher.model.logs import describe, logger
 from watcher.model.outcomes import checked_seconds
 from watcher.supervision import waits
 from watcher.supervision.child import Child
+from watcher.supervision.journal_check import JournalCheck
 from watcher.supervision.lifecycle import (
     SHUTDOWN,
     Deposed,
@@ -188,6 +189,9 @@ class Tree:
                 raise TimeoutError(f"still running after {seconds:g}s")
             return possible
 
+    def _journals(self) -> list[str | None]:
+        return [child.spec.settings.journal for child in self.children()]
+
     def _end_in_fork(self) -> None:
         self._changed = threading.Condition(threading.RLock())
         self._thread = self._elector = self.caller_loop = None
@@ -205,9 +209,11 @@ class Tree:
     # The thread. All of this is under the lock.
 
     def _run(self) -> None:
+        check = self._elector and JournalCheck(self._elector, self._journals)
         try:
-            if self._elector:
+            if self._elector and check:
                 self._elector.start()
+                check.start()
             with self._changed:
                 while True:
                     timeout = self._reconcile()
@@ -223,8 +229,9 @@ class Tree:
                     self._apply_to(child, Dismissed(failure(error)))
                     self._apply_to(child, RunEnded(failure(error)))
         finally:
-            if self._elector:
+            if self._elector and check:
                 self._elector.stop()
+                check.stop()
             with self._changed:
                 self._apply(RunEnded(self._ending or SHUTDOWN))
 

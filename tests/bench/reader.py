@@ -9,16 +9,16 @@ import time
 from dataclasses import replace
 
 from tests.bench.probe import Probe, in_background
-from tests.bench.readers import READERS, SENDERS, WARM_UP, Job, linger
+from tests.bench.readers import READERS, SENDERS, WARM_UP, WITH_A_DATABASE, Job, linger
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.bench.reader", description=__doc__)
-    parser.add_argument("reader", choices=[*READERS, *SENDERS])
+    parser.add_argument("reader", choices=[*READERS, *WITH_A_DATABASE, *SENDERS])
     parser.add_argument("--kubeconfig", required=True)
     parser.add_argument("--namespace", required=True)
     parser.add_argument("--since", help="a resource version to start from, instead of the first list")
-    parser.add_argument("--url", help="where a sender posts")
+    parser.add_argument("--url", help="where a sender posts, or a journal's database")
     parser.add_argument("--count", type=int, help="print the cost of this many events, and exit")
     return parser.parse_args()
 
@@ -28,7 +28,7 @@ def warm_up(prepare, job, reader):
     seen = threading.Event()
     in_background(prepare(replace(job, namespace=WARM_UP, since=None), lambda name: seen.set()))
     # A sender has no hook: the rig waits at the receiver instead.
-    if reader in READERS and not seen.wait(60):
+    if reader not in SENDERS and not seen.wait(60):
         raise SystemExit(f"{reader} saw no Pod in namespace {WARM_UP}.")
     time.sleep(0.1)
 
@@ -43,7 +43,9 @@ def print_cost(span):
 
 def main():
     arguments = parse_arguments()
-    prepare = pkgutil.resolve_name(f"tests.bench.readers.{(READERS | SENDERS)[arguments.reader]}")
+    prepare = pkgutil.resolve_name(
+        f"tests.bench.readers.{(READERS | WITH_A_DATABASE | SENDERS)[arguments.reader]}"
+    )
     job = Job(arguments.kubeconfig, arguments.namespace, arguments.since, arguments.url)
     warm_up(prepare, job, arguments.reader)
     probe = Probe(linger(arguments.reader))

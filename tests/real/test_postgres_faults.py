@@ -11,6 +11,7 @@ from tests.support.recorder import Record, Recorder
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import BatchWatcher, Lease, Supervisor
 from watcher.journal import postgres as driver
+from watcher.service.health import readiness
 
 
 def test_failover_to_a_copy_that_lacks_the_last_commits_loses_nothing(api, cluster, namespace, capsys):
@@ -87,7 +88,8 @@ def test_leader_that_alone_loses_the_database_hands_over(api, cluster, namespace
             api.create_configmap(namespace, "meanwhile")
             assert second.wait_for(1) == [("created", "meanwhile", "watch")]
             assert (leader.status.leader, standby.status.leader) == (False, True)
-            assert "cannot use the journal" in leader.status.error
+            (reason,) = readiness(leader.status)
+            assert reason.startswith("leaving the Lease to others: cannot use the journal")
         api.create_configmap(namespace, "later")
         path.heal()
         assert first.wait_for(1) == [("created", "later", "watch")]

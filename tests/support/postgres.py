@@ -39,7 +39,8 @@ def install_postgres() -> Path:
 class PostgresServer:
     """It demands a password, so that each URL holds a secret that must stay out of logs."""
 
-    def __init__(self, programs: Path) -> None:
+    def __init__(self, programs: Path, fsync: bool = False) -> None:
+        self._fsync = fsync
         self.port = free_port()
         self.password = secrets.token_hex(12)
         self._programs = programs
@@ -66,7 +67,7 @@ class PostgresServer:
             f"listen_addresses={LOOPBACK}",
             f"port={self.port}",
             "unix_socket_directories=",
-            "fsync=off",
+            f"fsync={self._fsync}",
         ]
         self._process = process = self._run("postgres", "-D", self._data, *(f"--{s}" for s in settings))
         wait_for(lambda: process.poll() is not None or self._ready(), self._log.read_text, timeout=60)

@@ -21,6 +21,8 @@ from watcher.model.errors import ApiError, ConfigError, Interrupted, StartTimeou
 from watcher.model.logs import describe, logger
 
 GROUP = "coordination.k8s.io"
+ABSTAINING = "leaving the Lease to others"
+"""How `Elector.error` begins while there is an obstacle."""
 _NAME = re.compile(r"(?:([a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?)/)?([a-z0-9](?:[-.a-z0-9]{0,251}[a-z0-9])?)")
 _RELEASE_TIMEOUT = 0.8
 
@@ -116,7 +118,7 @@ class Elector:
             try:
                 obstacle = self.obstacle
                 delay = min(delay, (self._abstain(obstacle) if obstacle else self._try()) or delay)
-                self.decided, self.error = True, obstacle
+                self.decided, self.error = True, obstacle and f"{ABSTAINING}: {obstacle}"
             except Interrupted:
                 break
             except Exception as error:

@@ -1,5 +1,6 @@
 """Whether a process should be restarted, and whether it works. Each returns the reasons why not."""
 
+from watcher.cluster.lease import ABSTAINING
 from watcher.supervision.status import Status, SupervisorStatus
 
 
@@ -11,6 +12,8 @@ def liveness(status: SupervisorStatus) -> list[str]:
 
 def readiness(status: SupervisorStatus) -> list[str]:
     if status.phase == "standby":
+        if status.error and status.error.startswith(ABSTAINING):
+            return [status.error]
         return [f"cannot read the Lease: {status.error}"] if status.error else []
     # A temporary child is one of many, such as a trigger, and its trouble is its own.
     reasons = [

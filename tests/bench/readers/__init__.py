@@ -18,6 +18,9 @@ READERS = {
     "watcher-sqlite": "with_watcher:with_sqlite",
 }
 
+# These need a server of their own, at `job.url`.
+WITH_A_DATABASE = {"watcher-postgres": "with_watcher:with_postgres"}
+
 SENDERS = {
     "loop": "hand_written:prepare",
     "invoker": "with_invoker:default",

@@ -31,3 +31,7 @@ def in_memory(job, see, **options):
 
 def with_sqlite(job, see):
     return in_memory(job, see, journal=str(Path(tempfile.mkdtemp()) / "journal.db"))
+
+
+def with_postgres(job, see):
+    return in_memory(job, see, journal=job.url, name=job.namespace)

@@ -1,12 +1,13 @@
 """The experiments. Each takes the settings and returns a `Result` for each row that it measured."""
 
-from tests.bench.rows import importing, invoker, journal, latency, reading, scale, triggers
+from tests.bench.rows import importing, invoker, journal, latency, postgres, reading, scale, triggers
 
 EXPERIMENTS = {
     "list": reading.measure,
     "stream": reading.measure,
     "latency": latency.measure,
     "journal": journal.measure,
+    "postgres": postgres.measure,
     "memory": reading.measure,
     "scale": scale.measure,
     "invoker": invoker.measure_cost,

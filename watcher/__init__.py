@@ -1,5 +1,8 @@
 """React to changes in a Kubernetes cluster without losing any."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from watcher.behaviour.batch import BatchWatcher
 from watcher.behaviour.mailbox import Timer
 from watcher.behaviour.spec import ChildSpec
@@ -21,6 +24,19 @@ from watcher.supervision.ref import WatcherRef
 from watcher.supervision.status import Status, SupervisorStatus
 from watcher.supervision.supervisor import Supervisor
 
+if TYPE_CHECKING:
+    from watcher.reconciler.reconciler import Reconciler
+    from watcher.reconciler.related import Owned, Related
+else:
+
+    def __getattr__(name: str) -> object:
+        """Only a program that uses the reconciler's package pays for importing it."""
+        module = {"Reconciler": "reconciler", "Related": "related", "Owned": "related"}.get(name)
+        if module is None:
+            raise AttributeError(f"module 'watcher' has no attribute {name!r}")
+        return getattr(import_module(f"watcher.reconciler.{module}"), name)
+
+
 __all__ = [
     "SYNCED",
     "TIMEOUT",
@@ -38,8 +54,11 @@ __all__ = [
     "Lease",
     "Metrics",
     "NoReply",
+    "Owned",
     "Pool",
+    "Reconciler",
     "Reject",
+    "Related",
     "Request",
     "Result",
     "Retry",

@@ -27,6 +27,10 @@ class Dependencies:
     fail: Callable[[BaseException], None]
     caller_loop: CallerLoop | None
     cache: Cache = field(default_factory=Cache)
+    engine: object = None
+    """The `Engine` of a Reconciler, or of a watcher that has a `Related`."""
+    caches_are_full: bool = True
+    """Until each `Related` is, no hook runs but `init`."""
     journal: Journal = field(init=False)
     kind: str = field(init=False)
 

@@ -34,6 +34,8 @@ class Instance:
         self.state: Any = None
         self.initialised = False
         """Whether `init` has returned, so that `terminate` is owed."""
+        self.unfinished: Continue[Any] | None = None
+        """What `init` returned, while that waits for the caches."""
         self.timeout_at: float | None = None
         self.entry: Entry | None = None
         self.used: Marks = {}
@@ -54,6 +56,14 @@ class Instance:
 
     def init(self) -> Outcome:
         return self._guarded(self._init)
+
+    def finish_init(self) -> Outcome:
+        result, self.unfinished = self.unfinished, None
+        return self._guarded(self._follow, result)
+
+    def call(self, hook: str, *arguments: Any) -> Any:
+        """From within `handle_event`, run another hook to its end. What it raises is raised."""
+        return self._result_of(getattr(self.watcher, hook)(*arguments))
 
     def handle_event(self, entry: Entry, event: Event, notes: Notes) -> Outcome:
         attributes = self.watcher.__dict__
@@ -103,6 +113,9 @@ class Instance:
         # Many clients and pools can be awaited, and so can a task. From `init`, such a thing is the state.
         result = self._result_of(self.watcher.init(spec.arg), iscoroutine)
         self.initialised = True
+        if isinstance(result, Continue) and not self.dependencies.caches_are_full:
+            self.state, self.unfinished = result.state, result
+            return RETURNED
         return self._follow(result)
 
     def _terminate(self, reason: Any) -> Outcome:

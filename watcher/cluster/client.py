@@ -314,6 +314,10 @@ def site_of(cluster: Cluster) -> Site:
     return cluster._site
 
 
+def session_of(cluster: Cluster) -> Session:
+    return cluster._session
+
+
 def resource_of(cluster: Cluster, kind: str, api_version: str | None = None) -> Resource:
     return cluster._site.resource(cluster._session, kind, api_version)
 

@@ -117,6 +117,8 @@ class Worker:
             return None
         if self.instance is None:
             return self._paused_until
+        if not self._dependencies.caches_are_full:
+            return None
         times = (self.instance.timeout_at, self.mailbox.next_due(), self._paused_until)
         return min((due for due in times if due is not None), default=None)
 
@@ -140,8 +142,11 @@ class Worker:
                 instance, instance.stop.reason if self._crash is None and instance.stop else self._crash
             )
             return True
-        if not self._dependencies.may_run():
+        if not (self._dependencies.may_run() and self._dependencies.caches_are_full):
             return False
+        if instance.unfinished:
+            self._after(instance.finish_init(), "init")
+            return True
         if not self._is_synced and self._dispatcher.is_synced(self.index):
             self._is_synced = True
             self._inform(instance, SYNCED)

@@ -97,6 +97,10 @@ class WorkerGroup:
         self.dispatcher.attach(journal, freshness or AlwaysFresh())
         self._journal = journal
 
+    def caches_filled(self) -> None:
+        self.dependencies.caches_are_full = True
+        self._wake_all()
+
     def send(self, message: Any) -> None:
         if self.ended:
             raise WatcherError(f"{self._spec.name} is not running, so it cannot take a message")

@@ -15,6 +15,7 @@ from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.logs import describe, logger
 from watcher.stream.reader import Reader
 from watcher.supervision import waits
+from watcher.supervision.extension import Extension, extension_for
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.lifecycle import SHUTDOWN, Ending
 from watcher.supervision.run_policy import RunPolicy
@@ -61,6 +62,11 @@ class Run:
             spec, policy, self._cluster, self._clock, self._bell.ring, self._streams.abort
         )
         self._watchdog = Watchdog(self.group.dependencies)
+        self._extension: Extension | None = None
+
+    @property
+    def stream_error(self) -> str | None:
+        return self._streams.error or (self._extension.error if self._extension else None)
 
     def run(self) -> Ending:
         """Return once every other thread has been joined."""
@@ -99,7 +105,7 @@ class Run:
         return None
 
     def status(self) -> Status:
-        status, readers, stream_error = self.group.status(), self._streams.readers, self._streams.error
+        status, readers, stream_error = self.group.status(), self._streams.readers, self.stream_error
         heard = [reader.heard for reader in readers if reader.heard is not None]
         no_thread = self._no_thread
         return dataclasses.replace(
@@ -113,6 +119,7 @@ class Run:
 
     def _serve(self) -> None:
         group, dispatcher = self.group, self.group.dispatcher
+        self._extension = extension_for(group, self.policy, self._owner, self._bell.ring)
         group.begin()
         self._until(lambda: group.initialised)
         self._connecting_since = self._clock.now()
@@ -122,6 +129,8 @@ class Run:
         for reader in self._streams.readers:
             self._start_thread(f"reader {reader.source.namespace}".strip(), partial(self._read, reader))
         self._until(lambda: all(reader.opened for reader in self._streams.readers))
+        if self._extension:
+            self._extension.start(self._start_thread, self._sleep)
         dispatcher.fix_start()
         self._log.info(
             "watching",
@@ -213,6 +222,8 @@ class Run:
     def _wind_down(self) -> None:
         group, dispatcher = self.group, self.group.dispatcher
         group.stop()
+        if self._extension:
+            self._extension.stop()
         dispatcher.close()
         self._join_exited()
         while self._threads:

@@ -80,7 +80,7 @@ class Streams:
         for namespace in scopes:
             source = Source(self._site, settings, resource, namespace)
             self._own(source.session)
-            state = first_state(journal.position(namespace), exact)
+            state = first_state(None if settings.latest_only else journal.position(namespace), exact)
             self.readers.append(Reader(settings.name, source, state, self._stop, self._clock))
         return journal, resource.kind
 

@@ -1,0 +1,1 @@
+"""Reconcilers, and the caches of other kinds that any watcher can have."""

@@ -1,0 +1,196 @@
+"""The objects of one `Related` or `Owned`: what its stream has shown, under what we have written since."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from watcher.model.events import decode, split_key
+from watcher.model.logs import describe, logger
+from watcher.model.observations import Resource
+from watcher.model.secrets import hide_values
+from watcher.reconciler.marks import OWNER_ANNOTATION, annotation
+from watcher.reconciler.selectors import matcher
+from watcher.reconciler.server import Object, is_before, key_of, version_of
+
+Tag = tuple[Hashable, ...]
+"""Something to find an object by: its key, namespace or owner, one of its labels, or a value of an index."""
+
+ALL: Tag = ("all",)
+_DELETIONS_KEPT = 1000
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What the user wrote in the class."""
+
+    kind: str
+    api_version: str | None
+    options: Mapping[str, Any]
+    """`namespace`, if it was given, and `label_selector`."""
+    metadata_only: bool
+    index: Mapping[str, Callable[[Object], Any]]
+    owned: bool = False
+    prune: bool = False
+
+
+class Feed(Protocol):
+    """Whatever fills a cache, by calling its `update` for each change."""
+
+    def is_failing(self) -> bool:
+        """Whether changes may be missing from the cache."""
+
+    def covers(self, namespace: str) -> bool: ...
+
+
+class Item(NamedTuple):
+    key: str
+    uid: str
+    version: str
+    raw: bytes
+    tags: frozenset[Tag]
+    labels: Mapping[str, str]
+    owner: str | None
+
+
+class Query(NamedTuple):
+    """A question to a cache. Its first tag is the one that the fewest objects have."""
+
+    cache: "RelatedCache"
+    tags: tuple[Tag, ...]
+    selector: str = ""
+    for_write: bool = False
+    """It was asked by `apply` or for pruning, so the pass's own write does not change the answer."""
+
+    def matches(self, item: Item) -> bool:
+        return item.tags.issuperset(self.tags) and (not self.selector or matcher(self.selector)(item.labels))
+
+
+class RelatedCache:
+    """Safe from any thread. `changed(cache, old, new)` follows each change, with no lock held."""
+
+    feed: Feed
+    resource: Resource
+
+    def __init__(
+        self,
+        name: str,
+        declaration: Declaration,
+        selector: str,
+        changed: Callable[["RelatedCache", Item | None, Item | None], None],
+    ) -> None:
+        self.name = name
+        self.declaration = declaration
+        self.selector = selector
+        """The label selector that the feed must apply."""
+        self._changed = changed
+        self._lock = threading.Lock()
+        self._items: dict[str, Item] = {}
+        self._keys: dict[Tag, set[str]] = {}
+        self._ahead: dict[str, float] = {}
+        """The keys at which we know more than the stream has shown, and since when."""
+        self._deletions: dict[str, str] = {}
+        """The last version of each UID that has lately gone. A write's reply can come after that news."""
+
+    def get(self, key: str) -> Item | None:
+        return self._items.get(key)
+
+    def select(self, query: Query) -> list[Item]:
+        with self._lock:
+            items = [self._items[key] for key in self._keys.get(query.tags[0], ())]
+        return sorted(filter(query.matches, items), key=lambda item: item.key)
+
+    def update(self, obj: Object, gone: bool = False, raw: bytes | None = None) -> None:
+        """Take the stream's next change. An object that leaves the selector has gone too."""
+        key, version = key_of(obj), version_of(obj)
+        new = None if gone else self._item(obj, raw)
+        with self._lock:
+            old = self._items.get(key)
+            if gone:
+                self._deletions[obj["metadata"]["uid"]] = version
+                if len(self._deletions) > _DELETIONS_KEPT:
+                    del self._deletions[next(iter(self._deletions))]
+            if old and key in self._ahead:
+                if is_before(version, old.version):
+                    return
+                del self._ahead[key]
+                if new and new.version == old.version:
+                    return
+            self._replace(key, old, new)
+        self._changed(self, old, new)
+
+    def overlay(self, obj: Object, now: float) -> None:
+        """Show the server's reply until the stream has reached it."""
+        namespace, labels = obj["metadata"].get("namespace"), obj["metadata"].get("labels") or {}
+        if (namespace and not self.feed.covers(namespace)) or not matcher(self.selector)(labels):
+            return
+        new = self._item(self.as_watched(obj), None)
+        with self._lock:
+            old = self._items.get(new.key)
+            known = (old and old.version, self._deletions.get(new.uid))
+            if any(seen and (seen == new.version or is_before(new.version, seen)) for seen in known):
+                return
+            self._ahead[new.key] = now
+            self._replace(new.key, old, new)
+        self._changed(self, old, new)
+
+    def unconfirmed(self, since: float, now: float) -> list[Item]:
+        """Return what was laid over the stream before that time and is still ahead of it. Time those anew."""
+        with self._lock:
+            keys = [key for key, at in self._ahead.items() if at <= since]
+            self._ahead.update(dict.fromkeys(keys, now))
+            return [self._items[key] for key in keys]
+
+    def withdraw(self, item: Item) -> None:
+        """Drop a reply that the stream will never reach, since the object went while the stream was down."""
+        with self._lock:
+            if self._items.get(item.key) is not item or self._ahead.pop(item.key, None) is None:
+                return
+            self._replace(item.key, item, None)
+        self._changed(self, item, None)
+
+    def as_watched(self, obj: Object) -> Object:
+        return only_metadata(obj) if self.declaration.metadata_only else obj
+
+    def _replace(self, key: str, old: Item | None, new: Item | None) -> None:
+        before, after = (item.tags if item else frozenset() for item in (old, new))
+        for tag in before - after:
+            self._keys[tag].remove(key)
+            if not self._keys[tag]:
+                del self._keys[tag]
+        for tag in after - before:
+            self._keys.setdefault(tag, set()).add(key)
+        if new:
+            self._items[key] = new
+        else:
+            self._items.pop(key, None)
+
+    def _item(self, obj: Object, raw: bytes | None) -> Item:
+        key, metadata, raw = key_of(obj), obj["metadata"], raw or msgspec.json.encode(obj)
+        labels = dict(metadata.get("labels") or {})
+        owner = annotation(obj, OWNER_ANNOTATION) if self.declaration.owned else None
+        tags: list[Tag] = [ALL, ("key", key), ("namespace", split_key(key)[0]), ("owner", owner)]
+        tags += (("label", *pair) for pair in labels.items())
+        for name, function in self.declaration.index.items():
+            try:
+                tags += {("index", name, value) for value in _values(function(decode(raw)))}
+            except Exception as error:
+                logger(cache=self.name, index=name, object=key).error(
+                    "an index function failed, so the object is not in that index",
+                    error=hide_values(describe(error), obj),
+                )
+        return Item(key, metadata["uid"], version_of(obj), raw, frozenset(tags), labels, owner)
+
+
+def only_metadata(obj: Object) -> Object:
+    return {name: obj[name] for name in ("kind", "apiVersion", "metadata")}
+
+
+def _values(result: Any) -> Iterable[Hashable]:
+    if result is None:
+        return ()
+    return (
+        result if isinstance(result, Iterable) and not isinstance(result, str | bytes | tuple) else (result,)
+    )

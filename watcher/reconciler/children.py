@@ -1,0 +1,163 @@
+"""Applying an object's children, and pruning those that it no longer wants."""
+
+import base64
+import threading
+import weakref
+from typing import Any
+
+from watcher.cluster.client import plain_object
+from watcher.model.errors import ApiError, WatcherError
+from watcher.model.events import decode
+from watcher.model.outcomes import Retry
+from watcher.model.secrets import is_secret
+from watcher.reconciler import marks
+from watcher.reconciler.cache import Query, RelatedCache
+from watcher.reconciler.drift import is_intact
+from watcher.reconciler.passes import Pass, target_of
+from watcher.reconciler.runtime import Runtime
+from watcher.reconciler.server import Object, key_of, version_of
+from watcher.reconciler.status import without_nulls
+
+# An object that was read can be applied again, or copied.
+_SET_BY_THE_SERVER = (
+    "uid",
+    "resourceVersion",
+    "generation",
+    "managedFields",
+    "selfLink",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+)
+
+
+def check_watched(cache: RelatedCache, namespace: str) -> None:
+    if not cache.feed.covers(namespace):
+        raise WatcherError(
+            f"{cache.name} does not watch the namespace {namespace!r}. "
+            "Give it namespace=[...], or namespace=None for all"
+        )
+
+
+class Children:
+    """Safe from any thread."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._lock = threading.Lock()
+        self._turns = weakref.WeakValueDictionary[tuple[str, str], threading.Semaphore]()
+
+    def prepare(self, current: Pass, cache: RelatedCache, obj: Any) -> Object:
+        """Return the child as it is to be applied. From here on it is not pruned. This does no I/O."""
+        if current.is_gone:
+            raise WatcherError("the owner has gone, so it can have no child. Set finalizer to keep it longer")
+        resource = cache.resource
+        child: Object = without_nulls(plain_object(obj))
+        for name, value in (("kind", resource.kind), ("apiVersion", resource.api_version)):
+            if child.setdefault(name, value) != value:
+                raise ValueError(f"{cache.name} takes objects whose {name} is {value}; got {child[name]!r}")
+        child.pop("status", None)
+        metadata = child["metadata"]
+        for name in _SET_BY_THE_SERVER:
+            metadata.pop(name, None)
+        if is_secret(child):
+            _fold_string_data(child)
+            self._runtime.saw(child, "applied")
+        if not metadata.get("name") or not isinstance(metadata["name"], str):
+            raise ValueError("a child needs metadata.name, by which the next pass finds it again")
+        namespace = metadata.pop("namespace", None) or current.obj["metadata"].get("namespace")
+        if resource.namespaced:
+            if not namespace:
+                raise ValueError("the owner has no namespace, so the child needs metadata.namespace")
+            check_watched(cache, namespace)
+            metadata["namespace"] = namespace
+        can_refer = marks.can_refer(key_of(child), key_of(current.obj))
+        self._runtime.marks.put_on(
+            child, current.owner, marks.reference_to(current.obj) if can_refer else None
+        )
+        current.kept.add((str(resource), key_of(child)))
+        return child
+
+    def apply(self, current: Pass, cache: RelatedCache, child: Object) -> Object:
+        key = key_of(child)
+        # Two owners that want one name share our field manager, so the server would see no conflict.
+        with self._lock:
+            turn = self._turns.setdefault((str(cache.resource), key), threading.Semaphore())
+        with turn:
+            current.check_running()
+            current.read(Query(cache, (("key", key),), for_write=True))
+            item = cache.get(key)
+            try:
+                live = self._ensure(current, cache, child, decode(item.raw)) if item else None
+            except ApiError as error:
+                # The cache may be behind a deletion.
+                if error.status not in (404, 409, 422) or "uid" not in error.message.lower():
+                    raise
+                live = None
+            if live is None:
+                resource = cache.resource
+                found = self._runtime.server.find(str(resource), key, resource.api_version)
+                live = self._ensure(current, cache, child, found)
+                if live is found:
+                    self._runtime.written(cache, live)
+        current.applied[target_of(live)] = version_of(live)
+        return cache.as_watched(live)
+
+    def _ensure(self, current: Pass, cache: RelatedCache, child: Object, live: Object | None) -> Object:
+        runtime, sent = self._runtime, child
+        digest = marks.annotation(child, marks.DIGEST_ANNOTATION)
+        if live:
+            runtime.saw(live)
+            if objection := runtime.marks.objection(live, current.owner, marks.reference_to(current.obj)):
+                raise WatcherError(
+                    f"{live['kind']} {key_of(live)} exists and {objection}, so it is left alone. "
+                    "Give the child another name, or delete that object"
+                )
+            if (
+                marks.annotation(live, marks.DIGEST_ANNOTATION) == digest
+                and marks.has_secret_values(live, child)
+                and is_intact(child, live, runtime.marks.manager)
+            ):
+                return live
+            sent = {**child, "metadata": {**child["metadata"], "uid": live["metadata"]["uid"]}}
+        reply = runtime.server.apply(sent, runtime.marks.manager, force=live is not None)
+        if live is None or version_of(reply) != version_of(live):
+            current.wrote(target_of(reply), child)
+        runtime.written(cache, reply)
+        return reply
+
+    def prune(self, current: Pass) -> None:
+        """Delete the children that the pass neither applied nor kept."""
+        runtime, unwanted = self._runtime, []
+        for cache in runtime.owned:
+            resource = str(cache.resource)
+            if not cache.declaration.prune or (resource, None) in current.kept:
+                continue
+            current.read(query := Query(cache, (("owner", current.owner),), for_write=True))
+            for item in cache.select(query):
+                if {(resource, item.key), (resource, item.key.rpartition("/")[2])}.isdisjoint(current.kept):
+                    child = decode(item.raw)
+                    is_ours = not runtime.marks.objection(
+                        child, current.owner, marks.reference_to(current.obj)
+                    )
+                    if is_ours and runtime.marks.may_delete(child) and not is_deleting(child):
+                        unwanted.append(child)
+        for child in unwanted:
+            for cache, was_failing in list(current.was_failing.items()):
+                if was_failing or cache.feed.is_failing():
+                    raise Retry(why=f"nothing is pruned while the cache {cache.name} is failing")
+            if runtime.server.delete(child):
+                current.wrote(target_of(child), "deleted")
+                runtime.dependencies.log().info("pruned", kind=child["kind"], child=key_of(child))
+
+
+def is_deleting(obj: Object) -> bool:
+    return bool(obj["metadata"].get("deletionTimestamp"))
+
+
+def _fold_string_data(secret: Object) -> None:
+    """The server keeps no `stringData`, so it could be neither compared nor removed by a later apply."""
+    for name, text in secret.pop("stringData", {}).items():
+        if not isinstance(text, str):
+            raise TypeError(f"the value of {name!r} in a Secret's stringData must be text")
+        secret.setdefault("data", {})[name] = base64.b64encode(text.encode()).decode()

@@ -1,0 +1,54 @@
+"""`Engine`: a watcher's caches and, for a Reconciler, its loop.
+
+It starts no thread, and all its I/O goes through a `Server`. Whoever runs it does this, in order:
+
+1. Make it before the first `init`.
+2. Once the journal is attached, `attach` a `Feed` to each of `runtime.caches`, and call the cache's `update`
+   for every object that matches its `selector`, and from then on for every change.
+3. `begin`, and then let the dispatcher deliver.
+4. `tick` at the time that it last returned, and after each `notify`.
+"""
+
+from collections.abc import Callable
+
+from watcher.cluster.client import Cluster
+from watcher.model.errors import ConfigError
+from watcher.reconciler.cache import Feed, RelatedCache
+from watcher.reconciler.loop import Loop
+from watcher.reconciler.observed import ObservedCluster
+from watcher.reconciler.runtime import Runtime
+from watcher.reconciler.server import Server
+from watcher.supervision.group import WorkerGroup
+
+
+class Engine:
+    def __init__(self, group: WorkerGroup, server: Server, notify: Callable[[], None]) -> None:
+        dependencies = group.dependencies
+        self.runtime = Runtime(dependencies, group.dispatcher, server)
+        self.loop = (
+            Loop(self.runtime, notify) if "reconcile" in dependencies.spec.cls._watcher_hooks else None
+        )
+        self._group = group
+        if self.runtime.owned and not self.loop:
+            raise ConfigError(
+                f"{self.runtime.owned[0].name} is Owned, which only a Reconciler can have. "
+                "Subclass Reconciler, or use Related."
+            )
+        dependencies.engine, dependencies.caches_are_full = self, False
+        if isinstance(dependencies.cluster, Cluster):
+            dependencies.cluster = ObservedCluster(dependencies.cluster, self.runtime.saw, lambda *_: None)
+
+    def attach(self, cache: RelatedCache, feed: Feed) -> None:
+        declaration = cache.declaration
+        cache.feed = feed
+        cache.resource = self.runtime.server.resource(declaration.kind, declaration.api_version)
+        if declaration.owned and declaration.metadata_only and str(cache.resource) == "secrets":
+            raise ConfigError(f"{cache.name} must see a Secret's values to compare them. Drop metadata_only.")
+
+    def begin(self) -> None:
+        if self.loop:
+            self.loop.begin()
+        self._group.caches_filled()
+
+    def tick(self) -> float | None:
+        return self.loop.janitor.tick() if self.loop else None

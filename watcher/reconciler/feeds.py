@@ -1,0 +1,125 @@
+"""Runs an `Engine` against a real cluster. Each cache is fed by a small watcher of its own."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from watcher.behaviour.batch import BatchWatcher
+from watcher.model.bell import Bell
+from watcher.model.errors import Interrupted
+from watcher.model.events import DELETED, Event
+from watcher.model.outcomes import SYNCED
+from watcher.model.settings import ALL_NAMESPACES
+from watcher.reconciler.cache import RelatedCache
+from watcher.reconciler.engine import Engine
+from watcher.reconciler.server import ClusterServer
+from watcher.supervision.group import WorkerGroup
+from watcher.supervision.run import Run
+from watcher.supervision.run_policy import RunPolicy
+
+
+class _Filler(BatchWatcher["_WatchedFeed"]):
+    existing = True
+
+    def handle_batch(self, events: list[Event], feed: "_WatchedFeed") -> None:
+        try:
+            for event in events:
+                feed.cache.update(event.obj, event.type is DELETED, event.raw)
+        except Exception as error:
+            # A cache that went on with a change missing would be wrong without a sign.
+            feed.fail(error)
+
+    def handle_info(self, message: Any, feed: "_WatchedFeed") -> None:
+        if message is SYNCED:
+            feed.is_full = True
+            feed.notify()
+
+
+class _WatchedFeed:
+    def __init__(
+        self,
+        cache: RelatedCache,
+        group: WorkerGroup,
+        policy: RunPolicy,
+        owner: object,
+        notify: Callable[[], None],
+    ) -> None:
+        spec, declaration = group.dependencies.spec, cache.declaration
+        self.cache = cache
+        self.is_full = False
+        self.notify = notify
+        self._group = group
+        own = _Filler.child_spec(
+            self,
+            cluster=spec.cluster,
+            name=cache.name,
+            kind=declaration.kind,
+            api_version=declaration.api_version,
+            namespace=declaration.options.get("namespace", spec.options["namespace"]),
+            label_selector=cache.selector,
+            metadata_only=declaration.metadata_only,
+            start_timeout=spec.settings.start_timeout,
+        )
+        self.run = Run(own, replace(policy, leased=False, caller_loop=None), owner, notify)
+
+    def serve(self) -> None:
+        if error := self.run.run().error:
+            raise error
+
+    def fail(self, error: Exception) -> None:
+        if not isinstance(error, Interrupted):
+            self._group.fail(error)
+
+    def is_failing(self) -> bool:
+        return self.run.group.ended or self.run.stream_error is not None
+
+    def covers(self, namespace: str) -> bool:
+        watched = self.run.group.dependencies.journal.subject.namespaces
+        return ALL_NAMESPACES in watched or namespace in watched
+
+
+class Feeds:
+    """See `Extension` in supervision/extension.py."""
+
+    def __init__(
+        self, group: WorkerGroup, policy: RunPolicy, owner: object, notify: Callable[[], None]
+    ) -> None:
+        self._group = group
+        self._bell = Bell()
+        self._engine = Engine(group, ClusterServer(group.dependencies.cluster), self._bell.ring)
+        caches = self._engine.runtime.caches
+        self._feeds = {name: _WatchedFeed(its, group, policy, owner, notify) for name, its in caches.items()}
+
+    @property
+    def error(self) -> str | None:
+        errors = ((name, feed.run.stream_error) for name, feed in self._feeds.items())
+        return next((f"{name}: {error}" for name, error in errors if error), None)
+
+    def start(
+        self, start_thread: Callable[[str, Callable[[], None]], object], wait: Callable[[float | None], None]
+    ) -> None:
+        for name, feed in self._feeds.items():
+            start_thread(f"cache {name}", feed.serve)
+        while filling := [feed.run for feed in self._feeds.values() if not feed.is_full]:
+            if self._group.ended:
+                raise Interrupted("the watcher is stopping")
+            left = min(filter(None, map(Run.enforce_start_timeout, filling)), default=None)
+            wait(None if left is None else self._group.dependencies.clock.now() + left)
+        for feed in self._feeds.values():
+            self._engine.attach(feed.cache, feed)
+        self._engine.begin()
+        if self._engine.loop:
+            start_thread("janitor", self._clean_up)
+
+    def stop(self) -> None:
+        self._bell.ring()
+        for feed in self._feeds.values():
+            feed.run.group.stop()
+
+    def _clean_up(self) -> None:
+        clock = self._group.dependencies.clock
+        with contextlib.suppress(Interrupted):
+            while not self._group.ended:
+                due = self._engine.tick()
+                self._bell.wait(None if due is None else due - clock.now())

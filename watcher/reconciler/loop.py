@@ -1,0 +1,301 @@
+"""What each event means to a reconciler: a pass of `reconcile` or `finalize`, a release, or nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+
+from watcher.behaviour.instance import Instance
+from watcher.behaviour.outcome import Crashed, Rejected, Retried, outcome_of
+from watcher.behaviour.spec import overrides
+from watcher.delivery.failure_log import FailureLog
+from watcher.journal.records import Entry
+from watcher.model.errors import Interrupted, WatcherError
+from watcher.model.events import DELETED, Event, decode
+from watcher.model.logs import describe
+from watcher.model.outcomes import Reject, Retry, Stop
+from watcher.reconciler import writes
+from watcher.reconciler.cache import only_metadata
+from watcher.reconciler.children import Children, is_deleting
+from watcher.reconciler.janitor import Janitor
+from watcher.reconciler.marks import owner_name
+from watcher.reconciler.pace import Pace
+from watcher.reconciler.passes import Pass, target_of
+from watcher.reconciler.reads import Target
+from watcher.reconciler.runtime import Runtime
+from watcher.reconciler.server import Object, is_before, key_of, version_of
+
+LONGEST_BACKOFF = 300.0
+# A parked object's event waits, so that `pending` shows it, until a change replaces it.
+_PARKED = 365 * 86400.0
+_FINALIZED = "k8s-watcher/finalized"
+_ASKED_FOR = ("initial", "resync", "revisit")
+
+
+@dataclass(slots=True)
+class _State:
+    """What is known of one object between its passes. Only the worker that has its key uses it."""
+
+    uid: str
+    version: str | None = None
+    """The version that the last pass saw, or that only our own writes have made of it."""
+    inputs: int | None = None
+    """A hash of all but the status, as the last pass saw it."""
+    written: tuple[str, bytes] | None = None
+    """The reply to our last write, until the stream has reached it."""
+    failures: int = 0
+    error: str = ""
+    retry_at: float | None = None
+    not_before: float = 0.0
+    """No change brings the next pass forward past this."""
+    pace: Pace = field(default_factory=Pace)
+    events: writes.Recorded = field(default_factory=dict)
+    is_guarded: bool = False
+    """Whether it has had our finalizer."""
+    finalized: bool = False
+
+
+class Loop:
+    """Safe from any thread, as long as one object is handled by one thread at a time."""
+
+    def __init__(self, runtime: Runtime, notify: Callable[[], None]) -> None:
+        spec = runtime.dependencies.spec
+        self.children = Children(runtime)
+        self.janitor = Janitor(runtime, notify)
+        self._runtime = runtime
+        self._clock = runtime.dependencies.clock
+        self._log = FailureLog(runtime.dependencies)
+        self._finalizer: str | None = spec.options["finalizer"]
+        self._finalizes = overrides(spec.cls, "finalize")
+        self._metadata_only = spec.settings.metadata_only
+        self._states: dict[str, _State] = {}
+        self._has_warned_of_schema = False
+
+    def begin(self) -> None:
+        """Have every object looked at, since what its last pass read is not kept across a start."""
+        dispatcher = self._runtime.dispatcher
+        coming = {e.key for e in dispatcher.pending() if not e.attempts and e.origin in ("initial", "relist")}
+        keys = self._runtime.dependencies.journal.keys()
+        dispatcher.show_again([key for key in keys if key not in coming], "initial")
+        self.janitor.begin(self._finalizer)
+
+    def handle(self, instance: Instance, entry: Entry, event: Event) -> Stop[Any] | None:
+        """Return when the event is done, and otherwise raise Retry."""
+        if event.type is DELETED:
+            return self._left(instance, entry, event)
+        reads, key, now = self._runtime.reads, entry.key, self._clock.now()
+        if event.origin == "replay":
+            self._runtime.dispatcher.show_again([key], "resync")
+            return None
+        state = self._states.get(key)
+        if state is None or state.uid != entry.uid:
+            state = self._states[key] = _State(entry.uid)
+        if not (state.written and is_before(entry.version, state.written[0])) or event.origin == "relist":
+            state.written = None
+        version, raw = state.written or (entry.version, event.raw)
+        is_asked_for = event.attempt > 1 or event.origin in _ASKED_FOR
+        if not (is_asked_for or version != state.version or reads.is_woken(key)):
+            # It is the echo of our own write, which may have replaced an event that waited for a retry.
+            if state.retry_at is not None:
+                raise Retry(max(0.0, state.retry_at - now), why=state.error, counted=False)
+            return None
+        obj = decode(raw)
+        if now < state.not_before - 1e-6 and not is_deleting(obj):
+            state.retry_at = state.not_before
+            raise Retry(state.not_before - now, why=state.error or "slowed down", counted=False)
+        current, causes = Pass(self._runtime, key, obj), reads.begin(key)
+        if version != state.version:
+            causes.add(self._cause_of_change(state, obj))
+        state.version, succeeded = version, False
+        try:
+            result = self._pass(instance, state, current)
+            state.failures, state.error, state.retry_at, succeeded = 0, "", None, True
+            return result
+        except BaseException as error:
+            self._failed(instance, entry, state, error, "finalize" if is_deleting(obj) else "reconcile")
+        finally:
+            self._slow_down(entry, state, causes, current)
+            reads.end(key, succeeded, current.applied)
+
+    def _cause_of_change(self, state: _State, obj: Object) -> Target:
+        metadata = obj["metadata"]
+        inputs = hash(msgspec.json.encode([metadata.get(f) for f in ("generation", "labels", "annotations")]))
+        before, state.inputs = state.inputs, inputs
+        if before == inputs and "generation" in metadata:
+            return ("status", key_of(obj))
+        state.failures = 0
+        return target_of(obj)
+
+    def _pass(self, instance: Instance, state: _State, current: Pass) -> Stop[Any] | None:
+        finalizer = self._finalizer
+        if finalizer and not is_deleting(current.obj):
+            if (guarded := self._update(state, current, partial(writes.adding, finalizer))) is None:
+                return None
+            current.obj, state.version = guarded, version_of(guarded)
+            current.status.generation = guarded["metadata"].get("generation")
+        state.is_guarded |= writes.has_finalizer(current.obj, finalizer)
+        if not is_deleting(current.obj):
+            return self._call(instance, state, current, "reconcile")
+        if not (finalizer and writes.has_finalizer(current.obj, finalizer)):
+            return None
+        result = None if state.finalized else self._call(instance, state, current, "finalize")
+        state.finalized = True
+        self._update(state, current, partial(writes.removing, finalizer))
+        instance.once(_FINALIZED, None)
+        return result
+
+    def _left(self, instance: Instance, entry: Entry, event: Event) -> Stop[Any] | None:
+        """The object has left our view. Only the server can say whether it has gone."""
+        runtime, finalizer, obj, result = self._runtime, self._finalizer, decode(event.raw), None
+        resource, known = runtime.resource_of(entry.key), self._states.get(entry.key)
+        state = known if known and known.uid == entry.uid else _State(entry.uid, failures=event.attempt - 1)
+        finalized = state.finalized or _FINALIZED in runtime.dependencies.journal.marks(entry.uid)
+        try:
+            if (finalizer or self._finalizes) and not finalized:
+                if present := writes.newest(runtime, resource, obj):
+                    if finalizer:
+                        writes.release(runtime, resource, present, finalizer)
+                elif not finalizer or self._had_finalizer(state, event):
+                    result = self._call(instance, state, Pass(runtime, entry.key, obj, True), "finalize")
+        except BaseException as error:
+            if not isinstance(outcome_of(error, in_event=True, stopping=False), Rejected):
+                self._failed(instance, entry, state, error, "finalize")
+            # Nothing about it can change any more, so it cannot be parked, and is a dead letter.
+            self._forget(entry, state, owner_name(resource, key_of(obj)))
+            raise
+        self._forget(entry, state, owner_name(resource, key_of(obj)))
+        return result
+
+    def _had_finalizer(self, state: _State, event: Event) -> bool:
+        """Somebody may have taken it off to hurry the deletion, which does not cancel `finalize`."""
+        states = filter(None, (event.obj, event.old))
+        return any(writes.has_finalizer(obj, self._finalizer) for obj in states) or state.is_guarded
+
+    def _forget(self, entry: Entry, state: _State, owner: str) -> None:
+        if self._states.get(entry.key) is state:
+            del self._states[entry.key]
+            self._runtime.reads.forget(entry.key)
+        self.janitor.owner_left(owner)
+
+    # One call of a hook.
+
+    def _call(self, instance: Instance, state: _State, current: Pass, hook: str) -> Stop[Any] | None:
+        attributes = vars(instance.watcher)
+        attributes["_watcher_pass"] = current
+        try:
+            try:
+                result = instance.call(hook, decode(msgspec.json.encode(current.obj)))
+            finally:
+                current.has_ended, attributes["_watcher_pass"] = True, None
+            if isinstance(result, Retry | Reject) or result is Retry or result is Reject:
+                raise result
+            if hook == "reconcile":
+                self._check_may_write()
+                self.children.prune(current)
+        except BaseException:
+            try:
+                self._report(state, current)
+            except WatcherError as error:
+                why = self._log.line(describe(error))
+                instance.log.warning("the status of a failed pass was not written", error=why)
+            raise
+        self._report(state, current)
+        return result if isinstance(result, Stop) else None
+
+    def _report(self, state: _State, current: Pass) -> None:
+        runtime = self._runtime
+        self._check_may_write()
+        for event in current.events:
+            try:
+                writes.record(runtime, current.obj, event, state.events)
+            except WatcherError as error:
+                why = self._log.line(describe(error))
+                runtime.dependencies.log().warning("a Kubernetes Event was not recorded", error=why)
+        if not current.status or current.is_gone:
+            return
+        current.status.hide(runtime.dependencies.redactor.hide)
+        patch = partial(current.status.patch, wall=self._clock.wall())
+        reply = self._update(state, current, patch, "status")
+        if reply and not (self._metadata_only or self._has_warned_of_schema) and (lost := patch(reply)):
+            self._has_warned_of_schema = True
+            runtime.dependencies.log().warning(
+                "the server did not keep the status as it was written, so each pass will write it again. "
+                "Check these fields against the kind's schema",
+                fields=sorted(lost["status"]),
+            )
+
+    def _update(
+        self,
+        state: _State,
+        current: Pass,
+        change: Callable[[Object], Object | None],
+        subresource: str | None = None,
+    ) -> Object | None:
+        """Write to the object in hand, and return it as the watch would show it, or None if it has gone."""
+        runtime, resource = self._runtime, self._runtime.resource_of(current.key)
+        obj: Object | None = decode(state.written[1]) if state.written else current.obj
+        if subresource and self._metadata_only:
+            obj = writes.newest(runtime, resource, current.obj)
+        if obj is None or (states := writes.update(runtime, resource, obj, change, subresource)) is None:
+            return None
+        before, after = states
+        after = only_metadata(after) if self._metadata_only else after
+        if version_of(after) != state.version:
+            state.written = version_of(after), msgspec.json.encode(after)
+        if version_of(after) != version_of(before):
+            if subresource:
+                status = current.status
+                current.wrote(("status", key_of(after)), [status.fields, status.conditions])
+            else:
+                current.wrote(("finalizer", key_of(after)), None)
+            # After a conflict the reply also has somebody else's change, which must still be reconciled.
+            if version_of(before) == state.version:
+                state.version = version_of(after)
+        return after
+
+    def _check_may_write(self) -> None:
+        if not self._runtime.dependencies.may_run():
+            raise Interrupted("the watcher is stopping")
+
+    # What follows a pass.
+
+    def _failed(
+        self, instance: Instance, entry: Entry, state: _State, error: BaseException, hook: str
+    ) -> NoReturn:
+        stopping = instance.stop is not None or not self._runtime.dependencies.may_run()
+        outcome = outcome_of(error, in_event=True, stopping=stopping)
+        if not isinstance(outcome, Crashed | Retried | Rejected) or isinstance(error, KeyboardInterrupt):
+            raise error
+        state.failures += 1
+        delay = 0.5 * 2 ** min(state.failures - 1, 16)
+        delay = delay if delay < LONGEST_BACKOFF else self._clock.spread(LONGEST_BACKOFF)
+        if isinstance(outcome, Crashed):
+            why = self._log.crash(error, hook, [entry])
+        elif isinstance(outcome, Rejected):
+            why, delay = self._log.line(f"parked: {outcome.why}", [entry]), _PARKED
+            instance.log.warning("the object is parked until it, or something that it read, changes", why=why)
+        else:
+            why = self._log.line(outcome.why, [entry])
+            if outcome.after is not None:
+                delay = min(outcome.after, LONGEST_BACKOFF)
+            elif outcome.outage:
+                delay = self._clock.delay(state.failures)
+            if outcome.outage:
+                self._log.retry(entry, outcome, why)
+            elif state.failures == 1 or why != state.error:
+                instance.log.info(f"{hook} will be tried again", why=why or None, retry_in=round(delay, 1))
+        state.error, state.retry_at = why, self._clock.now() + delay
+        raise Retry(delay, why=why, counted=False) from None
+
+    def _slow_down(self, entry: Entry, state: _State, causes: set[Target], current: Pass) -> None:
+        now = self._clock.now()
+        if excess := state.pace.passed(causes, current.writes, now):
+            state.not_before = now + self._clock.delay(excess)
+            self._runtime.dependencies.log(entry).warning(
+                "slowed down: the reconciler keeps waking itself, or fights another over a field. "
+                "Look for a value that differs on each pass, and at the managedFields of what it writes",
+                writes=sorted(" ".join(target) for target in current.writes)[:10],
+                pause=round(state.not_before - now, 1),
+            )

@@ -1,0 +1,116 @@
+"""`Reconciler`: a watcher that makes the cluster agree with each of its objects."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from watcher.behaviour.spec import overrides
+from watcher.behaviour.watcher import HookResult, S, Watcher
+from watcher.cluster.client import Cluster
+from watcher.model.errors import ConfigError, WatcherError
+from watcher.model.events import EventType
+from watcher.model.options import declared, option, wrong_value
+from watcher.model.pool import Pool
+from watcher.model.settings import Settings
+from watcher.reconciler.feeds import Feeds
+from watcher.reconciler.observed import ObservedCluster
+from watcher.reconciler.passes import Pass, target_of
+from watcher.reconciler.related import engine_of
+from watcher.reconciler.server import Object, version_of
+from watcher.reconciler.status import checked_reason
+
+_FINALIZER = re.compile(
+    r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII
+)
+_REFUSED = {
+    "events": "it is given each object's newest state, whatever the change was",
+    "fields": "a change that was filtered out could be a deletion's beginning",
+    "existing": "it looks at every object at each start",
+    "resource_version": "it starts from the present",
+    "max_attempts": "it tries for ever. Raise Reject to park an object",
+    "retry_for": "it tries for ever. Raise Reject to park an object",
+}
+
+
+class Reconciler(Watcher[S]):
+    """Set `kind`, declare `Related` and `Owned` kinds, and write `reconcile`.
+
+    An exception in `reconcile` or `finalize` keeps the instance, and means another try within five minutes.
+    """
+
+    finalizer: str | None = option(None)
+    """Keeps a deleted object until `finalize` has returned. A name such as "example.com/dns"."""
+    workers: int = Pool(8)
+    existing = True
+
+    _watcher_hooks = {"reconcile": ("obj",), "finalize": ("obj",)}
+    _watcher_extension = Feeds
+
+    def reconcile(self, obj: dict[str, Any], /) -> object:
+        """Make the cluster agree with the object. It runs again when that, or anything it read, changes."""
+        raise NotImplementedError
+
+    def finalize(self, obj: dict[str, Any], /) -> object:
+        """Clean up after a deleted object. It can run more than once for one object."""
+        return None
+
+    def set_condition(
+        self, type: str, status: bool | str | None, reason: str | None = None, message: str = ""
+    ) -> None:
+        """Set a condition to True, False or "Unknown". It is written when the hook returns or raises."""
+        self.__current("set_condition").status.set_condition(type, status, reason, message)
+
+    def set_status(self, /, **fields: Any) -> None:
+        """Set fields of the status, and its `observedGeneration`. None removes a field."""
+        self.__current("set_status").status.set_fields(fields)
+
+    def record(self, reason: str, message: str, warning: bool = False) -> None:
+        """Make a Kubernetes Event about the object in hand, when the hook ends."""
+        self.__current("record").events.append((checked_reason(reason), str(message), bool(warning)))
+
+    def handle_event(self, event_type: EventType, obj: dict[str, Any], state: S, /) -> HookResult[S]:
+        instance, loop = self._watcher_instance, engine_of(self).loop
+        assert loop and instance.entry
+        return loop.handle(instance, instance.entry, self.event)
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        shared = self._watcher_instance.dependencies.cluster
+        if not isinstance(shared, ObservedCluster):
+            return shared
+        return ObservedCluster(shared, engine_of(self).runtime.saw, self.__wrote)
+
+    def __wrote(self, reply: Object, body: object) -> None:
+        current: Pass | None = vars(self).get("_watcher_pass")
+        if current and "resourceVersion" in reply.get("metadata", ()):
+            changed_nothing = target_of(reply) == target_of(current.obj) and version_of(reply) == version_of(
+                current.obj
+            )
+            if not changed_nothing:
+                current.wrote(target_of(reply), body)
+
+    def __current(self, method: str) -> Pass:
+        current: Pass | None = vars(self).get("_watcher_pass")
+        if current is None:
+            raise WatcherError(f"{method} is about the object in hand. Call it in reconcile or finalize")
+        return current
+
+    @classmethod
+    def _watcher_configure(cls, settings: Settings, options: Mapping[str, Any]) -> Settings:
+        name, finalizer = cls.__name__, options["finalizer"]
+        if cls.handle_event is not Reconciler.handle_event or not overrides(cls, "reconcile"):
+            raise ConfigError(f"{name} is a Reconciler. Write def reconcile(self, obj), and no handle_event.")
+        defaults = declared(Reconciler)
+        for refused, why in _REFUSED.items():
+            if options[refused] != defaults[refused][1]:
+                raise ConfigError(f"{name} is a Reconciler, so it takes no option {refused!r}: {why}.")
+        if finalizer is not None and not _FINALIZER.fullmatch(finalizer):
+            raise wrong_value("finalizer", 'a domain and a name, such as "example.com/dns"', finalizer)
+        if overrides(cls, "finalize") and not (finalizer or settings.journal):
+            raise ConfigError(
+                f"{name}.finalize would miss the objects that are deleted while it is down.\n"
+                'Set finalizer = "example.com/name", or give it a durable journal.'
+            )
+        return replace(settings, latest_only=True, pooled=True)

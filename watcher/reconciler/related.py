@@ -1,0 +1,211 @@
+"""`Related` and `Owned`: watched caches of other kinds, declared in a watcher's class."""
+
+import asyncio
+import builtins
+from collections.abc import Callable, Coroutine, Hashable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from watcher.model.errors import ConfigError, WatcherError, suggestion
+from watcher.model.events import decode, object_key, split_key
+from watcher.model.settings import selector_text
+from watcher.reconciler.cache import ALL, Declaration, Query, RelatedCache, Tag
+from watcher.reconciler.children import Children, check_watched
+from watcher.reconciler.engine import Engine
+from watcher.reconciler.feeds import Feeds
+from watcher.reconciler.passes import Pass
+from watcher.reconciler.selectors import matcher
+from watcher.reconciler.server import Object
+
+_THE_WATCHERS: Any = object()
+
+
+def engine_of(watcher: Any) -> Engine:
+    engine = watcher._watcher_instance.dependencies.engine
+    if not isinstance(engine, Engine):
+        raise WatcherError(f"{type(watcher).__name__} needs a cluster to watch. Test it with local_cluster()")
+    return engine
+
+
+class Related:
+    """A watched cache of another kind. In a Reconciler, a change to what a pass has read wakes its object.
+
+    It watches the watcher's own namespaces unless `namespace` says otherwise; None is all of them. A function
+    in `index` takes an object, and returns a value, a list of values or None. Every answer is a copy.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        *,
+        api_version: str | None = None,
+        namespace: Any = _THE_WATCHERS,
+        label_selector: str | Mapping[str, str] | None = None,
+        metadata_only: bool = False,
+        index: Mapping[str, Callable[[dict[str, Any]], Any]] | None = None,
+    ) -> None:
+        what = type(self).__name__
+        if not isinstance(kind, str) or not kind.strip() or set(kind) & set("*!,"):
+            raise ConfigError(f'{what} takes one kind, as in {what}("ConfigMap"); got {kind!r}.')
+        if not isinstance(index or {}, Mapping) or not all(map(callable, (index or {}).values())):
+            raise ConfigError(
+                f'the index of {what} maps names to functions, as in index={{"host": host_of}}.'
+            )
+        try:
+            matcher(selector_text(label_selector))
+        except (ValueError, AttributeError) as error:
+            raise ConfigError(f"the label_selector of {what}({kind!r}) is wrong: {error}.") from None
+        options = {"label_selector": label_selector}
+        if namespace is not _THE_WATCHERS:
+            options["namespace"] = namespace
+        self._declaration = Declaration(kind.strip(), api_version, options, metadata_only, dict(index or {}))
+        self._name = ""
+        self._watcher: Any = None
+        self._pass: Pass | None = None
+
+    def __set_name__(self, owner: Any, name: str) -> None:
+        self._name, owner._watcher_extension = name, Feeds
+
+    def __get__(self, watcher: object, owner: type | None = None) -> Self:
+        if watcher is None:
+            return self
+        # Tied to this pass, so that a thread which outlives it cannot act for the next object.
+        bound = object.__new__(type(self))
+        vars(bound).update(vars(self), _watcher=watcher, _pass=vars(watcher).get("_watcher_pass"))
+        return bound
+
+    def get(self, name: str, namespace: str | None = None) -> dict[str, Any] | None:
+        """Return an object, or None. `namespace` defaults to that of the object in hand."""
+        cache = self._cache()
+        if not isinstance(name, str):
+            raise TypeError(f"{cache.name}.get takes an object's name; got a {type(name).__name__}")
+        if cache.resource.namespaced:
+            entry = self._watcher._watcher_instance.entry
+            if not (namespace := namespace or (entry and split_key(entry.key)[0])):
+                raise WatcherError(f"no object with a namespace is in hand, so {cache.name}.get needs one")
+            check_watched(cache, namespace)
+        key = object_key(name, namespace if cache.resource.namespaced else None)
+        return next(iter(self._select(cache, [("key", key)])), None)
+
+    def list(
+        self, namespace: str | None = None, labels: str | Mapping[str, str] | None = None
+    ) -> builtins.list[dict[str, Any]]:
+        """Return the objects in a namespace, or in all that are watched. `labels` is a label selector."""
+        cache = self._cache()
+        tags: builtins.list[Tag] = []
+        if isinstance(labels, Mapping):
+            if not all(isinstance(value, str) for value in labels.values()):
+                raise TypeError("each value in labels must be text. For a selector, pass its matchLabels")
+            tags += (("label", *pair) for pair in sorted(labels.items()))
+        selector = "" if isinstance(labels, Mapping) else selector_text(labels)
+        matcher(selector)
+        if namespace and cache.resource.namespaced:
+            check_watched(cache, namespace)
+            tags.append(("namespace", namespace))
+        return self._select(cache, tags, selector)
+
+    def by(self, index: str, value: Hashable) -> builtins.list[dict[str, Any]]:
+        """Return the objects for which that index's function gave the value."""
+        cache, known = self._cache(), self._declaration.index
+        if index not in known:
+            cure = suggestion(index, known) or " Declare it with index={...}."
+            raise WatcherError(f"{cache.name} has no index {index!r}.{cure}")
+        return self._select(cache, [("index", index, value)])
+
+    def _cache(self) -> RelatedCache:
+        if self._watcher is None or not self._name:
+            what = type(self).__name__
+            raise WatcherError(f"declare it in the class body, as in x = {what}(...), and use it as self.x")
+        runtime = engine_of(self._watcher).runtime
+        if not runtime.dependencies.caches_are_full:
+            raise WatcherError(f"self.{self._name} is filled after init. Read it in a later hook")
+        return runtime.caches[self._name]
+
+    def _current(self) -> Pass | None:
+        return (
+            self._pass
+            if self._pass and not self._pass.has_ended
+            else vars(self._watcher).get("_watcher_pass")
+        )
+
+    def _select(
+        self, cache: RelatedCache, tags: builtins.list[Tag], selector: str = ""
+    ) -> builtins.list[Object]:
+        query, runtime = Query(cache, tuple(tags) or (ALL,), selector), engine_of(self._watcher).runtime
+        if current := self._current():
+            current.read(query)
+        objects = [decode(item.raw) for item in cache.select(query)]
+        for obj in objects:
+            runtime.saw(obj)
+        return objects
+
+
+class Owned(Related):
+    """A `Related` of the children of the object in hand, for a Reconciler.
+
+    With `prune`, a pass that returns deletes the children that it neither applied nor kept.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        *,
+        prune: bool = False,
+        api_version: str | None = None,
+        namespace: Any = _THE_WATCHERS,
+        label_selector: str | Mapping[str, str] | None = None,
+        metadata_only: bool = False,
+        index: Mapping[str, Callable[[dict[str, Any]], Any]] | None = None,
+    ) -> None:
+        super().__init__(
+            kind,
+            api_version=api_version,
+            namespace=namespace,
+            label_selector=label_selector,
+            metadata_only=metadata_only,
+            index=index,
+        )
+        self._declaration = replace(self._declaration, owned=True, prune=prune)
+
+    def apply(self, obj: Any) -> dict[str, Any]:
+        """Make a dict, or a model of the `kubernetes` package, a child of the object in hand, and return it.
+
+        The kind, API version and namespace are filled in. Nothing is sent if nothing would change.
+        """
+        cache, current = self._cache(), self._running_pass()
+        caller_loop = current.runtime.dependencies.caller_loop
+        if caller_loop and caller_loop.is_current:
+            raise WatcherError(
+                f"apply would block the program's event loop. Use await self.{self._name}.apply_async(obj)"
+            )
+        return self._children().apply(current, cache, self._children().prepare(current, cache, obj))
+
+    def apply_async(self, obj: Any) -> Coroutine[Any, Any, dict[str, Any]]:
+        """As `apply`, to be awaited."""
+        cache, current, children = self._cache(), self._running_pass(), self._children()
+        # Prepared at once, so that a forgotten `await` does not get the child pruned.
+        return asyncio.to_thread(children.apply, current, cache, children.prepare(current, cache, obj))
+
+    def keep(self, name: str | None = None) -> None:
+        """Spare the child of that name, or all of this kind, from this pass's pruning."""
+        if not isinstance(name, str | None):
+            raise TypeError(f"keep takes a child's name; got a {type(name).__name__}")
+        resource = str(self._cache().resource)
+        self._running_pass().kept.add((resource, name))
+
+    def _children(self) -> Children:
+        loop = engine_of(self._watcher).loop
+        assert loop, "the Engine refuses Owned on any other watcher"
+        return loop.children
+
+    def _running_pass(self) -> Pass:
+        current = self._pass or self._current()
+        if current is None:
+            raise WatcherError(f"self.{self._name} needs an object in hand. Use it in reconcile or finalize")
+        current.check_running()
+        return current
+
+    def _select(
+        self, cache: RelatedCache, tags: builtins.list[Tag], selector: str = ""
+    ) -> builtins.list[Object]:
+        return super()._select(cache, [("owner", self._running_pass().owner), *tags], selector)

@@ -1,0 +1,95 @@
+"""What all instances of one running watcher share for its `Related` and `Owned`. It starts no thread."""
+
+import inspect
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+from watcher.behaviour.dependencies import Dependencies
+from watcher.delivery.dispatcher import Dispatcher
+from watcher.model.events import split_key, split_resource
+from watcher.model.secrets import is_secret
+from watcher.model.settings import ALL_NAMESPACES, selector_text
+from watcher.reconciler.cache import Declaration, Item, RelatedCache
+from watcher.reconciler.marks import WATCHER_LABEL, Marks
+from watcher.reconciler.reads import Reads
+from watcher.reconciler.server import Object, Server
+
+_SECRETS_KEPT = 20_000
+
+
+def declarations(cls: type) -> dict[str, Declaration]:
+    """Return each `Related` and `Owned` of a class, by its attribute's name."""
+    found = {name: inspect.getattr_static(cls, name, None) for name in dir(cls)}
+    return {
+        name: value._declaration
+        for name, value in found.items()
+        if isinstance(getattr(value, "__dict__", {}).get("_declaration"), Declaration)
+    }
+
+
+class Runtime:
+    """Safe from any thread."""
+
+    def __init__(self, dependencies: Dependencies, dispatcher: Dispatcher, server: Server) -> None:
+        spec = dependencies.spec
+        self.dependencies = dependencies
+        self.dispatcher = dispatcher
+        self.server = server
+        self.marks = Marks.of(spec._base_name)
+        self.reads = Reads(self._wake)
+        self.caches = {name: self._cache(name, its) for name, its in declarations(spec.cls).items()}
+        self.owned = [cache for cache in self.caches.values() if cache.declaration.owned]
+        self.on_child: Callable[[RelatedCache, Item], None] = lambda cache, item: None
+        self._lock = threading.Lock()
+        self._secrets: dict[str, None] = {}
+
+    def resource_of(self, journal_key: str) -> str:
+        return split_resource(journal_key)[0] or self.dependencies.journal.subject.kind
+
+    def place_of(self, resource: str, key: str) -> str | None:
+        """Return the key that an owner has or would have in the journal, or None if it is not ours.
+
+        An owner is ours if it lies in the watcher's scope, whatever its labels are.
+        """
+        subject, namespace = self.dependencies.journal.subject, split_key(key)[0]
+        in_scope = ALL_NAMESPACES in subject.namespaces or namespace in subject.namespaces
+        return key if resource == subject.kind and in_scope else None
+
+    def scopes(self) -> list[tuple[str, str | None]]:
+        """Return each resource and namespace to list, for all of the objects that could be ours."""
+        subject = self.dependencies.journal.subject
+        return [(subject.kind, namespace or None) for namespace in subject.namespaces]
+
+    def saw(self, obj: Any, source: str = "read") -> None:
+        """Keep a Secret's values out of errors from now on."""
+        if not (isinstance(obj, dict) and is_secret(obj)):
+            return
+        metadata, redactor = obj.get("metadata", {}), self.dependencies.redactor
+        key = f"{source}//{metadata.get('namespace')}/{metadata.get('name')}"
+        redactor.saw(key, obj)
+        with self._lock:
+            self._secrets[key] = self._secrets.pop(key, None)
+            if len(self._secrets) > _SECRETS_KEPT:
+                del self._secrets[oldest := next(iter(self._secrets))]
+                redactor.forget(oldest)
+
+    def written(self, cache: RelatedCache, reply: Object) -> None:
+        """Let every cache of the kind show a child as the server has just returned it."""
+        self.saw(reply)
+        for other in self.caches.values():
+            if other.resource == cache.resource:
+                other.overlay(reply, self.dependencies.clock.now())
+
+    def _cache(self, name: str, declaration: Declaration) -> RelatedCache:
+        ours = f"{WATCHER_LABEL}={self.marks.label}" if declaration.owned else ""
+        selector = ",".join(filter(None, (ours, selector_text(declaration.options["label_selector"]))))
+        return RelatedCache(f"{self.dependencies.spec.name}.{name}", declaration, selector, self._changed)
+
+    def _changed(self, cache: RelatedCache, old: Item | None, new: Item | None) -> None:
+        self.reads.changed(cache, old, new)
+        if new and new.owner:
+            self.on_child(cache, new)
+
+    def _wake(self, keys: Collection[str]) -> None:
+        self.dispatcher.show_again(keys, "related")

@@ -1,0 +1,150 @@
+"""All that a reconciler asks of the API server."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from watcher.cluster.client import PAGE, Cluster, resource_of, selector_params, session_of, site_of
+from watcher.cluster.discovery import resource_path
+from watcher.model.errors import ApiError, UnknownKind, Unreadable
+from watcher.model.events import object_key, split_key
+from watcher.model.observations import Resource
+
+Object = dict[str, Any]
+
+_DEFINITIONS = Resource(
+    "apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition", namespaced=False
+)
+_ONLY_METADATA = {
+    "Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+}
+
+
+def key_of(obj: Object) -> str:
+    return object_key(obj["metadata"]["name"], obj["metadata"].get("namespace"))
+
+
+def version_of(obj: Object) -> str:
+    return str(obj["metadata"]["resourceVersion"])
+
+
+def is_before(version: str, other: str) -> bool:
+    """Whether one resourceVersion of a kind is known to be older than another."""
+    return version.isdigit() and other.isdigit() and int(version) < int(other)
+
+
+class Server(Protocol):
+    """Safe from any thread. Calls block, and raise ApiError when they are refused.
+
+    A `resource` is a full name such as `deployments.apps`, and a `key` is `namespace/name` or a name.
+    """
+
+    def resource(self, kind: str, api_version: str | None) -> Resource:
+        """Look up a kind as the user wrote it."""
+
+    def find(
+        self, resource: str, key: str, api_version: str | None = None, labels: str = "", fields: str = ""
+    ) -> Object | None:
+        """Return the object as it is now. None is proof that no such object matches the selectors."""
+
+    def list_metadata(self, resource: str, namespace: str | None) -> Iterator[Object]:
+        """Yield every object, with at least its kind, apiVersion and metadata."""
+
+    def create(self, obj: Object) -> Object: ...
+
+    def apply(self, obj: Object, manager: str, force: bool) -> Object:
+        """Make a server-side apply. With a UID in `obj`, refuse unless the object exists and has that UID."""
+
+    def patch(self, obj: Object, patch: Object, manager: str, subresource: str | None = None) -> Object:
+        """Make a merge patch to the object that `obj` names. A stale resourceVersion in it is a 409."""
+
+    def delete(self, obj: Object) -> bool:
+        """Delete the object if its UID and resourceVersion are still those of `obj`. Return whether so."""
+
+
+class ClusterServer:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def resource(self, kind: str, api_version: str | None) -> Resource:
+        return resource_of(self._cluster, kind, api_version)
+
+    def find(
+        self, resource: str, key: str, api_version: str | None = None, labels: str = "", fields: str = ""
+    ) -> Object | None:
+        try:
+            return self._find(self._exactly(resource, api_version), key, labels, fields)
+        except (ApiError, UnknownKind) as error:
+            if isinstance(error, ApiError) and error.status != 404:
+                raise
+        try:
+            return self._find(self._exactly(resource, None, fresh=True), key, labels, fields)
+        except UnknownKind:
+            # Discovery also leaves out a CRD that is not served for now, whose objects still exist.
+            if "." in resource and self._find(_DEFINITIONS, resource, headers=_ONLY_METADATA) is None:
+                return None
+            raise
+
+    def list_metadata(self, resource: str, namespace: str | None) -> Iterator[Object]:
+        found, params = self._exactly(resource, None), dict[str, Any](limit=PAGE)
+        while True:
+            items, params["continue"] = self._page(found, namespace, params, _ONLY_METADATA)
+            yield from items
+            if not params["continue"]:
+                return
+
+    def create(self, obj: Object) -> Object:
+        return self._cluster.create(obj)
+
+    def apply(self, obj: Object, manager: str, force: bool) -> Object:
+        return self._cluster.apply(obj, manager=manager, force=force)
+
+    def patch(self, obj: Object, patch: Object, manager: str, subresource: str | None = None) -> Object:
+        namespace, name = split_key(key_of(obj))
+        return self._cluster.patch(
+            obj["kind"],
+            name,
+            patch,
+            namespace,
+            subresource=subresource,
+            api_version=obj["apiVersion"],
+            manager=manager,
+        )
+
+    def delete(self, obj: Object) -> bool:
+        path = resource_path(self.resource(obj["kind"], obj["apiVersion"]), *split_key(key_of(obj)))
+        preconditions = {"uid": obj["metadata"]["uid"], "resourceVersion": version_of(obj)}
+        try:
+            body = {"propagationPolicy": "Background", "preconditions": preconditions}
+            session_of(self._cluster).read("DELETE", path, body=body)
+        except ApiError as error:
+            if error.status in (404, 409):
+                return False
+            raise
+        return True
+
+    def _exactly(self, resource: str, api_version: str | None, fresh: bool = False) -> Resource:
+        found = site_of(self._cluster).resource(session_of(self._cluster), resource, api_version, fresh)
+        # Discovery also takes the start of a group's name.
+        if str(found) != resource:
+            raise UnknownKind(f"the server has no kind {resource!r}.")
+        return found
+
+    def _find(
+        self, resource: Resource, key: str, labels: str = "", fields: str = "", headers: Object | None = None
+    ) -> Object | None:
+        namespace, name = split_key(key)
+        by_name = "metadata.name=" + re.sub(r"([\\,=])", r"\\\1", name)
+        params = selector_params(labels, ",".join(filter(None, (fields, by_name))))
+        items, _ = self._page(resource, namespace, params, headers)
+        return next((item for item in items if item["metadata"]["name"] == name), None)
+
+    def _page(
+        self, resource: Resource, namespace: str | None, params: Object, headers: Object | None
+    ) -> tuple[list[Object], str | None]:
+        session = session_of(self._cluster)
+        page = session.json("GET", resource_path(resource, namespace), params=params, headers=headers)
+        if "items" not in page:
+            raise Unreadable("the reply to a list is not a list of objects")
+        typed = {"kind": resource.kind, "apiVersion": resource.api_version}
+        return [item | typed for item in page["items"] or ()], page.get("metadata", {}).get("continue")

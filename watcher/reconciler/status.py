@@ -1,0 +1,109 @@
+"""What a pass says of its object's status, and the patch that makes it so. Pure."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from watcher.cluster.client import plain_object
+from watcher.model.secrets import HIDDEN
+from watcher.reconciler.server import Object
+
+# The limits of Kubernetes' own Condition type.
+_REASON = re.compile(r"[A-Za-z]([\w,:]{0,1022}\w)?", re.ASCII)
+_LONGEST_MESSAGE = 32_768
+
+
+def timestamp(wall: float) -> str:
+    return datetime.fromtimestamp(wall, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def checked_reason(reason: str) -> str:
+    if not isinstance(reason, str) or not _REASON.fullmatch(reason):
+        raise ValueError(
+            "a reason is one word in CamelCase, such as ImageMissing. Put sentences in the message"
+        )
+    return reason
+
+
+def hidden(reason: str, message: str, hide: Callable[[str], str], longest: int) -> tuple[str, str]:
+    """Return a reason and a message that the server takes, and that hold no Secret's values."""
+    text = hide(message).encode(errors="replace")[:longest].decode(errors="ignore")
+    return hide(reason).replace(HIDDEN, "Hidden"), text
+
+
+@dataclass(slots=True)
+class WantedStatus:
+    generation: int | None
+    fields: Object = field(default_factory=dict)
+    conditions: dict[str, Object] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.fields or self.conditions)
+
+    def set_fields(self, fields: Object) -> None:
+        if "conditions" in fields:
+            raise ValueError("set_status would replace other controllers' conditions. Use set_condition")
+        if self.generation is not None:
+            self.fields.setdefault("observedGeneration", self.generation)
+        plain = plain_object({"status": fields})["status"]
+        self.fields |= {name: without_nulls(value) for name, value in plain.items()}
+
+    def set_condition(
+        self, type: str, status: bool | str | None, reason: str | None, message: object
+    ) -> None:
+        text = "Unknown" if status is None else str(status)
+        if text not in ("True", "False", "Unknown"):
+            raise ValueError('a condition\'s status is True, False or "Unknown"')
+        if not isinstance(type, str) or not type:
+            raise ValueError('a condition\'s type is text, such as "Ready"')
+        if reason is None:
+            word = re.sub(r"^[^A-Za-z]+|\W", "", type.rpartition("/")[2], flags=re.ASCII) or text
+            reason = {"True": word, "False": f"Not{word}"}.get(text, text)
+        self.conditions[type] = {
+            "type": type,
+            "status": text,
+            "reason": checked_reason(reason),
+            "message": str(message),
+            **({} if self.generation is None else {"observedGeneration": self.generation}),
+        }
+
+    def hide(self, hide: Callable[[str], str]) -> None:
+        for it in self.conditions.values():
+            it["reason"], it["message"] = hidden(it["reason"], it["message"], hide, _LONGEST_MESSAGE)
+
+    def patch(self, obj: Object, wall: float) -> Object | None:
+        """Return the merge patch for the object, or None if it has this status already."""
+        status = obj.get("status") or {}
+        changes = {
+            name: _replacing(status.get(name), value)
+            for name, value in self.fields.items()
+            if status.get(name) != value
+        }
+        before = status.get("conditions") or []
+        after = {condition.get("type"): condition for condition in before}
+        group = obj["apiVersion"].rpartition("/")[0]
+        built_in = "." not in group or group.endswith(".k8s.io")
+        for type, wanted in self.conditions.items():
+            old = after.get(type, {})
+            # Built-in kinds leave an empty message out, and most have no place for the generation.
+            unsaid = {"message": "", **({"observedGeneration": self.generation} if built_in else {})}
+            if not wanted.items() <= (unsaid | old).items():
+                since = old.get("lastTransitionTime") if old.get("status") == wanted["status"] else None
+                after[type] = {**old, **wanted, "lastTransitionTime": since or timestamp(wall)}
+                changes["conditions"] = list(after.values())
+        return {"status": changes} if changes else None
+
+
+def _replacing(old: Any, new: Any) -> Any:
+    """A merge patch would keep the keys of the old map."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return dict.fromkeys(old) | {name: _replacing(old.get(name), value) for name, value in new.items()}

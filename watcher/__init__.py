@@ -11,6 +11,7 @@ from watcher.cluster.client import Cluster
 from watcher.cluster.lease import Lease
 from watcher.invoker.invoker import FunctionInvoker
 from watcher.invoker.request import Request
+from watcher.journal.waiting import WaitingObject
 from watcher.model.durations import Duration
 from watcher.model.errors import ApiError, ConfigError, StartTimeout, Unreachable, WatcherError, WatcherFailed
 from watcher.model.events import Event, EventType
@@ -69,6 +70,7 @@ __all__ = [
     "SupervisorStatus",
     "Timer",
     "Unreachable",
+    "WaitingObject",
     "Watcher",
     "WatcherError",
     "WatcherFailed",

@@ -21,6 +21,9 @@ BUSY = Status(
     restarts=4,
     objects=5,
     oldest_pending=6,
+    oldest_failing=5.5,
+    paused=True,
+    max_dead_letters=100,
     last_heard=7,
     reconnects=8,
     repairs=9,
@@ -45,12 +48,14 @@ def test_each_fact_of_status_has_its_metric():
     assert series(scrape(BUSY)) == [
         'watcher_backlog_events{watcher="a"} 2.0',
         'watcher_backlog_oldest_age_seconds{watcher="a"} 6.0',
+        'watcher_dead_letters_limit{watcher="a"} 100.0',
         'watcher_dead_letters{watcher="a"} 3.0',
         'watcher_deliveries_total{status="200",watcher="a"} 14.0',
         'watcher_events_total{outcome="dead_letter",type="created",watcher="a"} 0.0',
         'watcher_events_total{outcome="dead_letter",type="deleted",watcher="a"} 0.0',
         'watcher_events_total{outcome="dead_letter",type="modified",watcher="a"} 0.0',
         'watcher_events_total{outcome="handled",type="created",watcher="a"} 10.0',
+        'watcher_failing_oldest_age_seconds{watcher="a"} 5.5',
         'watcher_hook_duration_seconds_bucket{le="+Inf",watcher="a"} 13.0',
         'watcher_hook_duration_seconds_bucket{le="0.5",watcher="a"} 12.0',
         'watcher_hook_duration_seconds_count{watcher="a"} 13.0',
@@ -59,6 +64,7 @@ def test_each_fact_of_status_has_its_metric():
         'watcher_last_heard_age_seconds{watcher="a"} 7.0',
         "watcher_leader 1.0",
         'watcher_objects{watcher="a"} 5.0',
+        'watcher_reading_paused{watcher="a"} 1.0',
         'watcher_reconnects_total{watcher="a"} 8.0',
         'watcher_repairs_total{watcher="a"} 9.0',
         'watcher_restarts_total{watcher="a"} 4.0',
@@ -89,6 +95,15 @@ def test_tally_with_the_name_of_a_metric_is_kept_apart_from_it(name):
     assert series(scrape(tallied)) == sorted(
         [*series(scrape(BUSY)), f'watcher_tally_{name}_total{{watcher="a"}} 99.0']
     )
+
+
+def test_tally_ends_in_total_once_however_it_is_spelled():
+    tallies = {("mails_total", ()): 1, ("mails", ()): 2, ("restarts_total", ()): 4}
+
+    assert set(series(scrape(replace(BUSY, tallies=tallies)))) - set(series(scrape(BUSY))) == {
+        'watcher_mails_total{watcher="a"} 3.0',
+        'watcher_tally_restarts_total{watcher="a"} 4.0',
+    }
 
 
 def test_guide_lists_every_metric_and_alerts_only_on_those():

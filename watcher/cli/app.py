@@ -12,7 +12,7 @@ from watcher.cli.flags import version
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.logs import format_traceback
 
-_COMMANDS = ("run", "serve", "install", "watch", "echo", "journal", "dead-letters", "manifests")
+_COMMANDS = ("run", "serve", "install", "watch", "echo", "journal", "pending", "dead-letters", "manifests")
 _CALLERS = ("watcher", "click", "importlib", "concurrent")
 
 

@@ -5,17 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
-import yaml
 
 from watcher.cli.flags import together
 from watcher.cli.journal import check_name, journal_flags
-from watcher.cli.tables import age, print_json, print_table, timestamp
-from watcher.journal.admin import Admin, Filed
+from watcher.cli.tables import SHORT_ID, age, print_event, print_json, print_table, timestamp
+from watcher.journal.admin import Admin
+from watcher.journal.letters import Filed
 from watcher.model.errors import ConfigError
-from watcher.model.events import decode, split_key
-from watcher.model.secrets import without_values
-
-_SHORT_ID = 12
+from watcher.model.events import split_key
 
 _flags = together(click.option("--name", metavar="WATCHER", help="Only this watcher's."), journal_flags)
 _choice = together(
@@ -52,16 +49,12 @@ def show(id: str, name: str | None, journal: str, output: str) -> None:
     with Admin(journal) as admin:
         (found,) = _choose(admin, name, (id,), False)
         filed = next(iter(admin.letters(found.watcher, found.letter.id)), found)
-    shown = {**_plain(filed), "object": _object(filed.letter.body), "old": _object(filed.letter.old)}
-    if output == "json":
-        print_json(shown)
-    else:
-        click.echo(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), nl=False)
+    print_event(_plain(filed), filed.letter.body, filed.letter.old, output)
 
 
 @command.command()
 @_choice
-@click.option("--force", is_flag=True, help="Also where the object has changed since, so out of order.")
+@click.option("--force", is_flag=True, help="Also where a newer event was handled or is pending.")
 def replay(
     ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str, force: bool
 ) -> None:
@@ -116,7 +109,7 @@ def _row(filed: Filed) -> tuple[str, ...]:
     letter = filed.letter
     state = "replaying" if filed.replaying else "outdated" if filed.outdated else "current"
     return (
-        letter.id[:_SHORT_ID],
+        letter.id[:SHORT_ID],
         filed.watcher,
         letter.type,
         letter.key,
@@ -144,13 +137,3 @@ def _plain(filed: Filed) -> dict[str, Any]:
         "outdated": filed.outdated,
         "replaying": filed.replaying,
     }
-
-
-def _object(raw: bytes | None) -> Any:
-    try:
-        obj = without_values(decode(raw)) if raw else None
-        # Printing recurses more deeply than decoding does.
-        yaml.safe_dump(obj)
-    except (RecursionError, ValueError):
-        return f"({len(raw or b'')} bytes that cannot be shown)"
-    return obj

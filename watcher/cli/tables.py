@@ -7,9 +7,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 import click
+import yaml
 
 from watcher.cli.flags import together
+from watcher.model.events import decode
 from watcher.model.logs import printable
+from watcher.model.secrets import without_values
+
+SHORT_ID = 12
 
 output_flag = together(
     click.option(
@@ -29,10 +34,31 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
+def print_event(about: dict[str, Any], raw: bytes | None, old: bytes | None, output: str) -> None:
+    """Print an event with its object and the state before it. A Secret's values are hidden."""
+    shown = {**about, "object": _object(raw), "old": _object(old)}
+    if output == "json":
+        print_json(shown)
+    else:
+        click.echo(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), nl=False)
+
+
+def _object(raw: bytes | None) -> Any:
+    try:
+        obj = without_values(decode(raw)) if raw else None
+        # Printing recurses more deeply than decoding does.
+        yaml.safe_dump(obj)
+    except (RecursionError, ValueError):
+        return f"({len(raw or b'')} bytes that cannot be shown)"
+    return obj
+
+
 def age(since: float | None) -> str:
-    if since is None:
-        return "-"
-    elapsed = max(0, int(time.time() - since))
+    return "-" if since is None else span(time.time() - since)
+
+
+def span(seconds: float) -> str:
+    elapsed = max(0, int(seconds))
     size, unit = next(
         ((s, u) for s, u in ((86400, "d"), (3600, "h"), (60, "m")) if elapsed >= 2 * s), (1, "s")
     )

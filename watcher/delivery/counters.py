@@ -19,6 +19,8 @@ class Counts(TypedDict):
 
     pending: int
     oldest_pending: float | None
+    oldest_failing: float | None
+    paused: bool
     events: dict[tuple[str, str], int]
     hook_seconds: float
     hook_calls: dict[float, int]
@@ -46,10 +48,14 @@ class Counters:
             raise ValueError("a tally's name and labels are letters, digits and _, and no label is 'watcher'")
         self._tallies[key] += 1
 
-    def snapshot(self, pending: int, oldest_pending: float | None) -> Counts:
+    def snapshot(
+        self, pending: int, oldest_pending: float | None, oldest_failing: float | None, paused: bool
+    ) -> Counts:
         return Counts(
             pending=pending,
             oldest_pending=oldest_pending,
+            oldest_failing=oldest_failing,
+            paused=paused,
             events={(str(type), outcome): n for (type, outcome), n in self.events.items()},
             hook_seconds=self._hook_seconds,
             hook_calls=dict(zip((*HOOK_BUCKETS, math.inf), itertools.accumulate(self._calls), strict=True)),

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
+from watcher.delivery.asks import Asks
+from watcher.delivery.backlog import Pause, waiting
 from watcher.delivery.counters import Counters, Counts
 from watcher.delivery.policy import RetryAt
 from watcher.delivery.quarantine import Quarantine
@@ -18,12 +20,13 @@ from watcher.delivery.revisits import Freshness, Revisits
 from watcher.delivery.roster import Roster
 from watcher.journal.journal import Journal
 from watcher.journal.records import Batch, Entry, Finished, Marks
+from watcher.journal.waiting import Ask, WaitingObject
 from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted
 from watcher.model.events import Origin
 from watcher.model.logs import logger
 from watcher.model.notes import Notes
-from watcher.model.observations import Listed, Relisting, Rewound, StreamItem, Watched
+from watcher.model.observations import Listed, Observation, Relisting, Rewound, StreamItem, Watched
 from watcher.model.settings import Settings
 
 _MERGE_LOG_INTERVAL = 10.0
@@ -54,7 +57,8 @@ class Dispatcher:
         # No I/O runs under this one. It is re-entrant for a signal handler that reads the status.
         self._lock = threading.RLock()
         self._room = threading.Condition(self._lock)
-        self._readers_waiting = 0
+        self._pause = Pause(settings)
+        self._asks = Asks()
         self._closed = False
         everyone = range(settings.workers)
         teams = [everyone] if settings.pooled else [range(n, n + 1) for n in everyone]
@@ -77,6 +81,7 @@ class Dispatcher:
         self._quarantine = Quarantine(journal.suspects, self._settings.max_attempts)
         recovered, journal.recovered = journal.recovered, []
         self._add(recovered)
+        self._obey(self._clock.now())
 
     def fix_start(self) -> None:
         """Until now, the start could still fail and leave no trace."""
@@ -94,12 +99,16 @@ class Dispatcher:
     def tick(self) -> float | None:
         """Do what is due, and return when to be called next at the latest."""
         now = self._clock.now()
+        self._obey(now)
         commit_at, log_at = self._commit_due(now), self._log_merges(now)
         with self._lock:
             if self._alarm <= now:
                 self._alarm = math.inf
                 self._offer_all()
-            due = min(self._alarm, commit_at, log_at)
+            news = self._pause.news(self._queue, now)
+            due = min(self._alarm, commit_at, log_at, self._pause.next_look(now))
+        if news is not None:
+            self._pause.log(news)
         return None if due == math.inf else due
 
     def close(self) -> None:
@@ -110,9 +119,13 @@ class Dispatcher:
 
     def counts(self) -> Counts:
         with self._lock:
-            oldest = self._queue.oldest()
-            age = None if oldest is None else max(0.0, self._clock.now() - oldest)
-            return self._counters.snapshot(self._queue.pending, age)
+            now, times = self._clock.now(), (self._queue.oldest(), self._queue.oldest_failing())
+            oldest, failing = (None if time is None else max(0.0, now - time) for time in times)
+            return self._counters.snapshot(self._queue.pending, oldest, failing, self._pause.is_on(now))
+
+    def waiting(self) -> list[WaitingObject]:
+        with self._lock:
+            return waiting(self._queue, self._settings.name, self._clock.now())
 
     def pending(self) -> list[Entry]:
         with self._lock:
@@ -120,6 +133,15 @@ class Dispatcher:
 
     def first_list_is_handled(self) -> bool:
         return self.delivering and not any(map(self._queue.awaits, range(len(self._rosters))))
+
+    def _obey(self, now: float) -> None:
+        if asks := self.journal.store.asks():
+            with self._lock:
+                batching = range(self._settings.workers if self._settings.batch_size else 0)
+                self._asks.apply(asks, self._queue, batching, now)
+                self._offer_all()
+                for worker in list(self._asks.lent):
+                    self._wake(worker)
 
     def _commit_due(self, now: float) -> float:
         # A reader may hold the lock for as long as the journal is down, and the owner has other work.
@@ -143,7 +165,7 @@ class Dispatcher:
 
     def _resync(self) -> None:
         # Round after round would keep the backlog full, and real changes unread.
-        if not self._readers_waiting:
+        if not self._pause.readers:
             self._add(self.journal.resync({entry.key for entry in self.pending()}))
 
     def _log_merges(self, now: float) -> float:
@@ -166,6 +188,7 @@ class Dispatcher:
             if isinstance(item, Watched):
                 self._commit_in_parts(item)
             elif isinstance(item, Listed):
+                self._wait_for_disk(item.observations)
                 with self._commit_lock:
                     self._add(
                         self.journal.listed(item.namespace, item.observations, item.first, item.version)
@@ -200,18 +223,24 @@ class Dispatcher:
         while True:
             room = self._wait_for_room() if rest else 0
             part, rest = rest[:room], rest[room:]
+            self._wait_for_disk(part)
             self.commit(Watched(batch.namespace, part, part[-1].version if rest else batch.position))
             if not rest:
                 return
+
+    def _wait_for_disk(self, observations: Sequence[Observation]) -> None:
+        if observations and self.journal.store.durable:
+            self.journal.store.wait_for_disk(sum(len(seen.raw) for seen in observations))
 
     def _wait_for_room(self) -> int:
         with self._lock:
             while not self._closed:
                 if room := self._queue.room():
                     return room
-                self._readers_waiting += 1
+                if self._pause.reader_waits(self._clock.now()):
+                    self._notify()
                 self._room.wait()
-                self._readers_waiting -= 1
+                self._pause.reader_goes_on(self._clock.now())
         raise Interrupted("the watcher is stopping")
 
     def _add(self, entries: Sequence[Entry]) -> None:
@@ -270,6 +299,16 @@ class Dispatcher:
             if roster.idle or self._quarantine:
                 self._offer(partition)
             return entries
+
+    def asks_for(self, worker: int) -> dict[int, Ask] | None:
+        """Take the retries and skips that may concern the failed batch that this worker holds."""
+        if worker not in self._asks.lent:
+            return None
+        with self._lock:
+            return self._asks.lent.pop(worker)
+
+    def is_skipped(self, entry: Entry) -> bool:
+        return entry.seq in self._asks.skipped
 
     def step_aside(self, worker: int) -> None:
         """Note that the worker has something else to do, so that another is called in its place."""
@@ -409,7 +448,7 @@ class Dispatcher:
             self._offer_all()
         if self._awaiting_sync:
             self._announce_sync()
-        if self._readers_waiting:
+        if self._pause.readers:
             self._offer_room(all_there_is=False)
 
     def _offer_all(self) -> None:
@@ -448,5 +487,5 @@ class Dispatcher:
     def _offer_room(self, all_there_is: bool) -> None:
         """Wake paused readers. While more room is coming, a tenth is waited for: each read costs a commit."""
         enough = 1 if all_there_is else self._settings.max_pending / 10
-        if self._readers_waiting and self._queue.room() >= enough:
+        if self._pause.readers and self._queue.room() >= enough:
             self._room.notify_all()

@@ -6,13 +6,22 @@ from collections.abc import Sequence
 
 from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.outcome import Retried
+from watcher.journal.letters import MOST_DEAD_LETTERS
 from watcher.journal.records import Entry, Letter
+from watcher.journal.store import Store
 from watcher.model.events import decode
 from watcher.model.logs import describe, format_traceback, printable
 from watcher.model.secrets import hide_urls, hide_values
 
 _LONGEST_REASON = 1000
 _OUTAGE_INTERVAL = 30.0
+_LIMIT_INTERVAL = 60.0
+_NEARLY_FULL = 0.8
+_MAKE_ROOM = "Make room with `watcher dead-letters replay` or `drop`"
+
+
+def dead_letter_limit(store: Store) -> int | None:
+    return MOST_DEAD_LETTERS if store.durable else None
 
 
 class FailureLog:
@@ -20,7 +29,7 @@ class FailureLog:
 
     def __init__(self, dependencies: Dependencies) -> None:
         self._dependencies = dependencies
-        self._outage_logged_at = -math.inf
+        self._outage_logged_at = self._nearly_full_logged_at = self._full_logged_at = -math.inf
 
     def crash(self, error: BaseException, hook: str, entries: Sequence[Entry] = ()) -> str:
         """Log a crash, and return it in one line."""
@@ -48,7 +57,32 @@ class FailureLog:
         self._dependencies.log(entry).error(
             "dead letter", change=letter.type, id=letter.id, reason=letter.reason, kept=journal.store.durable
         )
+        count, limit, now = (
+            journal.store.dead_letters + 1,
+            dead_letter_limit(journal.store),
+            self._dependencies.clock.now(),
+        )
+        if limit and count >= _NEARLY_FULL * limit and now >= self._nearly_full_logged_at + _LIMIT_INTERVAL:
+            self._nearly_full_logged_at = now
+            self._dependencies.log().warning(
+                f"dead letters are near their limit, at which failing events stay pending. {_MAKE_ROOM}",
+                dead_letters=count,
+                limit=limit,
+            )
         return letter
+
+    def no_room(self, entry: Entry, why: str) -> str | None:
+        """If the dead letters are at their limit, return the error with which the event waits."""
+        store, now = self._dependencies.journal.store, self._dependencies.clock.now()
+        limit = dead_letter_limit(store)
+        if limit is None or store.dead_letters < limit:
+            return None
+        if now >= self._full_logged_at + _LIMIT_INTERVAL:
+            self._full_logged_at = now
+            self._dependencies.log(entry).error(
+                f"dead letters are at their limit, so failing events stay pending. {_MAKE_ROOM}", limit=limit
+            )
+        return self.line(f"no room for another dead letter: {why}", [entry])
 
     def line(self, text: str, entries: Sequence[Entry] = ()) -> str:
         return printable(hide_urls(self._hide(text, entries))[:_LONGEST_REASON])

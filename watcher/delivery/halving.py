@@ -1,9 +1,10 @@
 """The parts of a batch that has failed, which its worker tries one after another. Pure."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from watcher.journal.records import Entry
+from watcher.journal.waiting import Ask
 
 
 class Parts:
@@ -39,6 +40,17 @@ class Parts:
         """Forget an object's events, because its key has gone back to the queue."""
         parts = ([entry for entry in part if entry.key != key] for part in self._parts)
         self._parts = deque(filter(None, parts))
+
+    def hurry(self, asks: Mapping[int, Ask]) -> None:
+        """Put first the events that someone has asked for. Each must be the first of its object."""
+        asked = [entry for part in self._parts for entry in part if entry.seq in asks]
+        # The next part is tried as it is. A skip must not wait for that to succeed.
+        stay = {entry.seq for entry in self._parts[0] if asks.get(entry.seq) is Ask.RETRY} if asked else set()
+        if moved := {entry.seq: entry for entry in asked if entry.seq not in stay}:
+            rest = ([entry for entry in part if entry.seq not in moved] for part in self._parts)
+            self._parts = deque([list(moved.values()), *filter(None, rest)])
+        if asked or not self._parts:
+            self.not_before = 0.0
 
     def failed(self, now: float) -> None:
         """While nothing at all succeeds, the fault is likely the sink's, and each step waits longer."""

@@ -217,7 +217,15 @@ class Queue:
                 self._stop_awaiting(partition, waiting)
         self._release(partition, lane, state)
 
+    def hurry(self, key: str, now: float) -> None:
+        """End a key's wait for its next try, or for the end of its burst."""
+        if (lane := self._lanes.get(key)) and lane.state is not LENT:
+            self._schedule(self._partitions[self.partition_of(key)], lane, min(lane.due, now))
+
     # Questions.
+
+    def is_lent(self, key: str) -> bool:
+        return key in self._lanes and self._lanes[key].state is LENT
 
     def ready(self, number: int, now: float, most: int) -> int:
         """About how many keys could be borrowed now. It is 0 only if none can."""
@@ -274,6 +282,10 @@ class Queue:
         heads = [lane.entries[0] for lane in self._lanes.values()]
         heads += (partition.arrivals[0] for partition in self._partitions if partition.arrivals)
         return min((entry.arrived for entry in heads), default=None)
+
+    def oldest_failing(self) -> float | None:
+        heads = (lane.entries[0] for lane in self._lanes.values())
+        return min((entry.arrived for entry in heads if entry.due or entry.error), default=None)
 
     # Lanes.
 

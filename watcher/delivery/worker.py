@@ -14,15 +14,19 @@ from watcher.delivery.failure_log import FailureLog
 from watcher.delivery.halving import Parts
 from watcher.delivery.policy import DONE, DeadLetter, Decision, Done, Limits, RetryAt, decide
 from watcher.journal.records import Entry, Finished, Marks
+from watcher.journal.waiting import skip_reason
 from watcher.model.bell import Bell
 from watcher.model.errors import Interrupted
 from watcher.model.events import DELETED, MODIFIED, Event
 from watcher.model.fields import any_differs
+from watcher.model.logs import describe
 from watcher.model.notes import Notes
 from watcher.model.outcomes import SYNCED, TIMEOUT, is_clean
 
 # How long the worker of a stateless invoker keeps its thread with nothing to do.
 IDLE_THREAD_LIFETIME = 5.0
+# How long an event waits when there is no room for it among the dead letters.
+NO_ROOM_DELAY = 30.0
 
 
 class Owner(Protocol):
@@ -169,6 +173,8 @@ class Worker:
     # Events.
 
     def _next_entries(self, now: float) -> Sequence[Entry]:
+        if asks := self._dispatcher.asks_for(self.index):
+            self._parts.hurry(asks)
         self._paused_until = self._parts.not_before if now < self._parts.not_before else None
         if self._paused_until is None and not self._parts:
             return self._dispatcher.borrow(self.index)
@@ -220,7 +226,10 @@ class Worker:
     ) -> tuple[list[Entry], list[Event], dict[Entry, Done | DeadLetter]]:
         """Return the entries that are still to finish, their events, and those of them that no hook sees."""
         entries, events, skipped, keys = [], [], {}, set()
+        put_off: set[str] = set()
         for entry in borrowed:
+            if entry.key in put_off:
+                continue
             event = self._event(entry, borrowed, notes)
             if isinstance(event, Event):
                 events.append(event)
@@ -229,7 +238,8 @@ class Worker:
                 # An object's events finish in order.
                 skipped[entry] = event
             else:
-                self._finish([self._finished(entry, event)])
+                if not self._finish_unhandled(entry, event):
+                    put_off.add(entry.key)
                 continue
             entries.append(entry)
         return entries, events, skipped
@@ -237,6 +247,8 @@ class Worker:
     def _event(self, entry: Entry, borrowed: Sequence[Entry], notes: Notes) -> Event | Done | DeadLetter:
         """Return the event for the hook, or why no hook is to see it."""
         settings, dependencies = self._settings, self._dependencies
+        if self._dispatcher.is_skipped(entry):
+            return DeadLetter(skip_reason(entry), entry.held)
         if entry.crashes >= settings.max_attempts:
             why = f"the process died, or the hook crashed, on each of {entry.crashes} attempts"
             return DeadLetter(why, entry.held)
@@ -284,7 +296,7 @@ class Worker:
             self._parts.drop(first.key)
             self._dispatcher.postpone(self.index, first, replace(retries[0], why=why))
         elif alone:
-            self._finish([self._finished(first, decisions[0])])
+            self._finish_unhandled(first, decisions[0])
         elif waits:
             at = min(retry.at for retry in retries)
             for entry, retry in zip(entries, retries, strict=True):
@@ -292,8 +304,29 @@ class Worker:
             self._parts.retry(entries, at)
         else:
             _take_attempt_back(entries)
+            cause = describe(outcome.error) if isinstance(outcome, Crashed) else outcome.why
+            why = self._log.line(f"its batch failed: {cause}", entries)
+            for entry in entries:
+                entry.error = why
+                # Otherwise `due` still has to say how long its last Retry made it wait.
+                if entry.retried_at is None:
+                    entry.due = self._parts.not_before
             self._dispatcher.set_aside(entries)
             self._parts.halve(entries)
+
+    def _finish_unhandled(self, entry: Entry, decision: Decision) -> bool:
+        """Return False if the event stays pending, for lack of room among the dead letters."""
+        if (
+            isinstance(decision, DeadLetter)
+            and not self._dispatcher.is_skipped(entry)
+            and (why := self._log.no_room(entry, decision.why))
+        ):
+            self._parts.drop(entry.key)
+            retry = RetryAt(self._clock.now() + NO_ROOM_DELAY, why, decision.held)
+            self._dispatcher.postpone(self.index, entry, retry)
+            return False
+        self._finish([self._finished(entry, decision)])
+        return True
 
     def _finished(self, entry: Entry, decision: Decision) -> Finished:
         """For an event that was not handled."""

@@ -1,15 +1,21 @@
 """Looking into a journal and mending it, from outside the watchers that use it."""
 
+import heapq
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 
-from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, REPLAY, unescape
-from watcher.journal.records import Letter, Progress
+from watcher.journal.database import FORCED_REPLAY, KEPT, REPLAY, Damaged, escape, slot, unescape
+from watcher.journal.letters import Filed, read_letters, with_bodies
+from watcher.journal.records import Entry, Progress
 from watcher.journal.schema import read_format, watcher_tables
 from watcher.journal.shared import Shared
+from watcher.journal.waiting import Ask, WaitingObject, by_object, skip_reason, waiting_object
+from watcher.model.errors import ConfigError
+from watcher.model.events import DELETED, EventType
 
 
 @dataclass(frozen=True)
@@ -25,13 +31,15 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Filed:
-    """A dead letter in its journal. Its bodies are empty unless they were asked for."""
+class Pending:
+    """A waiting object in its journal."""
 
     watcher: str
-    letter: Letter
-    outdated: bool
-    replaying: bool
+    waiting: WaitingObject
+    first: Entry
+    """Its times are Unix times."""
+    asked: Ask | None
+    watcher_runs: bool
 
 
 class Admin:
@@ -91,19 +99,151 @@ class Admin:
             self._database.release(name)
         return events, letters
 
+    def _watchers(self, name: str | None) -> list[tuple[int, str]]:
+        rows = self._database.query("SELECT id, name FROM watcher_names ORDER BY name")
+        return [(watcher, its_name) for watcher, its_name in rows if name in (None, its_name)]
+
+    def pending(self, name: str | None = None) -> list[Pending]:
+        """Return the objects that have events which are not done, the longest waiting first."""
+        found = [each for watcher in self._watchers(name) for each in self._pending(*watcher)]
+        return sorted(found, key=lambda each: each.first.arrived)
+
+    def _pending(self, watcher: int, name: str) -> list[Pending]:
+        database, newer = self._database, read_format(self._database) > 1
+        runs, running = database.in_use(name), set()
+        sql = (
+            f"SELECT {'due, error, ask' if newer else '0, NULL, 0'}, "
+            "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts "
+            "FROM watcher_events WHERE watcher = ? ORDER BY seq"
+        )
+        entries, asks = [], {}
+        try:
+            for (text,) in (
+                database.query("SELECT running FROM watcher_names WHERE id = ?", watcher)
+                if runs and newer
+                else ()
+            ):
+                running = msgspec.json.decode(text, type=set[int])
+            for due, error, ask, *fields in database.query(sql, watcher):
+                entries.append(entry := Entry(*fields))
+                entry.key, entry.type = unescape(entry.key), EventType(entry.type)
+                # A start tries every event at once.
+                entry.due, entry.error = due if runs else 0.0, error or ""
+                asks[entry.seq] = Ask(ask) if ask else None
+            now = time.time()
+            return [
+                Pending(
+                    name,
+                    waiting_object(name, first, count, first.seq in running, now),
+                    first,
+                    asks[first.seq],
+                    runs,
+                )
+                for first, count in by_object(entries)
+            ]
+        except (Damaged, TypeError, ValueError):
+            raise database.corrupt(name) from None
+
+    def bodies(self, pending: Pending) -> tuple[bytes | None, bytes | None]:
+        """Return the first event's object and the state before it. They go once the event is done."""
+        sql = f"SELECT json FROM watcher_bodies {_ONE.format('id')}"
+        body, old = (
+            next((raw for (raw,) in self._database.query(sql, id or 0, pending.watcher)), None)
+            for id in (pending.first.body, pending.first.old)
+        )
+        return body, old
+
+    def ask(self, chosen: Collection[Pending], ask: Ask) -> None:
+        """Have running watchers retry or skip these events, within seconds. A skip is not taken back."""
+        if chosen and read_format(self._database) == 1:
+            raise ConfigError(
+                f"an older release runs {', '.join(sorted({each.watcher for each in chosen}))}, "
+                "and cannot retry or skip an event.\nStop it first, or upgrade it."
+            )
+        rows = [
+            (int(ask), each.first.seq, each.watcher, each.first.uid, each.first.version, int(ask))
+            for each in chosen
+        ]
+        with self._database.transaction():
+            # A watcher's commit takes this row first too, so the two cannot deadlock.
+            names = [(name,) for name in sorted({each.watcher for each in chosen})]
+            self._database.many("UPDATE watcher_names SET epoch = epoch WHERE name = ?", names)
+            self._database.many(
+                f"UPDATE watcher_events SET ask = ? {_ONE.format('seq')} "
+                "AND uid = ? AND version = ? AND ask < ?",
+                rows,
+            )
+
+    def skip(self, name: str, ids: Collection[str]) -> set[str]:
+        """Make dead letters of a stopped watcher's events, and return the ids of those that were pending."""
+        self._database.claim(name)
+        try:
+            with self._database.transaction():
+                # A process that has only lost its connection must not go on with the backlog that it knew.
+                ((watcher,),) = self._database.query(
+                    "UPDATE watcher_names SET epoch = epoch + 1 WHERE name = ? RETURNING id", name
+                )
+                chosen = [each for each in self._pending(watcher, name) if each.waiting.id in ids]
+                newer = read_format(self._database) > 1
+                for each in chosen:
+                    self._skip(watcher, each, newer)
+        finally:
+            self._database.release(name)
+        return {each.waiting.id for each in chosen}
+
+    def _skip(self, watcher: int, pending: Pending, newer: bool) -> None:
+        query, entry, (body, old) = self._database.query, pending.first, self.bodies(pending)
+        if body is None:
+            raise self._database.corrupt(pending.watcher)
+        about = (
+            pending.waiting.id,
+            escape(entry.key),
+            entry.uid,
+            entry.version,
+            str(entry.type),
+            entry.origin,
+            entry.salt,
+        )
+        row = (
+            watcher,
+            KEPT,
+            *about,
+            entry.attempts,
+            skip_reason(entry),
+            time.time(),
+            body,
+            old,
+            slot(entry.key),
+        )
+        superseded = (None if entry.origin == "replay" else 0,) if newer else ()
+        marks = ", ".join("?" * (len(row) + len(superseded)))
+        query(f"INSERT INTO watcher_letters VALUES ({marks}) ON CONFLICT DO NOTHING", *row, *superseded)
+        query("DELETE FROM watcher_events WHERE watcher = ? AND seq = ?", watcher, entry.seq)
+        for owned in entry.owned():
+            query("DELETE FROM watcher_bodies WHERE watcher = ? AND id = ?", watcher, owned)
+        if entry.type is DELETED:
+            for table in ("marks", "memos") if newer else ("marks",):
+                query(f"DELETE FROM watcher_{table} WHERE watcher = ? AND uid = ?", watcher, entry.uid)
+        elif entry.origin == "revisit":
+            query(
+                "UPDATE watcher_memos SET revisit_id = NULL, revisit_at = NULL "
+                "WHERE watcher = ? AND uid = ? AND revisit_id = ?",
+                watcher,
+                entry.uid,
+                entry.salt,
+            )
+
     def letters(self, name: str | None = None, id: str | None = None) -> list[Filed]:
         """Return dead letters, oldest first. Only one that is asked for by `id` comes with its bodies."""
-        columns = ", ".join(f"l.{column}" for column in LETTER_COLUMNS.split(", "))
-        bodies = "l.body, l.old" if id else "NULL, NULL"
-        wanted = {column: value for column, value in (("n.name", name), ("l.id", id)) if value is not None}
-        rows = self._database.query(
-            f"SELECT n.name, l.replay, o.uid, o.version, {bodies}, {columns} "
-            "FROM watcher_letters l JOIN watcher_names n ON n.id = l.watcher "
-            "LEFT JOIN watcher_objects o ON o.watcher = l.watcher AND o.slot = l.slot "
-            f"WHERE {' AND '.join(f'{column} = ?' for column in wanted) or 'TRUE'} ORDER BY l.time, l.id",
-            *wanted.values(),
-        )
-        return [_filed(*row) for row in rows]
+        database, each_watcher = self._database, []
+        for watcher, its_name in self._watchers(name):
+            letters = read_letters(database, watcher, its_name, read_format(database))
+            if id is not None:
+                letters = with_bodies(
+                    database, watcher, [filed for filed in letters if filed.letter.id == id]
+                )
+            each_watcher.append(letters)
+        return list(heapq.merge(*each_watcher, key=lambda filed: filed.letter.time))
 
     def replay(self, letters: Collection[Filed], force: bool) -> None:
         """Have these delivered again: within seconds if their watcher runs, else at its start."""
@@ -117,7 +257,8 @@ class Admin:
             self._database.many(f"DELETE FROM watcher_letters {_ONE_LETTER}", rows)
 
 
-_ONE_LETTER = "WHERE id = ? AND watcher = (SELECT id FROM watcher_names WHERE name = ?)"
+_ONE = "WHERE {} = ? AND watcher = (SELECT id FROM watcher_names WHERE name = ?)"
+_ONE_LETTER = _ONE.format("id")
 
 
 def _progress(text: str | None) -> Progress | None:
@@ -126,10 +267,3 @@ def _progress(text: str | None) -> Progress | None:
     except ValueError:
         # A name whose rows are corrupt must still be listed, so that it can be reset.
         return None
-
-
-def _filed(name: str, replay: int, uid: str | None, version: str, body: Any, old: Any, *fields: Any) -> Filed:
-    id, key, *rest = fields
-    values: tuple[Any, ...] = (id, unescape(key), *rest, body or b"", old)
-    letter = Letter(*values)
-    return Filed(name, letter, letter.outdated(None if uid is None else (uid, version)), replay != KEPT)

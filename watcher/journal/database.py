@@ -40,6 +40,8 @@ class Database(ABC):
         """When a server last answered a query, on the monotonic clock."""
         self.reconnects = 0
         """After each of these, another copy of the database may be answering."""
+        self.fault: str | None = None
+        """What `check_in_place` last found wrong."""
         self._lock = threading.RLock()
         self._claims: Counter[str] = Counter()
 
@@ -74,6 +76,13 @@ class Database(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def check_in_place(self) -> None:  # noqa: B027
+        """Raise Damaged if what is committed now would not be there at the next start."""
+
+    def lack_of_room(self, size: int) -> str | None:
+        """Why so many bytes of new events would leave too little room for finishing the others."""
+        return None
 
     def disown(self) -> None:
         """In a forked child, let go of the parent's connection and locks without touching them."""

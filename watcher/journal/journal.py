@@ -141,9 +141,8 @@ class Journal:
     def replay(self) -> list[Entry]:
         """Turn the dead letters whose replay was asked for into events again."""
         batch, now = Batch(), self._clock.now()
-        for letter, forced in self.store.replays():
-            known = self._index.get(letter.key)
-            if not forced and letter.outdated(None if known is None else (known.uid, known.version)):
+        for letter, may_go in self.store.replays():
+            if not may_go:
                 logger(watcher=self._name).warning("replay skipped: the object has changed", id=letter.id)
                 batch.declined.append(letter.id)
                 continue

@@ -168,6 +168,8 @@ class Batch:
     """By UID, only the keys that have changed."""
     memos: dict[str, Remembered] = field(default_factory=dict)
     letters: list[Letter] = field(default_factory=list)
+    superseded: dict[str, bool] = field(default_factory=dict)
+    """By the id of a dead letter, whether a newer event was handled. It is applied after `letters`."""
     revived: list[str] = field(default_factory=list)
     declined: list[str] = field(default_factory=list)
     progress: Progress | None = None

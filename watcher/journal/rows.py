@@ -93,8 +93,12 @@ class Rows:
             [(KEPT, me, id) for id in batch.declined],
         )
         many(
-            f"INSERT INTO watcher_letters VALUES ({', '.join('?' * 15)}) ON CONFLICT DO NOTHING",
+            f"INSERT INTO watcher_letters VALUES ({', '.join('?' * 15)}, NULL) ON CONFLICT DO NOTHING",
             [self._letter_row(letter) for letter in batch.letters],
+        )
+        many(
+            "UPDATE watcher_letters SET superseded = ? WHERE watcher = ? AND id = ?",
+            [(int(superseded), me, id) for id, superseded in batch.superseded.items()],
         )
 
     def _delete(self, table: str, column: str, values: list[Any]) -> None:

@@ -49,6 +49,9 @@ ALTER TABLE watcher_names DROP COLUMN horizon;
 ALTER TABLE watcher_names ADD COLUMN stamp BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE watcher_events ADD COLUMN due DOUBLE PRECISION NOT NULL DEFAULT 0;
 ALTER TABLE watcher_events ADD COLUMN error TEXT NOT NULL DEFAULT '';
+ALTER TABLE watcher_events ADD COLUMN ask INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX watcher_events_ask ON watcher_events (watcher, ask) WHERE ask > 0;
+ALTER TABLE watcher_letters ADD COLUMN superseded INTEGER;
 DROP TABLE watcher_marks;
 CREATE TABLE watcher_marks (
     watcher BIGINT NOT NULL, uid TEXT NOT NULL, slot TEXT NOT NULL, key TEXT NOT NULL,

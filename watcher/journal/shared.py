@@ -25,7 +25,7 @@ class Tenant(Protocol):
         """Write what has been put off."""
 
     def polled(self, letters: dict[int, tuple[int, bool]]) -> None:
-        """Take the number of dead letters, and whether one is to be replayed, by watcher."""
+        """Take the number of dead letters, and whether a replay, retry or skip is asked for, by watcher."""
 
     def failed(self, error: BaseException) -> None:
         """Take what `flush`, `polled` or the poll itself has raised."""
@@ -170,10 +170,15 @@ class Shared:
 
     def _poll(self) -> None:
         with contextlib.suppress(JournalUnavailable):
+            self.database.check_in_place()
             rows = self.database.query(
                 "SELECT watcher, count(*), max(replay) FROM watcher_letters GROUP BY watcher"
             )
             letters = {watcher: (count, bool(replay)) for watcher, count, replay in rows}
+            for (watcher,) in self.database.query(
+                "SELECT DISTINCT watcher FROM watcher_events WHERE ask > 0"
+            ):
+                letters[watcher] = (letters.get(watcher, (0, False))[0], True)
             for tenant in self._tenants:
                 with _reporting_to(tenant):
                     tenant.polled(letters)

@@ -10,12 +10,15 @@ import msgspec
 
 from watcher.journal import schema
 from watcher.journal.bodies import MOST_PREFETCHED, Bodies
-from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Damaged, unescape
+from watcher.journal.database import Damaged
+from watcher.journal.disk import DiskWait
 from watcher.journal.fence import Fence
+from watcher.journal.letters import CurrentLetters, next_replays
 from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
 from watcher.journal.rows import Rows
 from watcher.journal.running import RunningSet
 from watcher.journal.shared import Shared
+from watcher.journal.waiting import Ask, take_asks
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted, JournalTaken, JournalUnavailable
@@ -62,6 +65,7 @@ class SqlStore:
         self._loaded = False
         self._shared = Shared.at(location, create=True)
         self._database = self._shared.database
+        self._disk = DiskWait(self._database, name, stop)
         try:
             # Whoever holds a name in an older format is taken for an older release, so `load` claims it.
             with self._checked():
@@ -75,7 +79,7 @@ class SqlStore:
     def error(self) -> str | None:
         if self._failure:
             return f"the journal's thread has failed: {describe(self._failure)}"
-        return self._outage
+        return self._outage or self._database.fault or self._disk.error
 
     def _claim(self) -> None:
         self._database.claim(self._name, self._evict)
@@ -145,6 +149,7 @@ class SqlStore:
         self._running = RunningSet(saved.suspects)
         self._body_ids = itertools.count((self._rows.select("max(id)", "bodies")[0][0] or 0) + 1)
         self.dead_letters = self._rows.select("count(*)", "letters")[0][0]
+        self._letters = CurrentLetters(self._database, self._id)
         self._used = saved.progress is not None and saved.progress.started
         return saved
 
@@ -156,8 +161,13 @@ class SqlStore:
         with self._transaction():
             self._fence.write("progress = NULL, running = '[]'")
             self._database.erase(self._id, (table for table in schema.watcher_tables() if table != "letters"))
+            self._database.query("UPDATE watcher_letters SET superseded = NULL WHERE watcher = ?", self._id)
+            self._letters = CurrentLetters(self._database, self._id)
             with self._lock:
                 self._running = RunningSet()
+
+    def wait_for_disk(self, size: int) -> None:
+        self._disk.wait(size)
 
     def keep(self, raw: bytes, batch: Batch) -> Body:
         body = next(self._body_ids)
@@ -247,10 +257,14 @@ class SqlStore:
                     batch.cleared_marks.append(entry.uid)
                 if done.remembered:
                     batch.memos[entry.uid] = done.remembered
+                self._letters.note(done, batch)
                 if done.letter:
                     batch.letters.append(done.letter)
                     self.dead_letters += 1
         self._shared.flush_soon()
+
+    def asks(self) -> dict[int, Ask]:
+        return self._retry(lambda: take_asks(self._database, self._id)) if self._replays_wanted else {}
 
     def replays(self) -> list[tuple[Letter, bool]]:
         if self._failure:
@@ -259,17 +273,11 @@ class SqlStore:
             raise self._lost
         if not self._replays_wanted:
             return []
-        sql = (
-            f"SELECT replay, {LETTER_COLUMNS}, body, old FROM watcher_letters "
-            "WHERE watcher = ? AND replay > ? ORDER BY time LIMIT ?"
-        )
-        rows = self._retry(lambda: self._database.query(sql, self._id, KEPT, _REPLAY_AT_ONCE))
+        rows = self._retry(lambda: next_replays(self._database, self._id, _REPLAY_AT_ONCE))
         self._replays_wanted = len(rows) == _REPLAY_AT_ONCE
         if self._replays_wanted:
             self._wake()
-        return [
-            (Letter(id, unescape(key), *rest), replay == FORCED_REPLAY) for replay, id, key, *rest in rows
-        ]
+        return rows
 
     def stopping(self) -> bool:
         return self._stop.is_set()

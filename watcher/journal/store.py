@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, cast
 
 from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Saved, Subject
+from watcher.journal.waiting import Ask
 
 
 class Store(Protocol):
@@ -52,8 +53,14 @@ class Store(Protocol):
     def finish(self, finished: Sequence[Finished]) -> None:
         """Note that these entries are done. One commit will have all of that, or none."""
 
+    def wait_for_disk(self, size: int) -> None:
+        """Return once so many bytes of new events leave room for finishing the others."""
+
+    def asks(self) -> dict[int, Ask]:
+        """Return the retries and skips that were asked for, by event number. Call it before `replays`."""
+
     def replays(self) -> list[tuple[Letter, bool]]:
-        """Return dead letters whose replay was asked for, and whether it was forced.
+        """Return dead letters whose replay was asked for, and whether each is current or was forced.
 
         Call it after each wake. It raises what has gone wrong on the journal's own thread.
         """
@@ -106,6 +113,12 @@ class MemoryStore:
     def finish(self, finished: Sequence[Finished]) -> None:
         for done in finished:
             self.dead_letters += done.letter is not None
+
+    def wait_for_disk(self, size: int) -> None:
+        pass
+
+    def asks(self) -> dict[int, Ask]:
+        return {}
 
     def replays(self) -> list[tuple[Letter, bool]]:
         return []

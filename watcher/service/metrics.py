@@ -1,9 +1,11 @@
 """Status as Prometheus metrics. They are worked out at each scrape, so an event costs nothing here."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from watcher.delivery.counters import Labels
 from watcher.supervision.ref import WatcherRef
 from watcher.supervision.status import Status, SupervisorStatus
 from watcher.supervision.supervisor import Supervisor
@@ -22,15 +24,22 @@ _GAUGES: dict[str, tuple[str, Callable[[Status], float | None]]] = {
     "objects": ("Objects known.", lambda s: s.objects),
     "backlog_events": ("Events not handled yet.", lambda s: s.pending),
     "backlog_oldest_age_seconds": ("The age of the oldest of them.", lambda s: s.oldest_pending or 0),
+    "failing_oldest_age_seconds": (
+        "The age of the oldest pending event that has failed.",
+        lambda s: s.oldest_failing or 0,
+    ),
+    "reading_paused": ("Whether a full backlog stops reading.", lambda s: s.paused),
     "last_heard_age_seconds": ("Time since the API server was last heard.", lambda s: s.last_heard),
     "dead_letters": ("Dead letters kept, or without a journal, made so far.", lambda s: s.dead_letters),
+    "dead_letters_limit": ("How many dead letters the journal keeps at most.", lambda s: s.max_dead_letters),
 }
 _COUNTERS: dict[str, tuple[str, Callable[[Status], float | None]]] = {
     "reconnects": ("Failures of the stream.", lambda s: s.reconnects),
     "repairs": ("Lists made because the server had lost our position.", lambda s: s.repairs),
     "restarts": ("Fresh instances after a crash or a Stop.", lambda s: s.restarts),
 }
-_OWN_NAMES = {*_GAUGES, *_COUNTERS, "leader", "events", "hook_duration_seconds"}
+_HISTOGRAM = [f"hook_duration_seconds{suffix}" for suffix in ("", "_bucket", "_count", "_sum")]
+_OWN_NAMES = {*_GAUGES, *_COUNTERS, *_HISTOGRAM, "leader", "events"}
 
 
 class Metrics:
@@ -86,7 +95,10 @@ def _describe(status: Status, add: Callable[..., None]) -> None:
     if status.hook_calls:
         add(*hooks, "_count", status.hook_calls[math.inf], watcher=watcher)
         add(*hooks, "_sum", status.hook_seconds, watcher=watcher)
+    # Prometheus drops one of two series that have the same name and labels.
+    tallies: Counter[tuple[str, Labels]] = Counter()
     for (name, labels), count in status.tallies.items():
-        # Prometheus drops one of two series that have the same name and labels.
-        name = f"tally_{name}" if name in _OWN_NAMES else name
+        name = name.removesuffix("_total")
+        tallies[f"tally_{name}" if name in _OWN_NAMES else name, labels] += count
+    for (name, labels), count in tallies.items():
         add(name, "counter", "Counted by hooks.", "_total", count, watcher=watcher, **dict(labels))

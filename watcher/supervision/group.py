@@ -14,7 +14,7 @@ from watcher.behaviour.outcome import Crashed
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
 from watcher.delivery.dispatcher import Dispatcher
-from watcher.delivery.failure_log import FailureLog
+from watcher.delivery.failure_log import FailureLog, dead_letter_limit
 from watcher.delivery.revisits import AlwaysFresh, Freshness
 from watcher.delivery.worker import Worker
 from watcher.journal.journal import Journal
@@ -136,6 +136,7 @@ class WorkerGroup:
             temporary=self._spec.restart == "temporary",
             synced=self._synced,
             dead_letters=0 if self._journal is None else self._journal.store.dead_letters,
+            max_dead_letters=None if self._journal is None else dead_letter_limit(self._journal.store),
             restarts=self._restarts,
             error=self._budget.latest,
             stuck=limit is not None and running is not None and running >= limit,

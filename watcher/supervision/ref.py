@@ -2,9 +2,12 @@
 
 from typing import Any, NoReturn, Self
 
+from watcher.journal.admin import Admin
+from watcher.journal.waiting import WaitingObject
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
 from watcher.model.logs import describe
+from watcher.supervision import waits
 from watcher.supervision.child import Child
 from watcher.supervision.status import Status
 from watcher.supervision.tree import Tree
@@ -24,6 +27,20 @@ class WatcherRef:
     @property
     def status(self) -> Status:
         return self._child.status()
+
+    def waiting(self) -> list[WaitingObject]:
+        """Return each object that has pending events, the longest waiting first.
+
+        While the watcher stands by, or after its end, that is what its durable journal holds.
+        """
+        run, journal = self._child.run, self._child.spec.settings.journal
+        if run and not self._child.ending:
+            with waits.holding_a_watcher():
+                return run.group.dispatcher.waiting()
+        if not journal:
+            return []
+        with Admin(journal) as admin:
+            return [pending.waiting for pending in admin.pending(self.name)]
 
     def send(self, message: Any) -> None:
         """Queue a message for `handle_info` in every worker. Raise WatcherError unless the watcher runs."""

@@ -125,6 +125,7 @@ class Run:
         self._connecting_since = self._clock.now()
         self._on_progress()
         journal, kind = self._streams.open()
+        resumed = journal.started
         group.attach(journal, kind, self._streams)
         for reader in self._streams.readers:
             self._start_thread(f"reader {reader.source.namespace}".strip(), partial(self._read, reader))
@@ -136,6 +137,7 @@ class Run:
             "watching",
             kind=kind,
             namespace=",".join(journal.subject.namespaces) or "(all)",
+            resumed=resumed,
             objects=len(journal),
             pending=dispatcher.counts()["pending"],
         )

@@ -46,6 +46,12 @@ class Status:
     """What hooks have counted with `tally`."""
     oldest_running: float | None = None
     """How long the hook that began first has been running, in seconds. None while no hook runs."""
+    oldest_failing: float | None = None
+    """The age of the oldest pending event that has failed at least once, in seconds."""
+    paused: bool = False
+    """Whether no changes are being read because the backlog is full."""
+    max_dead_letters: int | None = None
+    """How many dead letters the journal keeps before failing events stay pending. None if it keeps none."""
 
 
 @dataclass(frozen=True)

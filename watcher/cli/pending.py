@@ -1,0 +1,167 @@
+"""`watcher pending list|show|retry|skip`."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from watcher.cli.flags import together
+from watcher.cli.journal import check_name, journal_flags
+from watcher.cli.tables import SHORT_ID, print_event, print_json, print_table, span, timestamp
+from watcher.journal.admin import Admin, Pending
+from watcher.journal.waiting import Ask
+from watcher.model.errors import ConfigError
+
+_RESULTS = {
+    "queued": "queued: its watcher sees to it within seconds",
+    "running": "queued: a call is under way, and is not cut short",
+    "stopped": "waiting: its watcher is stopped, and tries it at the start",
+    "skipped": "skipped: it is a dead letter now",
+    "gone": "gone: it is no longer pending",
+}
+
+_flags = together(click.option("--name", metavar="WATCHER", help="Only this watcher's."), journal_flags)
+_choice = together(
+    click.argument("ids", nargs=-1, metavar="[ID]..."),
+    click.option("--all", "everything", is_flag=True, help="The first event of every object in the list."),
+    _flags,
+)
+
+
+@click.group("pending")
+def command() -> None:
+    """Objects whose events are not done yet.
+
+    An ID is that of an object's first event. Its start will do, and so will the object's NAMESPACE/NAME.
+    """
+
+
+@command.command("list")
+@_flags
+def list_(name: str | None, journal: str, output: str) -> None:
+    """List waiting objects, the longest waiting first."""
+    with Admin(journal) as admin:
+        chosen = _choose(admin, name, (), True)
+    if output == "json":
+        print_json([_plain(pending) for pending in chosen])
+    elif chosen:
+        header = ("ID", "WATCHER", "CHANGE", "OBJECT", "EVENTS", "AGE", "ATTEMPTS", "NEXT TRY", "LAST ERROR")
+        print_table(header, [*map(_row, chosen)])
+    else:
+        click.echo("nothing is pending", err=True)
+
+
+@command.command()
+@click.argument("id")
+@_flags
+def show(id: str, name: str | None, journal: str, output: str) -> None:
+    """Show one with its object. A Secret's values are hidden."""
+    with Admin(journal) as admin:
+        (pending,) = _choose(admin, name, (id,), False)
+        bodies = admin.bodies(pending)
+    print_event(_plain(pending), *bodies, output)
+
+
+@command.command()
+@_choice
+def retry(ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str) -> None:
+    """Try them now: within seconds if their watcher runs, else when it starts."""
+    with Admin(journal) as admin:
+        chosen = _choose(admin, name, ids, everything)
+        admin.ask([pending for pending in chosen if pending.watcher_runs], Ask.RETRY)
+    _report([(each, _queued(each) if each.watcher_runs else "stopped") for each in chosen], output)
+
+
+@command.command()
+@_choice
+def skip(ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str) -> None:
+    """Make dead letters of them, so that their objects' later events go on."""
+    with Admin(journal) as admin:
+        chosen = _choose(admin, name, ids, everything)
+        admin.ask([pending for pending in chosen if pending.watcher_runs], Ask.SKIP)
+        skipped: set[str] = set()
+        for watcher in sorted({pending.watcher for pending in chosen if not pending.watcher_runs}):
+            skipped |= admin.skip(watcher, {pending.waiting.id for pending in chosen})
+    results = [
+        _queued(each) if each.watcher_runs else "skipped" if each.waiting.id in skipped else "gone"
+        for each in chosen
+    ]
+    _report(list(zip(chosen, results, strict=True)), output)
+
+
+def _queued(pending: Pending) -> str:
+    return "running" if pending.waiting.running else "queued"
+
+
+def _choose(admin: Admin, name: str | None, ids: Sequence[str], everything: bool) -> list[Pending]:
+    if bool(ids) == everything:
+        raise ConfigError("give either IDs from `watcher pending list`, or --all.")
+    check_name(admin, name)
+    waiting = admin.pending(name)
+    chosen = {_find(waiting, id).waiting.id for id in ids}
+    return [pending for pending in waiting if everything or pending.waiting.id in chosen]
+
+
+def _find(waiting: Sequence[Pending], word: str) -> Pending:
+    matches = [each for each in waiting if word == each.waiting.key] or [
+        each for each in waiting if word and each.waiting.id.startswith(word)
+    ]
+    if not matches:
+        raise ConfigError(f"no waiting object has the ID or name {word!r}. See `watcher pending list`.")
+    if len(matches) > 1:
+        raise ConfigError(
+            f"{len(matches)} waiting objects match {word!r}. Give a whole ID from `watcher pending list`."
+        )
+    return matches[0]
+
+
+def _report(results: Sequence[tuple[Pending, str]], output: str) -> None:
+    if output == "json":
+        print_json(
+            [{**_plain(each), "result": _RESULTS[result].partition(":")[0]} for each, result in results]
+        )
+    elif results:
+        rows = [(*_row(each)[:4], _RESULTS[result]) for each, result in results]
+        print_table(("ID", "WATCHER", "CHANGE", "OBJECT", "RESULT"), rows)
+    else:
+        click.echo("nothing is pending", err=True)
+
+
+def _next_try(pending: Pending) -> str:
+    waiting = pending.waiting
+    if waiting.running:
+        return "running"
+    if pending.asked is Ask.SKIP:
+        return "skipping"
+    if not pending.watcher_runs:
+        return "at the start"
+    return f"in {span(waiting.next_try + 0.5)}" if waiting.next_try and not pending.asked else "in its turn"
+
+
+def _row(pending: Pending) -> tuple[object, ...]:
+    waiting = pending.waiting
+    about = (waiting.id[:SHORT_ID], pending.watcher, waiting.type, waiting.key, waiting.events)
+    return (*about, span(waiting.age), waiting.attempts, _next_try(pending), (waiting.error or "-")[:100])
+
+
+def _plain(pending: Pending) -> dict[str, Any]:
+    waiting = pending.waiting
+    return {
+        "id": waiting.id,
+        "watcher": pending.watcher,
+        "type": str(waiting.type),
+        "namespace": waiting.namespace,
+        "name": waiting.name,
+        "uid": waiting.uid,
+        "resource_version": waiting.resource_version,
+        "origin": waiting.origin,
+        "events": waiting.events,
+        "time": timestamp(pending.first.arrived),
+        "age": round(waiting.age, 3),
+        "attempts": waiting.attempts,
+        "running": waiting.running,
+        "next_try": None if waiting.next_try is None else timestamp(time.time() + waiting.next_try),
+        "error": waiting.error,
+        "skipping": pending.asked is Ask.SKIP,
+    }

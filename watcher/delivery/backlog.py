@@ -1,0 +1,98 @@
+"""What holds a watcher's backlog up, for the log and for `ref.waiting()`. Pure, but for the log."""
+
+import math
+from collections import Counter
+
+from watcher.delivery.queue import Queue
+from watcher.journal.records import Entry
+from watcher.journal.waiting import WaitingObject, by_object, waiting_object
+from watcher.model.logs import logger, printable
+from watcher.model.settings import Settings
+
+# Reading stops and starts all the time while a watcher catches up. Only a pause this long is worth a word.
+WARN_AFTER = 2.0
+_WARN_EVERY = 60.0
+# A reader that gets a little room, and then waits again, is still paused.
+_RESPITE = 1.0
+
+
+def waiting(queue: Queue, watcher: str, now: float) -> list[WaitingObject]:
+    return [_describe(queue, watcher, first, count, now) for first, count in by_object(queue.entries())]
+
+
+def _describe(queue: Queue, watcher: str, first: Entry, count: int, now: float) -> WaitingObject:
+    # The events of a batch that has failed stay lent while they wait.
+    return waiting_object(watcher, first, count, queue.is_lent(first.key) and first.due <= now, now)
+
+
+class Pause:
+    """Whether a full backlog keeps the readers waiting. Its owner holds the lock."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.readers = 0
+        self._settings = settings
+        self._since = 0.0
+        self._over_at = self._warn_at = -math.inf
+        self._warned = False
+
+    def is_on(self, now: float) -> bool:
+        return self.readers > 0 or now < self._over_at
+
+    def reader_waits(self, now: float) -> bool:
+        """Return whether a pause begins."""
+        if begins := not self.is_on(now):
+            self._since = now
+        self.readers += 1
+        return begins
+
+    def reader_goes_on(self, now: float) -> None:
+        self.readers -= 1
+        self._over_at = now + _RESPITE
+
+    def next_look(self, now: float) -> float:
+        if not self.is_on(now):
+            return math.inf
+        return min(max(self._since + WARN_AFTER, self._warn_at), now + 5.0)
+
+    def news(self, queue: Queue, now: float) -> dict[str, object] | None:
+        """Return what to give `log` once the lock is free, if anything: no fields for the end of a pause."""
+        if not self.is_on(now):
+            ended, self._warned = self._warned, False
+            return {} if ended else None
+        if now < max(self._since + WARN_AFTER, self._warn_at):
+            return None
+        self._warn_at = now + _WARN_EVERY
+        if not queue.pending:
+            return None
+        self._warned = True
+        return self._causes(queue, now)
+
+    def _causes(self, queue: Queue, now: float) -> dict[str, object]:
+        sizes: Counter[str] = Counter()
+        for entry in queue.entries():
+            sizes[entry.key] += entry.size
+        by_size = sizes.total() >= self._settings.max_pending_bytes
+        objects = by_object(queue.entries())
+        first, count = max(objects, key=lambda pair: sizes[pair[0].key] if by_size else pair[1])
+        most = _describe(queue, self._settings.name, first, count, now)
+        return {
+            "limit": "max_pending_bytes" if by_size else "max_pending",
+            "pending": queue.pending,
+            "objects": len(objects),
+            "object": printable(most.key),
+            "its_events": most.events,
+            "its_age": round(most.age),
+            "its_hook_is_running": most.running,
+            "error": most.error,
+        }
+
+    def log(self, news: dict[str, object]) -> None:
+        log = logger(watcher=self._settings.name)
+        if news:
+            log.warning(
+                "reading is paused, because the backlog is full. This object holds most of it; "
+                "`watcher pending list` shows all",
+                **news,
+            )
+        else:
+            log.info("the backlog has room again; reading goes on")

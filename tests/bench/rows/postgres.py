@@ -69,7 +69,7 @@ def result(spans, streams, settings):
             ),
         ],
         Table(
-            f"PostgreSQL 2 ms away: {settings.objects:,} events to catch up, then {settings.changes:,} writes",
+            f"PostgreSQL 2 ms away: {settings.objects:,} old events, then {settings.changes:,} writes",
             ["Reader", "Events per second", "CPU per event, µs", "Writes per second", "Then behind by, ms"],
             [
                 [

@@ -3,8 +3,10 @@ VENV ?= .venv
 JOBS ?= 3
 BIN := $(VENV)/bin
 NEWEST := .venv-newest
+OLDEST := .venv-oldest
+OLDEST_KUBERNETES := 1.29
 
-.PHONY: test test-newest lint demo simulate soak bench
+.PHONY: test test-newest test-oldest lint demo simulate soak bench
 
 # The programs are installed first, where progress shows and no test's time limit applies. If that
 # fails, the tests that need them say so.
@@ -17,6 +19,10 @@ test-newest: $(VENV)/.installed-test
 		conda.install(Path('$(NEWEST)').resolve(), ['python=3.14', 'pip'])"
 	$(MAKE) VENV=$(NEWEST) $(NEWEST)/.installed-test
 	$(NEWEST)/bin/python -m pytest -n $(JOBS) --ignore=tests/bench --ignore=tests/real $(ARGS)
+
+test-oldest: $(OLDEST)/.installed-oldest $(OLDEST)/kubernetes/bin/kube-apiserver
+	KUBEBUILDER_ASSETS=$(abspath $(OLDEST))/kubernetes/bin \
+		$(OLDEST)/bin/python -m pytest -n $(JOBS) --ignore=tests/bench $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
@@ -48,3 +54,15 @@ $(VENV)/.installed-test: setup.cfg setup.py | $(BIN)/pip
 $(VENV)/.installed-bench: $(VENV)/.installed-test
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	@touch $@
+
+# Each NAME>=VERSION in setup.cfg becomes NAME==VERSION.
+$(OLDEST)/.installed-oldest: setup.cfg setup.py
+	$(MAKE) VENV=$(OLDEST) $(OLDEST)/bin/pip
+	sed -nE 's/^ +([A-Za-z0-9_.-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt --editable ".[test,postgres]"
+	@touch $@
+
+$(OLDEST)/kubernetes/bin/kube-apiserver: | $(OLDEST)/.installed-oldest
+	$(OLDEST)/bin/python -c "from pathlib import Path; from watcher.testing import conda; \
+		conda.install(Path('$(OLDEST)/kubernetes').resolve(), \
+		['kubernetes-server=$(OLDEST_KUBERNETES)', 'kubernetes-client=$(OLDEST_KUBERNETES)', 'etcd'])"

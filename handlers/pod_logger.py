@@ -19,6 +19,8 @@ class PodLogger(Watcher[None]):
         phase = pod.get("status", {}).get("phase", "Unknown")
         if sys.stdout.isatty():
             line = f"{event_type:<9} {namespace}/{name}  {phase}"
+            # A phase can hold characters that steer a terminal.
+            line = line if line.isprintable() else ascii(line)
         else:
             line = json.dumps({"change": event_type, "namespace": namespace, "name": name, "phase": phase})
         try:

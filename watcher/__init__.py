@@ -1,7 +1,13 @@
 """React to changes in a Kubernetes cluster without losing any."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+if sys.platform == "win32":
+    raise ImportError(
+        "k8s-watcher does not run on Windows: it needs POSIX locks and signals. Use WSL or a container."
+    )
 
 from watcher.behaviour.batch import BatchWatcher
 from watcher.behaviour.mailbox import Timer

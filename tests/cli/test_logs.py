@@ -40,3 +40,23 @@ def test_traceback_has_no_local_variables_and_no_colours(capsys, log_format):
     assert "ValueError: 7" in log
     assert password not in log
     assert "\x1b" not in log
+
+
+class Steering:
+    def __repr__(self):
+        return "\x1b[2J"
+
+
+@pytest.mark.parametrize("log_format", ["json", "console", "unconfigured"])
+def test_no_text_in_a_line_can_steer_a_terminal_or_forge_a_line(capsys, log_format):
+    if log_format != "unconfigured":
+        configure_logs("info", log_format)
+    text = "a\x1b]0;title\x07\x9b2J\rb"
+    log = logger(name=text)
+    log.info(f"{text}\nforged", thing=Steering(), **{text: [text]})
+    assert capsys.readouterr().err.removesuffix("\n").isprintable()
+
+    log.error("failed", exc_info=ValueError(text))
+    shown = capsys.readouterr().err
+    assert "ValueError: a" in shown
+    assert shown.replace("\n", "").isprintable()

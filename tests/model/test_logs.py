@@ -145,3 +145,17 @@ def test_safe_repr_is_short_hides_urls_and_never_raises():
     assert safe_repr([Unprintable()]) == "<unprintable list>"
     assert safe_repr("x" * 500) == "'" + "x" * 196 + "..."
     assert "private" not in safe_repr("x" * 170 + " https://me:private" + "x" * 50 + "@example.com")
+
+
+def test_names_that_logging_reserves_reach_it_under_render_to_log_kwargs(caplog, capsys):
+    structlog.configure(
+        [structlog.stdlib.render_to_log_kwargs],
+        wrapper_class=structlog.stdlib.BoundLogger,
+        logger_factory=structlog.stdlib.LoggerFactory(),
+    )
+    logger(name="bound", kind="Pod").warning("pod changed", name="web", message="hello", exc_info=KeyError())
+
+    (record,) = caplog.records
+    assert (record.name, record.getMessage(), record.exc_info[0]) == ("watcher", "pod changed", KeyError)
+    assert (record.name_, record.message_, record.kind) == ("web", "hello", "Pod")
+    assert capsys.readouterr().err == ""

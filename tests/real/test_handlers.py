@@ -9,6 +9,7 @@ import pytest
 
 from handlers.change_log import ChangeLog
 from handlers.crash_alerts import CrashAlerts
+from handlers.pod_logger import PodLogger
 from tests.support.environment import ROOT
 from tests.support.objects import manifest
 from watcher.testing import Harness
@@ -174,6 +175,16 @@ def test_change_log_is_readable_on_a_terminal_and_cannot_steer_it(monkeypatch):
     lines = terminal.getvalue().splitlines()
     assert lines[:3] == ["created Node a", "modified Node a", "  spec.size: 1 -> 2"]
     assert [line.isprintable() for line in lines[3:]] == [True]
+
+
+def test_pod_logger_cannot_steer_a_terminal(monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setattr(sys, "stdout", terminal)
+    with Harness(PodLogger) as harness:
+        harness.create("a", status={"phase": "\x1b[2J\nRunning"})
+    (line,) = terminal.getvalue().splitlines()
+    assert line.isprintable()
+    assert "Running" in line
 
 
 def test_change_log_ends_cleanly_when_its_reader_has_gone(monkeypatch):

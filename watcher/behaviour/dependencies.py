@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from watcher.behaviour.cache import Cache
+from watcher.behaviour.field_check import FieldCheck
 from watcher.behaviour.loop import CallerLoop
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
@@ -36,6 +37,7 @@ class Dependencies:
 
     def __post_init__(self) -> None:
         self.redactor = self.cache._redactor
+        self.field_check = FieldCheck(self.spec.settings)
 
     def attach(self, journal: Journal, kind: str) -> None:
         """The first `init` runs before the journal is open. No event does."""

@@ -70,7 +70,7 @@ def make_spec(
     _check_near_misses(cls, options)
     # By the framework's annotations, in case the class has declared one of these names anew.
     ours = resolve(_base(cls), {name: options[name] for name in declared(_base(cls))})
-    sizes = [given.get("workers"), *(vars(owner).get("workers") for owner in cls.__mro__)]
+    sizes = [options["workers"], *(vars(owner).get("workers") for owner in cls.__mro__)]
     stateless = _is_stateless(cls)
     pooled = stateless or any(
         isinstance(size, Pool) and not isinstance(size, StatelessPool) for size in sizes
@@ -143,6 +143,8 @@ def _check_near_misses(cls: type[Any], options: Mapping[str, Any]) -> None:
         if name.startswith("_"):
             continue
         value = inspect.getattr_static(cls, name)
+        if (isinstance(value, Pool) or (name == "pool" and type(value) is int)) and options["workers"] == 1:
+            log.warning(f"{cls.__name__}.{name} is not an option. Did you mean workers = Pool({value})?")
         choices = unwritten if callable(value) else () if hasattr(value, "__get__") else options
         # The flag is --selector.
         spelt = "label_selector" if name == "selector" else name.lower()

@@ -3,14 +3,18 @@
 import importlib
 import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import click
 
 from watcher.cli.flags import version
+from watcher.cli.logs import configure_logs
+from watcher.invoker.invoker import FunctionInvoker
 from watcher.model.errors import ConfigError, WatcherError
-from watcher.model.logs import format_traceback
+from watcher.model.logs import format_traceback, logger, printable_lines
+from watcher.model.options import declared
 
 _COMMANDS = ("run", "serve", "install", "watch", "echo", "journal", "pending", "dead-letters", "manifests")
 _CALLERS = ("watcher", "click", "importlib", "concurrent")
@@ -41,10 +45,13 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def execute(command: click.Command, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
     try:
+        _warn_of_repeats(command, sys.argv[1:] if arguments is None else arguments)
         looks: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
         sys.exit(command.main(arguments, prog_name=name, standalone_mode=False, **looks))
     except click.ClickException as error:
         error.show()
+        if isinstance(error, click.NoSuchOption):
+            _point_to_set(error)
         sys.exit(error.exit_code)
     except click.Abort as error:
         # click takes any EOFError for the end of a prompt, even one from the user's code.
@@ -52,7 +59,7 @@ def execute(command: click.Command, name: str, arguments: Sequence[str] | None =
         click.echo(_traceback(cause) if isinstance(cause, EOFError) else "Aborted!", err=True)
         sys.exit(1)
     except WatcherError as error:
-        click.echo(f"error: {error}", err=True)
+        click.echo(printable_lines(f"error: {error}"), err=True)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except Exception as error:
         click.echo(_traceback(error), err=True)
@@ -63,6 +70,33 @@ def execute(command: click.Command, name: str, arguments: Sequence[str] | None =
         except BrokenPipeError:
             # The interpreter flushes once more as it exits, and would change the status if that failed.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _point_to_set(error: click.NoSuchOption) -> None:
+    name = error.option_name.lstrip("-").replace("-", "_")
+    takes_set = error.ctx and any(param.name == "set" for param in error.ctx.command.params)
+    if takes_set and name in declared(FunctionInvoker):
+        click.echo(f"That option has no flag of its own. Write --set {name}=VALUE.", err=True)
+
+
+def _warn_of_repeats(command: click.Command, arguments: Sequence[str]) -> None:
+    """click keeps the last value of a flag that cannot repeat, and says nothing."""
+    context = click.Context(command, resilient_parsing=True)
+    _, rest, given = command.make_parser(context).parse_args(list(arguments))
+    if isinstance(command, click.Group):
+        if rest and (inner := command.get_command(context, rest[0])):
+            _warn_of_repeats(inner, rest[1:])
+        return
+    for option, count in Counter(given).items():
+        if count == 1 or option.multiple or (getattr(option, "is_flag", False) and not option.secondary_opts):
+            continue
+        warning = f"{max(option.opts, key=len)} was given {count} times, and only the last counts"
+        if any(param.name == "log_format" for param in command.params):
+            flags = command.make_context(None, list(arguments), resilient_parsing=True).params
+            configure_logs(flags["log_level"] or "info", flags["log_format"])
+            logger().warning(warning)
+        else:
+            click.echo(f"warning: {warning}", err=True)
 
 
 def _traceback(error: BaseException) -> str:

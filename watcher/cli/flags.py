@@ -1,14 +1,18 @@
 """Flags that several commands share, and the options that they stand for."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import click
+import msgspec
 from click.core import ParameterSource
 
 from watcher.cluster.client import Cluster
 from watcher.model.errors import ConfigError
+from watcher.model.logs import logger
 from watcher.model.options import Text
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,6 +28,13 @@ _OPTIONS = {
     "journal": "journal",
     "workers": "workers",
 }
+
+
+class _Unsplit(click.types.StringParamType):
+    """For a repeatable flag whose variable may hold one value with a space in it."""
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [rv]
 
 
 def flag(*names: str, **settings: Any) -> Callable[[F], F]:
@@ -52,7 +63,7 @@ scope_flags = together(
 )
 option_flags = together(
     flag("--journal", metavar="PATH|URL", help="A SQLite file or a postgresql:// URL, to outlast restarts."),
-    flag("--workers", metavar="N", help="Objects handled at once."),
+    flag("--workers", metavar="N", help="Objects handled at once: a number, or 'Pool(N)'."),
     click.option(
         "--set",
         multiple=True,
@@ -69,12 +80,28 @@ watcher_flags = together(
     flag("--resource-version", metavar="VERSION", help="Begin at this version."),
     option_flags,
 )
-cluster_flags = together(
+_kubeconfig_flag = together(
     flag(
         "--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, ~/.kube/config, the pod's service account."
+    )
+)
+_server_flag = together(
+    flag("--server", metavar="URL", help="The API server's address. Alone, for kubectl proxy.")
+)
+cluster_flags = together(
+    _kubeconfig_flag, flag("--context", metavar="NAME", help="A context of the kubeconfig."), _server_flag
+)
+clusters_flags = together(
+    _kubeconfig_flag,
+    flag(
+        "--context",
+        multiple=True,
+        type=_Unsplit(),
+        metavar="NAME",
+        help="A context of the kubeconfig. Repeatable, to watch several clusters.",
     ),
-    flag("--context", metavar="NAME", help="A context of the kubeconfig."),
-    flag("--server", metavar="URL", help="The API server's address. Alone, for kubectl proxy."),
+    flag("--all-contexts", is_flag=True, help="Watch the cluster of every context."),
+    _server_flag,
 )
 lease_flag = together(
     flag("--lease", metavar="[NAMESPACE/]NAME", help="Run only while holding this Lease, and else stand by.")
@@ -100,10 +127,13 @@ def cluster_of(flags: Flags) -> Cluster:
     return Cluster(flags["kubeconfig"], flags["context"], flags["server"])
 
 
+def was_typed(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
 def options_of(flags: Flags, environment: bool = True) -> dict[str, Any]:
     """Return the options that were given. Later wins: variables, WATCHER_SET_*, flags, --set."""
-    context = click.get_current_context()
-    typed = {name for name in flags if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
+    typed = set(filter(was_typed, flags))
     options = (
         _named({name: value for name, value in flags.items() if name not in typed}) if environment else {}
     )
@@ -111,6 +141,11 @@ def options_of(flags: Flags, environment: bool = True) -> dict[str, Any]:
         if variable.startswith(SET_PREFIX):
             options[variable.removeprefix(SET_PREFIX).lower()] = Text(value)
     options |= _named({name: flags[name] for name in typed})
+    repeated = Counter(
+        pair.partition("=")[0].replace("-", "_") for pair in flags.get("set", ()) if "=" in pair
+    )
+    for name in (name for name, count in repeated.items() if count > 1 and name.isidentifier()):
+        logger().warning(f"--set {name} was given {repeated[name]} times, and only the last counts")
     for pair in flags.get("set", ()):
         name, equals, value = pair.partition("=")
         if not equals or not name.replace("-", "_").isidentifier():
@@ -120,7 +155,19 @@ def options_of(flags: Flags, environment: bool = True) -> dict[str, Any]:
     for name in ("namespace", "journal"):
         if isinstance(options.get(name), Text) and options[name].lower() in ("none", "null"):
             options[name] = None
+    if isinstance(options.get("namespace"), str):
+        with contextlib.suppress(ValueError):
+            options["namespace"] = ",".join(msgspec.json.decode(str(options["namespace"]), type=list[str]))
     return options
+
+
+def warn_of_unread_variables(options: Iterable[str]) -> None:
+    """WATCHER_URL looks as right as WATCHER_JOURNAL, but only a flag has such a variable."""
+    read = {param.envvar for param in click.get_current_context().command.params}
+    for name in sorted(set(options)):
+        variable, meant = f"WATCHER_{name.upper()}", f"{SET_PREFIX}{name.upper()}"
+        if variable in os.environ and variable not in read and meant not in os.environ:
+            logger().warning(f"{variable} is not read. Did you mean {meant}?")
 
 
 def _named(flags: Flags) -> dict[str, Any]:

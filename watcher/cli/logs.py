@@ -1,12 +1,18 @@
 """The log of a process that we own: on standard error, and never with local variables."""
 
+import io
 import logging
 import sys
 
 import structlog
 
+from watcher.model.logs import console_processors
+
 
 def configure_logs(level: str, format: str | None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # In a pipe, what a hook prints would otherwise wait in a buffer, and be lost at a kill.
+        sys.stdout.reconfigure(line_buffering=True)
     terminal = sys.stderr.isatty()
     processors: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
@@ -15,9 +21,7 @@ def configure_logs(level: str, format: str | None) -> None:
     if format == "console" or (format is None and terminal):
         processors += [
             structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
-            structlog.dev.ConsoleRenderer(
-                colors=terminal, sort_keys=False, exception_formatter=structlog.dev.plain_traceback
-            ),
+            *console_processors(colors=terminal, sort_keys=False),
         ]
     else:
         processors += [

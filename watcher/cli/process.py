@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from watcher.model.logs import logger
+from watcher.supervision.clusters import Clusters
 from watcher.supervision.supervisor import Supervisor
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -64,7 +65,15 @@ def _echoes(reading: int) -> bytes:
         os.set_blocking(reading, True)
 
 
-def run_until_stopped(supervisor: Supervisor, listen: str | None) -> None:
+def _ask_to_stop(supervisor: Supervisor | Clusters) -> None:
+    if isinstance(supervisor, Clusters):
+        supervisor.ask_to_stop()
+    else:
+        with contextlib.suppress(TimeoutError):
+            supervisor.stop(timeout=0)
+
+
+def run_until_stopped(supervisor: Supervisor | Clusters, listen: str | None) -> None:
     """Return after a signal or a clean end. Raise what made it fail."""
     # What has been imported lives for ever, so the collector need not walk it again and again.
     gc.freeze()
@@ -96,10 +105,9 @@ def run_until_stopped(supervisor: Supervisor, listen: str | None) -> None:
                     os._exit(128 + number)
                 asked = True
                 finished = _FINISHED in _echoes(reading)
-                with contextlib.suppress(TimeoutError):
-                    supervisor.stop(timeout=0)
+                _ask_to_stop(supervisor)
                 logger().info("stopping once running hooks finish; a second signal exits at once")
         thread.join()
         # A signal that came before the start makes the start itself an error.
-        if not (asked and supervisor.status.phase == "stopped"):
+        if not (asked and isinstance(supervisor, Supervisor) and supervisor.status.phase == "stopped"):
             outcome.result()

@@ -72,6 +72,8 @@ class Elector:
         """Why the Lease could not be read the first time."""
         self.obstacle: str | None = None
         """Why this process cannot do a leader's work. While that is set, it leaves the Lease to others."""
+        self.gives_up = True
+        """Whether there can be a `failure`. If not, it tries for ever."""
         self._lease = lease
         self._site = site_of(cluster)
         self._patience = patience
@@ -109,7 +111,8 @@ class Elector:
                 self._log().warning("could not give the Lease up; it will expire", error=describe(error))
 
     def _log(self) -> Any:
-        return logger(lease=self._lease.name, identity=self._candidate.identity)
+        where = {"cluster": self._site.context} if self._site.context else {}
+        return logger(lease=self._lease.name, identity=self._candidate.identity, **where)
 
     def _run(self) -> None:
         began, delay = time.monotonic(), 0.0
@@ -129,9 +132,10 @@ class Elector:
             self._session.close()
 
     def _failed(self, error: Exception, elapsed: float) -> None:
-        if not self.decided and isinstance(error, ConfigError):
+        first = self.gives_up and not self.decided
+        if first and isinstance(error, ConfigError):
             self.failure = error
-        elif not self.decided and self._patience is not None and elapsed >= self._patience:
+        elif first and self._patience is not None and elapsed >= self._patience:
             self.failure = StartTimeout(f"could not read the Lease in {self._patience:g}s: {describe(error)}")
         elif self.error != describe(error):
             self._log().warning("cannot read or renew the Lease", error=describe(error))

@@ -11,13 +11,18 @@ import urllib3
 from kubernetes.client import ApiClient, Configuration
 
 from watcher.cluster.auth.credentials import Access, Credentials
+from watcher.cluster.libraries import require_attributes
 from watcher.cluster.tls import nameless_file, path_of, verifying_as_go
 from watcher.model.errors import ConfigError
 
 
 def api_client(credentials: Credentials) -> Any:
-    configuration = Configuration(host=credentials.server, proxy="", no_proxy="")
+    configuration = _configuration()
+    configuration.host = credentials.server
+    require_attributes(configuration, ["api_key", "refresh_api_key_hook", "tls_server_name"], "kubernetes")
     client = ApiClient(configuration)
+    require_attributes(client, ["rest_client"], "kubernetes")
+    require_attributes(client.rest_client, ["pool_manager"], "kubernetes")
     client.rest_client.pool_manager = _Pools(credentials, configuration.connection_pool_maxsize)
     _serve_websockets(configuration, credentials)
     return client
@@ -30,7 +35,14 @@ def serialized(model: Any) -> Any:
 
 @functools.cache
 def _serializer() -> Any:
-    return ApiClient(Configuration(proxy="", no_proxy=""))
+    return ApiClient(_configuration())
+
+
+def _configuration() -> Any:
+    """Without the environment's proxy. Older releases take no such arguments."""
+    configuration = Configuration()
+    configuration.proxy = configuration.no_proxy = None
+    return configuration
 
 
 class _Pools:
@@ -117,7 +129,9 @@ def _serve_websockets(configuration: Any, credentials: Credentials) -> None:
         # It drops the Impersonate headers, so with credentials it would act with the real user's rights.
         allowed = "Impersonate-User" not in headers
         with lock:
-            configuration.api_key["BearerToken"] = headers.get("Authorization") if allowed else None
+            # Older releases read the second name.
+            for name in ("BearerToken", "authorization"):
+                configuration.api_key[name] = headers.get("Authorization") if allowed else None
             configuration.cert_file = path(pems.certificate) if allowed else None
             configuration.key_file = path(pems.key) if allowed else None
             configuration.ssl_ca_cert = path(pems.authority)

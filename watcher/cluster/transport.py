@@ -22,6 +22,7 @@ import httpcore
 import httpx
 
 from watcher.cluster.background import BackgroundCall
+from watcher.cluster.libraries import require_attributes
 from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE, verifying_as_go
 from watcher.model.errors import ConfigError
 
@@ -59,8 +60,10 @@ class Transport(httpx.HTTPTransport):
         except (ValueError, httpx.InvalidURL):
             raise ConfigError("the proxy's URL must start with http://, https:// or socks5://.") from None
         self.network = Network(tls, tls_name)
-        # HTTPTransport takes no backend. Reading the attribute first makes its renaming a loud failure.
-        _, self._pool._network_backend = self._pool._network_backend, self.network
+        # HTTPTransport takes no backend.
+        require_attributes(self, ["_pool"], "httpx")
+        require_attributes(self._pool, ["_network_backend"], "httpcore")
+        self._pool._network_backend = self.network
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         try:

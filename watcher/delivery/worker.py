@@ -264,6 +264,7 @@ class Worker:
             event = Event(entry.type, raw, old, id_parts, entry.attempts + 1, entry.origin, notes)
             filtered = settings.fields and entry.type is MODIFIED and not entry.forced
             if filtered and event.old is not None and not any_differs(settings.fields, event.old, event.obj):
+                dependencies.field_check.run(dependencies.journal)
                 return DONE
             if dependencies.kind_of(entry.key) == "Secret":
                 for state in filter(None, (event.old, event.obj)):

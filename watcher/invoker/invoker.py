@@ -1,6 +1,7 @@
 """`FunctionInvoker`: turns each change into a request, and each reply into done, Retry or Reject."""
 
 import os
+import string
 import threading
 import time
 import weakref
@@ -9,6 +10,7 @@ from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -115,8 +117,11 @@ class FunctionInvoker(Watcher[S]):
 
         body = request.body.encode() if isinstance(request.body, str) else request.body
         body = body if isinstance(body, bytes) else msgspec.json.encode(body)
+        headers = {**request.headers, "X-Watcher-Event-Id": id}
+        if context := self._watcher_instance.dependencies.spec.cluster.name:
+            headers["X-Watcher-Cluster"] = quote(context, safe=string.punctuation)
         try:
-            reply = self._sender.post(url, {**request.headers, "X-Watcher-Event-Id": id}, body, accepted)
+            reply = self._sender.post(url, headers, body, accepted)
         except (httpx.LocalProtocolError, UnicodeEncodeError):
             # Its text quotes the header.
             raise Reject("a header of the request holds a character that HTTP cannot carry") from None

@@ -38,6 +38,10 @@ def is_url(location: str) -> bool:
 def opener(location: str) -> Callable[[str, bool], Database]:
     """Return the class for a location. Raise what can be known to be wrong without opening it."""
     if not is_url(location):
+        if file := re.match(r"sqlite3?(?:\+\w+)?:/{2,3}([^?@]*)(?:\?|$)", location):
+            raise ConfigError(
+                f"a SQLite journal is a file's path, and not a URL. Write {file[1] or 'state.db'}."
+            )
         # Taken for a path, it would put its password into errors, or into the name of a file.
         if re.search(r"^[\w+]+:/|://|(^|\s)(host|dbname|password)\s*=", location):
             raise ConfigError(

@@ -69,5 +69,5 @@ class Interrupted(WatcherError):
 
 def suggestion(word: str, choices: Iterable[str], most: int = 1) -> str:
     """Return " Did you mean ...?" for the choices nearest to a word, or nothing if none is near."""
-    nearest = get_close_matches(word, sorted(set(choices)), n=most, cutoff=0.5)
+    nearest = get_close_matches(word, sorted(set(choices)), n=most, cutoff=0.6)
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""

@@ -60,6 +60,21 @@ def changes(old: Any, new: Any) -> list[Change]:
     return list(_differences((), old, new))
 
 
+def keys_beside(value: Any, path: Path) -> set[tuple[str, str]] | None:
+    """Return None if the value has the path. Else pair the step that it lacks with each key that is there."""
+    if not path:
+        return None
+    step = path[0]
+    if isinstance(step, int):
+        return keys_beside(value[step], path[1:]) if isinstance(value, list) and step < len(value) else set()
+    if isinstance(value, list):
+        found = [keys_beside(item, path) for item in value if isinstance(item, dict)]
+        return None if None in found else {pair for pairs in found for pair in pairs or ()}
+    if not isinstance(value, dict):
+        return set()
+    return keys_beside(value[step], path[1:]) if step in value else {(step, key) for key in value}
+
+
 def _at(value: Any, path: Path) -> Any:
     for step in path:
         if isinstance(step, int):

@@ -10,14 +10,26 @@ from types import FunctionType
 from typing import Any, cast
 
 import structlog
+from structlog.typing import EventDict, Processor
 from structlog.typing import FilteringBoundLogger as Logger
 
 from watcher.model.errors import WatcherError
 from watcher.model.secrets import hide_urls, looks_secret
 
-__all__ = ["Logger", "describe", "format_traceback", "logger", "printable", "safe_repr", "safe_str"]
+__all__ = [
+    "Logger",
+    "console_processors",
+    "describe",
+    "format_traceback",
+    "logger",
+    "printable",
+    "printable_lines",
+    "safe_repr",
+    "safe_str",
+]
 
 _LONGEST_REPR = 200
+_RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"} - {"exc_info", "stack_info"}
 _UNCONFIGURED = structlog.make_filtering_bound_logger(logging.INFO)
 
 
@@ -28,11 +40,45 @@ class _StandardError:
         return lambda line: sys.stderr.write(f"{line}\n")
 
 
-_PLAIN: list[structlog.typing.Processor] = [
+def console_processors(colors: bool, sort_keys: bool) -> list[Processor]:
+    """The end of a chain that writes for a terminal, which no text in the line can then steer."""
+    return [
+        structlog.processors.format_exc_info,
+        _only_printable,
+        # The plain formatter, since the others print local variables.
+        structlog.dev.ConsoleRenderer(
+            colors=colors, sort_keys=sort_keys, exception_formatter=structlog.dev.plain_traceback
+        ),
+    ]
+
+
+def _only_printable(logger: object, level: str, line: EventDict) -> EventDict:
+    def shown(name: str, value: object) -> object:
+        if isinstance(value, str):
+            return printable_lines(value) if name in ("exception", "stack") else printable(value)
+        text = str(value) if name == "event" else repr(value)
+        return value if text.isprintable() else printable(text)
+
+    return {printable(name): shown(name, value) for name, value in line.items()}
+
+
+def _avoid_record_attributes(logger: object, level: str, line: EventDict) -> EventDict:
+    """`logging` refuses an `extra` that has one of its own attributes, so `name` becomes `name_`."""
+    return {f"{name}_" if name in _RECORD_ATTRIBUTES else name: value for name, value in line.items()}
+
+
+def _configured_processors() -> list[Processor] | None:
+    """None leaves the program's own list in use, which `capture_logs` changes in place."""
+    *earlier, last = structlog.get_config()["processors"] or [None]
+    if getattr(last, "__name__", "") in ("render_to_log_kwargs", "render_to_log_args_and_kwargs"):
+        return [*earlier, _avoid_record_attributes, last]
+    return None
+
+
+_PLAIN: list[Processor] = [
     structlog.processors.add_log_level,
     structlog.processors.TimeStamper(fmt="iso"),
-    # The plain formatter, since the others print local variables.
-    structlog.dev.ConsoleRenderer(colors=False, exception_formatter=structlog.dev.plain_traceback),
+    *console_processors(colors=False, sort_keys=True),
 ]
 
 
@@ -41,7 +87,9 @@ def logger(**context: Any) -> Logger:
     if structlog.is_configured():
         try:
             wrapper = _guarded(structlog.get_config()["wrapper_class"])
-            lazy = structlog.wrap_logger(None, wrapper_class=wrapper, logger_factory_args=("watcher",))
+            lazy = structlog.wrap_logger(
+                None, _configured_processors(), wrapper_class=wrapper, logger_factory_args=("watcher",)
+            )
             return cast(Logger, lazy.bind(**context))
         except Exception as error:
             _write_plain(error, ("warning", "the configured logger cannot be made"), context)
@@ -110,7 +158,13 @@ def describe(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """Put a space for each character that could steer a terminal, or that a database would refuse."""
+    if type(text) is str and text.isprintable():
+        return text
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def format_traceback(error: BaseException) -> str:
@@ -121,4 +175,4 @@ def format_traceback(error: BaseException) -> str:
         lines = [describe(error)]
         with contextlib.suppress(Exception):
             lines = traceback.format_tb(error.__traceback__) + lines
-    return hide_urls("".join(lines).rstrip())
+    return printable_lines(hide_urls("".join(lines).rstrip()))

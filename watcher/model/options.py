@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import re
 import sys
 import types
 import typing
@@ -17,6 +18,7 @@ from typing_extensions import Format, get_annotations
 from watcher.model.durations import seconds
 from watcher.model.errors import ConfigError, suggestion
 from watcher.model.logs import logger
+from watcher.model.pool import Pool
 from watcher.model.secrets import hide_urls, looks_secret
 
 _REQUIRED: Any = object()
@@ -24,6 +26,24 @@ _UNIONS = (typing.Union, types.UnionType)
 # How an annotation is left when it names a type that only checkers import.
 _Unresolved = typing.ForwardRef | str
 _REFUSALS = (TypeError, ValueError, ArithmeticError)
+_LISTS = (list, tuple, set, frozenset, Sequence, Set)
+_MAPPINGS = (dict, Mapping)
+_SYNONYMS = {
+    **dict.fromkeys(("pool", "pool_size", "threads", "concurrency", "parallelism"), "workers"),
+    **dict.fromkeys(("label", "labels", "selector"), "label_selector"),
+    **dict.fromkeys(("retries", "max_retries"), "max_attempts"),
+    **dict.fromkeys(("db", "database"), "journal"),
+    **dict.fromkeys(("ns", "all_namespaces"), "namespace"),
+}
+_ELSEWHERE = {
+    "max_restarts": "It belongs to the supervisor: Supervisor(..., max_restarts=...).",
+    "lease": "It belongs to the supervisor: --lease, or Supervisor(..., lease=...).",
+    **{
+        name: f"It belongs to the cluster: --{name}, or cluster=Cluster({name}=...)."
+        for name in ("kubeconfig", "context", "server")
+    },
+    **{name: f"It is a flag: --{name.replace('_', '-')}." for name in ("listen", "log_level", "log_format")},
+}
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _WORDS: dict[Any, str] = {
     str: "text",
@@ -71,12 +91,7 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return every option's value: the class's, unless `given` has one."""
     options = declared(cls)
     for name in given.keys() - options.keys():
-        cure = suggestion(name, options) or f" It has: {', '.join(sorted(options))}."
-        if name == "max_restarts":
-            cure = " It belongs to the supervisor: Supervisor(..., max_restarts=...)."
-        elif hasattr(cls, name) and not callable(getattr(cls, name)):
-            cure = f" To make it one, write {name} = option(...) in the class."
-        raise ConfigError(f"{cls.__name__} has no option {name!r}.{cure}")
+        raise ConfigError(f"{cls.__name__} has no option {name!r}.{_cure(cls, name, options)}")
     values: dict[str, Any] = {}
     for name, (annotation, default) in options.items():
         value = given.get(name, default)
@@ -85,6 +100,8 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
                 f"{cls.__name__} needs the option {name!r}. Set it in the class, pass {name}=..., "
                 f"or use --set {name}=... or WATCHER_SET_{name.upper()}."
             )
+        if name == "workers":
+            value = _read_pool(value)
         if value is None and _is_declared_none(cls, name):
             values[name] = None
             continue
@@ -96,8 +113,31 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
         try:
             values[name] = _convert(value, annotation)
         except _REFUSALS:
+            if _means_none(value) and _is_declared_none(cls, name):
+                values[name] = None
+                continue
             raise wrong_value(name, _describe(annotation), value) from None
     return values
+
+
+def _cure(cls: type, name: str, options: Mapping[str, Any]) -> str:
+    if name in _ELSEWHERE:
+        return f" {_ELSEWHERE[name]}"
+    if hasattr(cls, name) and not callable(getattr(cls, name)):
+        return f" To make it one, write {name} = option(...) in the class."
+    return suggestion(_SYNONYMS.get(name, name), options) or f" It has: {', '.join(sorted(options))}."
+
+
+def _read_pool(value: Any) -> Any:
+    """Return a Pool for the text `Pool(8)`, and any other value as it is."""
+    if value is Pool or (isinstance(value, Text) and value.lower() in ("pool", "pool()")):
+        raise ConfigError("option 'workers' needs the size of the pool, as in Pool(4).")
+    size = re.fullmatch(r"pool\(\s*(\d{1,9})\s*\)", value, re.IGNORECASE) if isinstance(value, Text) else None
+    return Pool(int(size[1])) if size else value
+
+
+def _means_none(value: Any) -> bool:
+    return isinstance(value, Text) and value.lower() in ("", "none", "null")
 
 
 def wrong_value(name: str, expected: object, value: object) -> ConfigError:
@@ -166,9 +206,9 @@ def _convert(value: Any, annotation: Any) -> Any:
         return timedelta(seconds=seconds(value))
     if origin is Path and isinstance(value, str):
         return Path(str(value))
-    if origin in (dict, Mapping):
+    if origin in _MAPPINGS:
         return _convert_mapping(value, *(arguments or (Any, Any)))
-    if origin in (list, tuple, set, frozenset, Sequence, Set):
+    if origin in _LISTS:
         return _convert_items(value, origin, arguments)
     if isinstance(value, Text):
         return _parse(str(value), origin)
@@ -185,8 +225,12 @@ def _convert(value: Any, annotation: Any) -> Any:
 
 
 def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
-    if isinstance(value, Text) and type(None) in members and value.lower() in ("", "none", "null"):
+    if _means_none(value) and type(None) in members:
         return None
+    if isinstance(value, Text) and value.startswith(("[", "{")):
+        # JSON is text too, so `str` would always take it.
+        wanted = _LISTS if value.startswith("[") else _MAPPINGS
+        members = tuple(sorted(members, key=lambda member: _parts(member)[0] not in wanted))
     for member in members:
         with contextlib.suppress(*_REFUSALS):
             converted = _convert(value, member)
@@ -213,7 +257,10 @@ def _convert_mapping(value: Any, keys: Any, values: Any) -> dict[Any, Any]:
         if value.startswith("{"):
             value = msgspec.json.decode(str(value))
         else:
-            value = {Text(key): Text(item) for key, item in (pair.split("=", 1) for pair in _split(value))}
+            # In a=1,2,b=3 the first comma belongs to a list.
+            pairs = re.split(r",(?=[^,=]*=)", value) if _parts(values)[0] in _LISTS else _split(value)
+            split = (pair.strip().split("=", 1) for pair in pairs if pair.strip())
+            value = {Text(key): Text(item) for key, item in split}
     if not isinstance(value, Mapping):
         raise TypeError
     return {_convert(key, keys): _convert(item, values) for key, item in value.items()}
@@ -249,9 +296,9 @@ def _describe(annotation: Any, depth: int = 2) -> str:
     if origin is Literal or isinstance(origin, enum.EnumType):
         choices = arguments or [member.value for member in typing.cast(Any, origin)]
         return "one of " + ", ".join(map(repr, choices))
-    if origin in (dict, Mapping):
+    if origin in _MAPPINGS:
         return "a mapping" + (f" to {_describe(arguments[1], depth - 1)}" if arguments and depth else "")
-    if origin in (list, tuple, set, frozenset, Sequence, Set):
+    if origin in _LISTS:
         return "a list" + (f" of {_describe(arguments[0], depth - 1)}" if arguments and depth else "")
     origin = getattr(origin, "__forward_arg__", origin)
     return _WORDS.get(origin) or f"a {getattr(origin, '__name__', origin)}"

@@ -18,6 +18,7 @@ from watcher.supervision import waits
 from watcher.supervision.extension import Extension, extension_for
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.lifecycle import SHUTDOWN, Ending
+from watcher.supervision.namespace_check import check_namespaces
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.start_timeout import timed_out
 from watcher.supervision.status import Status
@@ -141,6 +142,8 @@ class Run:
             objects=len(journal),
             pending=dispatcher.counts()["pending"],
         )
+        check_namespaces(self._spec, journal)
+        group.dependencies.field_check.run(journal)
         dispatcher.deliver()
         self.started = True
         self._on_progress()

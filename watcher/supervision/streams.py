@@ -9,6 +9,7 @@ from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import site_of
 from watcher.cluster.session import Session
 from watcher.journal.journal import Journal
+from watcher.journal.names import Starter, settle_names, without_other_clusters
 from watcher.journal.records import Saved, Subject
 from watcher.journal.sql_store import SqlStore
 from watcher.journal.store import MemoryStore, Store
@@ -168,6 +169,11 @@ class Streams:
                         settings.journal, settings.name, policy.leased, self._stop, self._wake, clock
                     )
                 undo.callback(store.close)
+                if settings.journal:
+                    us = [Starter(settings.name, self._site.context, subject.server)]
+                    settle_names(
+                        settings.journal, self._spec._base_name, us, settings.adopt_journal, held=True
+                    )
                 journal = Journal(store, settings, subject, clock)
                 if isinstance(store, SqlStore) and not journal.started and not settings.adopt_journal:
                     self._warn_of(store.unused_names(policy.siblings))
@@ -180,7 +186,8 @@ class Streams:
         return journal
 
     def _warn_of(self, unused: Collection[str]) -> None:
-        if unused:
+        siblings = {self._settings.name, *self._policy.siblings}
+        if unused := without_other_clusters(unused, siblings, self._site.context):
             logger(watcher=self._settings.name).warning(
                 "starting afresh, in a journal that holds unused names. If this watcher was one of them, "
                 "set its name to go on from there; `watcher journal reset` removes one",

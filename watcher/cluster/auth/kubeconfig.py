@@ -151,6 +151,16 @@ def read_profile(paths: Sequence[Path], context: str | None) -> Profile | None:
     return profile
 
 
+def read_contexts(paths: Sequence[Path]) -> list[str]:
+    return sorted({entry.name for path in paths for entry in _read(path).contexts} - {""})
+
+
+def check_contexts(names: Iterable[str], paths: Sequence[Path]) -> None:
+    known = dict.fromkeys(read_contexts(paths))
+    for name in names:
+        _look_up("context", name, known, os.pathsep.join(map(str, paths)))
+
+
 def _look_up(what: str, name: str, entries: dict[str, T], where: str) -> T:
     if name in entries:
         return entries[name]

@@ -14,12 +14,7 @@ def find_profile(
 ) -> Profile:
     if server and not kubeconfig and not context:
         return Profile("--server", Endpoint(server))
-    if kubeconfig:
-        wanted = paths = [Path(os.path.expanduser(kubeconfig))]
-    else:
-        listed = os.environ.get("KUBECONFIG") or "~/.kube/config"
-        wanted = [Path(os.path.expanduser(name)) for name in listed.split(os.pathsep) if name]
-        paths = [path for path in dict.fromkeys(wanted) if os.path.exists(path)]
+    wanted, paths = kubeconfig_paths(kubeconfig)
     pod = _pod_profile(service_account)
     profile = read_profile(paths, context) if paths else None
     if profile is None:
@@ -27,6 +22,16 @@ def find_profile(
             return pod
         raise _nothing_found(wanted, paths, context, service_account)
     return replace(profile.at(server), namespace=profile.namespace or (pod.namespace if pod else ""))
+
+
+def kubeconfig_paths(kubeconfig: str | os.PathLike[str] | None) -> tuple[list[Path], list[Path]]:
+    """Return the files that were asked for, and those of them to read."""
+    if kubeconfig:
+        path = Path(os.path.expanduser(kubeconfig))
+        return [path], [path]
+    listed = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    wanted = [Path(os.path.expanduser(name)) for name in listed.split(os.pathsep) if name]
+    return wanted, [path for path in dict.fromkeys(wanted) if os.path.exists(path)]
 
 
 def _pod_profile(folder: Path) -> Profile | None:

@@ -1,7 +1,8 @@
 """The chaos test for ten minutes, and then whether a long-lived watcher's use of resources is flat.
 
-The first half of the time has every kind of fault. In the second, one process lives through resets and
-restarts of the API server, and is measured between them. It reads /proc, so it needs Linux.
+For a quarter of the time, an invoker's PostgreSQL is rolled back, its API server lags and its function
+redirects. Of the rest, the first half has kills, stops, resets and restarts. In the second, one process lives
+through resets and restarts of the API server, and is measured between them. It needs Linux's /proc.
 """
 
 import argparse
@@ -15,7 +16,9 @@ from pathlib import Path
 from statistics import median
 
 from tests.support.chaos import Chaos
+from tests.support.edge_chaos import EdgeChaos
 from tests.support.environment import isolated
+from tests.support.postgres import find_postgres
 from watcher.testing import local_cluster
 
 MIB = 1 << 20
@@ -47,6 +50,19 @@ def measure(pid, journal):
     }
 
 
+def soak_edges(chaos, seconds):
+    began = time.monotonic()
+    while (elapsed := time.monotonic() - began) < seconds:
+        print(f"{elapsed:4.0f} s  database rollbacks, a lagging server, redirects and kills", flush=True)
+        chaos.run()
+    announce(chaos.finish())
+
+
+def announce(counts):
+    print("\nNothing lost, order kept, each repeat with a known id.")
+    print(", ".join(f"{count} {name}" for name, count in counts.items()), end="\n\n", flush=True)
+
+
 def soak(chaos, journal, seconds):
     """Return the samples of the second half."""
     began, samples = time.monotonic(), []
@@ -71,7 +87,7 @@ def soak(chaos, journal, seconds):
 def report(samples):
     """Print the figures, and return the names of those that have grown."""
     third, grown = len(samples) // 3, []
-    print(f"\n{len(samples)} samples    first third   last third      highest")
+    print(f"{len(samples)} samples    first third   last third      highest")
     for name, allowed in GROWTH_ALLOWED.items():
         values = [sample[name] for sample in samples]
         first, last = median(values[:third]), median(values[-third:])
@@ -92,13 +108,14 @@ def main():
     with ExitStack() as stack:
         # First, since installing its programs needs the real home and proxy settings.
         cluster = stack.enter_context(local_cluster())
+        postgres = find_postgres()
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="soak-")))
         stack.enter_context(isolated(home))
+        with EdgeChaos(cluster, postgres, options.seed) as edges:
+            soak_edges(edges, options.minutes * 15)
         chaos = stack.enter_context(Chaos(cluster, home / "journal.db", options.seed))
-        samples = soak(chaos, home / "journal.db", options.minutes * 60)
-        counts = chaos.finish()
-    print("\nNothing lost, order kept, each repeat with a known id.")
-    print(", ".join(f"{count} {name}" for name, count in counts.items()))
+        samples = soak(chaos, home / "journal.db", options.minutes * 45)
+        announce(chaos.finish())
     if grown := report(samples):
         sys.exit(f"not flat: {', '.join(grown)}")
 

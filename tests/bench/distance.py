@@ -1,10 +1,13 @@
 """A port on loopback that is as far from another as a server across a network."""
 
-import asyncio
+import socket
 import sys
 import time
 from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from threading import Thread
 
+from tests.bench.probe import in_background
 from tests.bench.processes import Python
 from watcher.testing.server import LOOPBACK
 
@@ -18,35 +21,40 @@ def distant(port, round_trip):
         yield int(line)
 
 
-async def carry(source, sink, delay):
-    """Delay each piece by itself, so that this adds latency and does not limit the bandwidth."""
-    under_way = asyncio.Queue()
-
-    async def deliver():
-        while (piece := await under_way.get())[1]:
-            await asyncio.sleep(piece[0] - time.monotonic())
-            sink.write(piece[1])
-        sink.close()
-
-    delivery = asyncio.create_task(deliver())
+def receive(source, under_way, delay):
+    """Each piece is delayed by itself, which adds latency and does not limit the bandwidth."""
     with suppress(OSError):
-        while data := await source.read(1 << 20):
-            under_way.put_nowait((time.monotonic() + delay, data))
-    under_way.put_nowait((0, b""))
-    await delivery
+        while data := source.recv(1 << 20):
+            under_way.put((time.monotonic() + delay, data))
+    under_way.put(None)
 
 
-async def serve(port, round_trip):
-    async def link(from_client, to_client):
-        from_server, to_server = await asyncio.open_connection(LOOPBACK, port)
-        delay = round_trip / 2
-        await asyncio.gather(carry(from_client, to_server, delay), carry(from_server, to_client, delay))
+def deliver(under_way, sink):
+    with suppress(OSError):
+        for due, data in iter(under_way.get, None):
+            # An event loop would round this up to whole milliseconds.
+            time.sleep(max(0, due - time.monotonic()))
+            sink.sendall(data)
+        sink.shutdown(socket.SHUT_WR)
 
-    server = await asyncio.start_server(link, LOOPBACK, 0)
-    print(server.sockets[0].getsockname()[1], flush=True)
+
+def serve(listener, port, delay):
+    while True:
+        ends = (listener.accept()[0], socket.create_connection((LOOPBACK, port)))
+        for source, sink in (ends, ends[::-1]):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            under_way = SimpleQueue()
+            Thread(target=receive, args=(source, under_way, delay), name="receive", daemon=True).start()
+            Thread(target=deliver, args=(under_way, sink), name="deliver", daemon=True).start()
+
+
+def main():
+    listener = socket.create_server((LOOPBACK, 0))
+    in_background(lambda: serve(listener, int(sys.argv[1]), float(sys.argv[2]) / 2))
+    print(listener.getsockname()[1], flush=True)
     # It ends with the benchmark, however that ends.
-    await asyncio.to_thread(sys.stdin.read)
+    sys.stdin.read()
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(int(sys.argv[1]), float(sys.argv[2])))
+    main()

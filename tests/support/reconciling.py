@@ -10,7 +10,7 @@ import pytest
 from tests.support.api import Api, unique
 from tests.support.objects import Object, configmap, custom
 from tests.support.proxy import ClusterProxy
-from tests.support.waiting import wait_for
+from tests.support.waiting import TIMEOUT, wait_for
 from watcher import Owned, Reconciler, WatcherRef
 from watcher.testing import LocalCluster
 
@@ -46,12 +46,12 @@ class Sites:
         self.finalize: Any = lambda self, site: None
         self.api, self.definition, self.proxy, self._stack = api, definition, proxy, stack
 
-    def start(self, cls: Any = Scripted, **options: Any) -> WatcherRef:
+    def start(self, cls: Any = Scripted, timeout: float = TIMEOUT, **options: Any) -> WatcherRef:
         """Return once each object that exists has had a pass."""
         given = {"kind": self.kind, "namespace": self.namespace, "name": self.name, **options}
         self.ref: WatcherRef = cls.start_link(self, **{"cluster": self.proxy.cluster, **given})
         self._stack.callback(self.ref.stop)
-        wait_for(lambda: self.ref.status.synced)
+        wait_for(lambda: self.ref.status.synced, timeout=timeout)
         return self.ref
 
     def create(self, name: str = "a", labels: Any = None, **spec: Any) -> Object:
@@ -63,6 +63,27 @@ class Sites:
     def rest(self) -> None:
         wait_for(lambda: self.ref.status.pending == 0, lambda: self.ref.status)
 
+    def barrier(self) -> None:
+        """Return once the streams of Websites and of children have passed all that happened so far."""
+        script, name = self.reconcile, unique("barrier")
+        self.reconcile = lambda watcher, site: (
+            watcher.maps.get(name) if site["metadata"]["name"] == name else script(watcher, site)
+        )
+        self.create(name)
+        wait_for(lambda: f"reconcile {name}" in self.calls)
+        passes = self.calls.count(f"reconcile {name}")
+        self.create_marked(name, name)
+        wait_for(lambda: self.calls.count(f"reconcile {name}") > passes)
+        self.calls[:] = [call for call in self.calls if name not in call]
+
+    def create_marked(self, name: str, owner: str, namespace: str | None = None) -> Object:
+        """Make a ConfigMap with a copy of our label and annotation, and so without our field manager."""
+        labels = {"k8s-watcher/managed-by": self.name}
+        annotations = {"k8s-watcher/owner": f"{self.kind}/{self.namespace}/{owner}"}
+        return self.api.create_configmap(
+            namespace or self.namespace, name, labels=labels, annotations=annotations
+        )
+
     def requests(self, since: int = 0) -> list[str]:
         """Each write and each lookup by name, as "PATCH websites/a/status" or "GET configmaps"."""
         lines = [line for line in self.proxy.requests[since:] if line[0] != "G" or "metadata.name" in line]
@@ -70,6 +91,10 @@ class Sites:
 
     def writes(self, since: int = 0) -> list[str]:
         return [line for line in self.requests(since) if not line.startswith("GET")]
+
+
+def named(name: str, namespace: str | None = None, **data: str) -> Object:
+    return {"metadata": {"name": name, "namespace": namespace}, "data": data}
 
 
 @pytest.fixture(scope="module")

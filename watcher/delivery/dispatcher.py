@@ -76,7 +76,7 @@ class Dispatcher:
     # From the owner.
 
     def attach(self, journal: Journal, freshness: Freshness) -> None:
-        self.journal = journal
+        self.journal, self.freshness = journal, freshness
         self._revisits = Revisits(journal, self._clock, freshness)
         self._quarantine = Quarantine(journal.suspects, self._settings.max_attempts)
         recovered, journal.recovered = journal.recovered, []

@@ -120,6 +120,7 @@ class Children:
             ):
                 return live
             sent = {**child, "metadata": {**child["metadata"], "uid": live["metadata"]["uid"]}}
+        runtime.check_may_write()
         reply = runtime.server.apply(sent, runtime.marks.manager, force=live is not None)
         if live is None or version_of(reply) != version_of(live):
             current.wrote(target_of(reply), child)
@@ -146,6 +147,9 @@ class Children:
             for cache, was_failing in list(current.was_failing.items()):
                 if was_failing or cache.feed.is_failing():
                     raise Retry(why=f"nothing is pruned while the cache {cache.name} is failing")
+            if runtime.dispatcher.freshness.is_failing(current.key):
+                raise Retry(why="nothing is pruned while the stream of the object itself is failing")
+            runtime.check_may_write()
             if runtime.server.delete(child):
                 current.wrote(target_of(child), "deleted")
                 runtime.dependencies.log().info("pruned", kind=child["kind"], child=key_of(child))

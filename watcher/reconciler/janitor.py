@@ -111,8 +111,9 @@ class Janitor:
             return None
         if runtime.server.find(*owner) is not None:
             return LOOK_AGAIN
+        runtime.check_may_write()
         # If the child has changed meanwhile, the deletion is refused and the change makes it a suspect again.
-        if runtime.dependencies.may_run() and runtime.server.delete(child):
+        if runtime.server.delete(child):
             runtime.dependencies.log().info(
                 "deleted an orphan", kind=child["kind"], child=key, owner=item.owner
             )

@@ -12,7 +12,7 @@ from watcher.behaviour.outcome import Crashed, Rejected, Retried, outcome_of
 from watcher.behaviour.spec import overrides
 from watcher.delivery.failure_log import FailureLog
 from watcher.journal.records import Entry
-from watcher.model.errors import Interrupted, WatcherError
+from watcher.model.errors import WatcherError
 from watcher.model.events import DELETED, Event, decode
 from watcher.model.logs import describe
 from watcher.model.outcomes import Reject, Retry, Stop
@@ -192,7 +192,6 @@ class Loop:
             if isinstance(result, Retry | Reject) or result is Retry or result is Reject:
                 raise result
             if hook == "reconcile":
-                self._check_may_write()
                 self.children.prune(current)
         except BaseException:
             try:
@@ -206,7 +205,7 @@ class Loop:
 
     def _report(self, state: _State, current: Pass) -> None:
         runtime = self._runtime
-        self._check_may_write()
+        runtime.check_may_write()
         for event in current.events:
             try:
                 writes.record(runtime, current.obj, event, state.events)
@@ -254,10 +253,6 @@ class Loop:
             if version_of(before) == state.version:
                 state.version = version_of(after)
         return after
-
-    def _check_may_write(self) -> None:
-        if not self._runtime.dependencies.may_run():
-            raise Interrupted("the watcher is stopping")
 
     # What follows a pass.
 

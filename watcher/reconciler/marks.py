@@ -27,7 +27,8 @@ def owner_name(resource: str, key: str) -> str:
 def split_owner(name: str) -> tuple[str, str] | None:
     """Return the resource and the key, or None for text that `owner_name` did not make."""
     resource, *key = parts = name.split("/")
-    return (resource, "/".join(key)) if len(key) in (1, 2) and all(parts) else None
+    is_whole = len(key) in (1, 2) and {"", ".", ".."}.isdisjoint(parts)
+    return (resource, "/".join(key)) if is_whole else None
 
 
 def annotation(obj: Object, name: str) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from watcher.behaviour.dependencies import Dependencies
 from watcher.delivery.dispatcher import Dispatcher
+from watcher.model.errors import Interrupted
 from watcher.model.events import split_key, split_resource
 from watcher.model.secrets import is_secret
 from watcher.model.settings import ALL_NAMESPACES, selector_text
@@ -60,6 +61,11 @@ class Runtime:
         """Return each resource and namespace to list, for all of the objects that could be ours."""
         subject = self.dependencies.journal.subject
         return [(subject.kind, namespace or None) for namespace in subject.namespaces]
+
+    def check_may_write(self) -> None:
+        """Once the Lease is lost, the objects may be another replica's."""
+        if not self.dependencies.may_run():
+            raise Interrupted("the watcher is stopping")
 
     def saw(self, obj: Any, source: str = "read") -> None:
         """Keep a Secret's values out of errors from now on."""

@@ -56,6 +56,7 @@ def update(
     for _ in range(_MOST_CONFLICTS):
         if (patch := change(obj)) is None:
             return obj, obj
+        runtime.check_may_write()
         guard = {"uid": obj["metadata"]["uid"], "resourceVersion": version_of(obj)}
         patch["metadata"] = {**patch.get("metadata", {}), **guard}
         try:

@@ -1,0 +1,1 @@
+from tests.support.reconciling import definition, sites  # noqa: F401

@@ -79,6 +79,7 @@ CORRUPT = r"corrupt.*\nRestore it"
 DAMAGE = {
     "text": (lambda path: path.write_text("apiVersion: v1\n" * 100), CORRUPT),
     "truncated": (lambda path: os.truncate(path, 20_000), CORRUPT),
+    "emptied": (lambda path: os.truncate(path, 0), CORRUPT),
     "bad page": (lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"\xff" * 4096), CORRUPT),
     "bad schema": (overwrite(b"CREATE TABLE", b"CREATE T\xffBLE"), CORRUPT),
     "bad column": (overwrite(b"running", b"runneng"), CORRUPT),

@@ -52,7 +52,7 @@ class Pause:
     def next_look(self, now: float) -> float:
         if not self.is_on(now):
             return math.inf
-        return min(max(self._since + WARN_AFTER, self._warn_at), now + 5.0)
+        return min(max(self._since + WARN_AFTER, self._warn_at), now + _RESPITE)
 
     def news(self, queue: Queue, now: float) -> dict[str, object] | None:
         """Return what to give `log` once the lock is free, if anything: no fields for the end of a pause."""

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,16 @@ from typing import Any, ClassVar
 
 from watcher.journal import schema
 from watcher.journal.database import Damaged, Database, lock_number
+from watcher.journal.sqlite_files import Files, size_of
 from watcher.model.errors import ConfigError, JournalUnavailable
+from watcher.model.logs import logger
 
 # A missing column is a plain error, and text that cannot be decoded has no code.
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, 0)
 _SETTINGS = ("synchronous=FULL", "fullfsync=ON", "journal_size_limit=8388608", "secure_delete=FAST")
+# Finishing an event takes room too, in the WAL. A small disk keeps a quarter of itself.
+_RESERVE = 16 << 20
+_PAGE = 4096
 
 
 class Sqlite(Database):
@@ -34,14 +40,18 @@ class Sqlite(Database):
         self._connection: sqlite3.Connection | None = None
         self._configured = False
         self._closed = False
+        self._files = Files(path)
+        self._files.refuse_if_harmed()
         if not create and not (os.path.isfile(path) and os.path.getsize(path)):
             raise ConfigError(f"there is no journal at {path}. Pass the --journal that the watcher uses.")
         try:
             # Only a new file is opened here: closing a descriptor drops all of a process's locks on a file.
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+                self._files.created()
             if not os.access(path, os.R_OK | os.W_OK):
                 raise PermissionError(errno.EACCES, "Permission denied")
+            self._reserve = min(_RESERVE, shutil.disk_usage(path).total // 4)
         except OSError as error:
             raise self._cannot_open(error) from None
         _fork_guard.add(self)
@@ -91,12 +101,15 @@ class Sqlite(Database):
         # Two processes that switch a new file to WAL at once would see each other as a deadlock.
         with self.changing_schema():
             self.query("PRAGMA journal_mode=WAL")
+            noted = os.pread(self._locks, 16, 0)
+            self._files.compare(noted, self.query("PRAGMA user_version")[0][0])
             if not self._has_tables():
                 for suffix in ("", "-wal", "-shm"):
                     with contextlib.suppress(OSError):
                         os.chmod(self.label + suffix, 0o600)
                 with self.transaction():
                     schema.create(self)
+            self._files.opened()
 
     @contextlib.contextmanager
     def changing_schema(self) -> Iterator[None]:
@@ -126,25 +139,79 @@ class Sqlite(Database):
             try:
                 connection = self._connection or self._connect()
                 if not self._configured:
-                    for setting in _SETTINGS:
+                    # The WAL must fit into the reserve, and so must moving it into the file.
+                    for setting in (
+                        *_SETTINGS,
+                        f"wal_autocheckpoint={min(1000, self._reserve // 4 // _PAGE) or 1000}",
+                    ):
                         connection.execute(f"PRAGMA {setting}").close()
                     self._configured = True
                 yield connection
             except (sqlite3.Error, UnicodeDecodeError) as error:
-                damaged = getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGED
-                fault = Damaged if damaged else JournalUnavailable
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                if code == sqlite3.SQLITE_FULL:
+                    self._reuse_the_wal()
+                fault = Damaged if code in _DAMAGED else JournalUnavailable
                 raise fault(f"cannot use the journal {self.label}: {error}") from None
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         with self.exclusively() as connection:
+            self.check_in_place()
             connection.execute("BEGIN IMMEDIATE")
             try:
+                changes = connection.total_changes
                 yield
+                number = self._files.number_commit(connection) if connection.total_changes > changes else None
                 connection.execute("COMMIT")
                 self._committed = True
             finally:
                 connection.rollback()
+            self._files.opened()
+            if number and self._locks is not None:
+                with contextlib.suppress(OSError):
+                    os.pwrite(self._locks, number, 0)
+
+    def check_in_place(self) -> None:
+        with self._lock:
+            try:
+                harm = self._files.harm(self._connection)
+            except OSError as error:
+                harm = str(error)
+            fault = harm and f"cannot use the journal {self.label}: {harm}"
+            if fault and fault != self.fault:
+                logger().error("the journal's files were changed while in use", error=fault)
+            self.fault = fault
+        if fault:
+            raise Damaged(fault)
+
+    def lack_of_room(self, size: int) -> str | None:
+        try:
+            disk = shutil.disk_usage(self.label)
+        except OSError:
+            return None
+        # With the pages that rows only partly fill, and the rows of the index and the backlog.
+        needed, wal = 2 * size, size_of(f"{self.label}-wal")
+        if not self._reserve or disk.free >= self._reserve + 2 * needed + wal:
+            return None
+        ((pages, unused, page),) = self.query(
+            "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        # The file never shrinks, but the pages of finished events are used again.
+        growth = max(0, pages * page - size_of(self.label)) + max(0, needed - unused * page)
+        reserve = self._reserve if needed > unused * page else self._reserve // 2
+        if disk.free >= growth and disk.free + wal - growth >= max(reserve, needed):
+            return None
+        return (
+            f"the disk of the journal {self.label} is nearly full; the rest is kept for finishing events. "
+            "Reading goes on once the backlog has drained, or the disk has more room"
+        )
+
+    def _reuse_the_wal(self) -> None:
+        """After a checkpoint, commits overwrite the WAL from its start, and need no more of a full disk."""
+        if self._connection is not None and not self._connection.in_transaction:
+            with contextlib.suppress(sqlite3.Error):
+                self._connection.execute("PRAGMA wal_checkpoint(PASSIVE)").close()
 
     def many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
         if rows:
@@ -190,6 +257,7 @@ class Sqlite(Database):
             with self._sparing_the_wal():
                 self._connection.close()
             self._connection = None
+            self._files.disconnected()
 
     @contextlib.contextmanager
     def disconnected(self) -> Iterator[None]:

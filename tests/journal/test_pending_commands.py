@@ -1,0 +1,78 @@
+"""`watcher pending` on the journal of a stopped watcher."""
+
+from unittest.mock import ANY
+
+import pytest
+
+from tests.journal.test_format import HOLDER, format_of, old  # noqa: F401
+from tests.support.journal_commands import as_json, command
+from tests.support.journals import brief, finish, rows, seen, watch
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def stopped(durable):
+    journal = durable.start(seen("x", 1))
+    first, *_ = watch(journal, seen("x", 11), seen("y", 12), seen("x", 13, gone=True))
+    first.attempts, first.error, first.due = 3, "it is down", durable.clock.now() + 3600
+    journal.store.postpone(first)
+    durable.shut(journal)
+    return durable.location
+
+
+def test_list_and_show_describe_each_object_by_its_first_event(stopped):
+    assert command(stopped, "pending", "list").table == [
+        ["ID", "WATCHER", "CHANGE", "OBJECT", "EVENTS", "AGE", "ATTEMPTS", "NEXT TRY", "LAST ERROR"],
+        [ANY, "w", "modified", "a/x", "2", ANY, "3", "at the start", "it is down"],
+        [ANY, "w", "created", "a/y", "1", ANY, "0", "at the start", "-"],
+    ]
+    shown = as_json(stopped, "pending", "show", "a/x")
+    assert [shown[state]["metadata"]["resourceVersion"] for state in ("old", "object")] == ["1", "11"]
+    assert [each["result"] for each in as_json(stopped, "pending", "retry", "--all")] == ["waiting"] * 2
+
+
+def test_skipped_events_are_whole_dead_letters_and_leave_nothing_else_behind(durable, stopped):
+    skipped = as_json(stopped, "pending", "skip", "--all") + as_json(stopped, "pending", "skip", "a/x")
+    assert [each["result"] for each in skipped] == ["skipped"] * 3
+    assert command(stopped, "pending", "list") == (0, "", "nothing is pending\n")
+    assert {each["id"] for each in as_json(stopped, "dead-letters", "replay", "--all")} == {
+        each["id"] for each in skipped
+    }
+    journal = durable.open()
+    entries = journal.replay()
+    assert brief(entries) == ["modified a/x 11 replay", "created a/y 12 replay", "deleted a/x 13 replay"]
+    assert journal.bodies(entries[0]) == (seen("x", 11).raw, seen("x", 1).raw)
+    finish(journal, entries)
+    durable.shut(journal)
+    assert len(rows(durable)["bodies"]) == len(rows(durable)["objects"]) == 1
+
+
+def test_mistaken_command_says_why_and_changes_nothing(durable, stopped):
+    before = rows(durable)
+    for words, message in [
+        (("skip",), "give either IDs"),
+        (("skip", "a/x", "a/z"), "no waiting object has the ID or name 'a/z'"),
+        (("skip", ""), "no waiting object has the ID or name ''"),
+        (("list", "--name", "ww"), "Did you mean w?"),
+    ]:
+        result = command(stopped, "pending", *words)
+        assert (result.status, result.out, message in result.err) == (2, "", True), result
+    assert rows(durable) == before
+
+
+def test_format_1_is_listed_and_skipped_without_a_migration(old, python):  # noqa: F811
+    first, *_ = waiting = as_json(old.location, "pending", "list")
+    assert sum(each["events"] for each in waiting) == 3
+    assert (
+        as_json(old.location, "pending", "show", first["id"])["object"]["metadata"]["name"] == first["name"]
+    )
+    older_release = python("-c", HOLDER, old.location, "orders")
+    older_release.wait_for_stdout("holding")
+    refused = command(old.location, "pending", "skip", first["id"])
+    assert (refused.status, "an older release runs orders" in refused.err) == (2, True)
+    older_release.kill()
+    wait_for(lambda: not as_json(old.location, "journal", "status")[0]["running"])
+    assert as_json(old.location, "pending", "skip", first["id"])[0]["result"] == "skipped"
+    assert as_json(old.location, "dead-letters", "list")[-1]["id"] == first["id"]
+    assert format_of(old) == 1
+    assert len(old.open("orders").recovered) == 2

@@ -36,20 +36,20 @@ def cluster(parts):
         yield started
 
 
-def wait_for_a_watch_after_a_check_that_failed(proxy):
-    def steps():
-        return [
-            "watch" if "watch=" in sent else "check" if "limit=1" in sent else sent for sent in proxy.requests
-        ]
-
-    wait_for(lambda: steps() == ["check", "check", "watch"], steps)
+def wait_for_a_watch_after_a_check(proxy, api):
+    wait_for(lambda: any("watch=" in sent for sent in proxy.requests), lambda: proxy.requests)
+    checks = [sent for sent in proxy.requests if "watch=" not in sent]
+    assert all("limit=1" in sent for sent in checks)
+    # Older servers may answer the first check from etcd, which needs no second one.
+    if int(api.request("GET", "/version")["minor"].rstrip("+")) >= 34:
+        assert ["NotOlderThan" in sent for sent in checks] == [True, False]
 
 
 def test_cache_of_a_quiet_kind_is_not_taken_for_a_restore(proxy, api, namespace):
     with watching(proxy.cluster, namespace=namespace) as watch:
         proxy.requests.clear()
         proxy.reset()
-        wait_for_a_watch_after_a_check_that_failed(proxy)
+        wait_for_a_watch_after_a_check(proxy, api)
         api.delete(api.create_configmap(namespace, "a"))
         watch.expect("created a", "deleted a")
         assert watch.ref.status.repairs == 0
@@ -67,7 +67,7 @@ def test_server_whose_cache_lags_is_not_taken_for_a_restore(cluster, proxy, api,
         proxy.lead_to(second.port)
         proxy.requests.clear()
         proxy.heal()
-        wait_for_a_watch_after_a_check_that_failed(proxy)
+        wait_for_a_watch_after_a_check(proxy, api)
         assert len(watch.record.events) == 1
         second.lag(0)
         watch.expect("modified a", "modified a", "created b", "deleted b")

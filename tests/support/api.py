@@ -213,7 +213,8 @@ class Api:
         spec = definition["spec"]
         version = next(version["name"] for version in spec["versions"] if version["served"])
         plural = spec["names"]["plural"]
-        aggregated = {"Accept": "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"}
+        accepted = "application/json;g=apidiscovery.k8s.io;v={};as=APIGroupDiscoveryList"
+        aggregated = {"Accept": ",".join(map(accepted.format, ("v2", "v2beta1")))}
         root = f"/apis/{spec['group']}/{version}"
         return (
             self.http.get(f"{root}/{plural}").is_success

@@ -25,6 +25,7 @@ from watcher.model.fields import Change
 from watcher.model.options import option
 from watcher.model.outcomes import SYNCED, TIMEOUT, Continue, NoReply, Reject, Retry, Stop
 from watcher.model.pool import Pool
+from watcher.model.scope import Namespaces
 from watcher.service.metrics import Metrics
 from watcher.supervision.connect import connect
 from watcher.supervision.ref import WatcherRef
@@ -60,6 +61,7 @@ __all__ = [
     "FunctionInvoker",
     "Lease",
     "Metrics",
+    "Namespaces",
     "NoReply",
     "Owned",
     "Pool",

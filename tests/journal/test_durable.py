@@ -142,7 +142,7 @@ def test_adopted_journal_keeps_its_backlog_and_repairs_from_what_it_knew(durable
     journal = durable.reopen(journal, subject=moved, adopt_journal=True)
     assert (brief(journal.recovered), journal.position("b")) == (["modified a/x 11 watch"], None)
     repair = relist(journal, 20, seen("b/y", 2), namespace="b")
-    assert brief(repair) == ["deleted a/x 11 relist", "created b/y 2 relist"]
+    assert brief(repair + journal.left(["a/x"])) == ["created b/y 2 scope", "deleted a/x 11 scope"]
     assert durable.reopen(journal, subject=moved).position("b") == "20"
 
 

@@ -11,7 +11,8 @@ from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
 from watcher.journal.records import Entry
 from watcher.model.clock import Clock
-from watcher.model.events import split_key
+from watcher.model.events import split_key, split_resource
+from watcher.model.kinds import kind_name
 from watcher.model.logs import Logger, logger
 
 
@@ -40,13 +41,13 @@ class Dependencies:
         self.field_check = FieldCheck(self.spec.settings)
 
     def attach(self, journal: Journal, kind: str) -> None:
-        """The first `init` runs before the journal is open. No event does."""
+        """The first `init` runs before the journal is open. No event does. `kind` is the bare one."""
         self.journal, self.kind = journal, kind
         self.cache._attach(journal)
 
     def kind_of(self, key: str) -> str:
         """Return the kind of the object that has this key."""
-        return self.kind
+        return self.kind if "//" not in key else kind_name(split_resource(key)[0], self.journal.resources)
 
     def log(self, entry: Entry | None = None) -> Logger:
         """Return a logger that is bound to the watcher, and to an event's object."""

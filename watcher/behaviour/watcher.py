@@ -19,6 +19,7 @@ from watcher.model.events import Event, EventType
 from watcher.model.logs import Logger
 from watcher.model.options import option
 from watcher.model.outcomes import Continue, NoReply, Signal, Stop, checked_seconds
+from watcher.model.scope import Namespaces
 from watcher.model.settings import Settings
 from watcher.supervision.ref import WatcherRef
 from watcher.supervision.supervisor import AsyncStart, start_alone
@@ -39,15 +40,15 @@ class _Log:
 
 
 class Watcher(Generic[S]):
-    """Reacts to the changes of one kind. Set `kind`, and write the hooks that you need.
+    """Reacts to the changes of one kind, or several. Set `kind`, and write the hooks that you need.
 
     One instance's hooks run on one thread, one at a time, and any of them may be `async def`. An exception
     in a hook is a crash: `terminate` gets it, and a fresh instance runs `init`.
     """
 
-    kind: str = option()
+    kind: str | Sequence[str] = option()
     api_version: str | None = option(None)
-    namespace: str | Sequence[str] | None = option(None)
+    namespace: str | Sequence[str] | Namespaces | None = option(None)
     label_selector: str | Mapping[str, str] | None = option(None)
     field_selector: str | Mapping[str, str] | None = option(None)
     metadata_only: bool = option(False)

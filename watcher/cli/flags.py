@@ -14,13 +14,13 @@ from watcher.cluster.client import Cluster
 from watcher.model.errors import ConfigError
 from watcher.model.logs import logger
 from watcher.model.options import Text
+from watcher.model.scope import Namespaces
 
 F = TypeVar("F", bound=Callable[..., Any])
 Flags = Mapping[str, Any]
 
 SET_PREFIX = "WATCHER_SET_"
 _OPTIONS = {
-    "kind": "kind",
     "selector": "label_selector",
     "field_selector": "field_selector",
     "existing": "existing",
@@ -73,7 +73,13 @@ option_flags = together(
 )
 watcher_flags = together(
     scope_flags,
-    flag("--kind", metavar="KIND", help="What to watch, as kubectl get takes it."),
+    flag("--namespace-selector", metavar="SELECTOR", help="Watch the namespaces that have these labels."),
+    flag(
+        "--kind",
+        multiple=True,
+        metavar="KIND",
+        help="What to watch, as kubectl get takes it, or a pattern such as '*.example.com'. Repeatable.",
+    ),
     flag("-l", "--selector", metavar="SELECTOR", help="A label selector."),
     flag("--field-selector", metavar="SELECTOR", help="A field selector."),
     flag("--existing/--no-existing", default=None, help="Begin with `created` for each object that exists."),
@@ -181,4 +187,10 @@ def _named(flags: Flags) -> dict[str, Any]:
         options["namespace"] = ",".join(name.strip(",") for name in flags["namespace"])
     elif flags.get("all_namespaces"):
         options["namespace"] = None
+    if flags.get("namespace_selector") is not None:
+        options["namespace"] = str(
+            Namespaces(*filter(None, [options.get("namespace")]), selector=flags["namespace_selector"])
+        )
+    if flags.get("kind"):
+        options["kind"] = Text(",".join(kind.strip(",") for kind in flags["kind"]))
     return options

@@ -30,6 +30,7 @@ from watcher.journal.shared import is_url, opener
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable
 from watcher.model.logs import logger
 from watcher.model.observations import Resource
+from watcher.model.scope import NamespaceScope
 from watcher.supervision.supervisor import HANDOVER_WARNING, Supervisor
 from watcher.triggers.controller import Controller, Fleet
 from watcher.triggers.definition import NOT_INSTALLED
@@ -94,6 +95,8 @@ def plan_of(flags: Flags, options: dict[str, Any]) -> tuple[Plan, list[str] | No
     router = flags["router"] or (None if flags["url_template"] else os.environ.get("ROUTER_INTERNAL_URL"))
     plan = Plan(flags["name"] or DEFAULT_NAME, router, flags["url_template"], FISSION_TYPES, options)
     # A wrong option is the operator's to see now, and not each tenant's later.
+    if namespaces and NamespaceScope.parse(given).is_filter:
+        raise ConfigError(f"`serve` takes the names of namespaces, or --all-namespaces; got {given!r}.")
     TriggerInvoker.child_spec(kind="pods", **options)
     return plan, namespaces
 

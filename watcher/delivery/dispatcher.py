@@ -208,6 +208,11 @@ class Dispatcher:
         with self._commit_lock:
             self._add(self.journal.watched(batch.namespace, batch.observations, batch.position))
 
+    def commit_with(self, change: Callable[[], Sequence[Entry]]) -> None:
+        """Call one of the journal's methods that return new entries, whether or not there is room."""
+        with self._commit_lock:
+            self._add(change())
+
     def show_again(self, keys: Iterable[str], origin: Origin) -> None:
         """Deliver these objects once more, as they are now."""
         with self._commit_lock:

@@ -2,21 +2,42 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from watcher.journal.memos import Memos
 from watcher.journal.once import OnceKeys
+from watcher.journal.positions import Positions
 from watcher.journal.records import Batch, Entry, Finished, Known, Letter, Marks, Progress, Saved, Subject
 from watcher.journal.store import Store
 from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, JournalTaken
-from watcher.model.events import CREATED, DELETED, MODIFIED, EventType, Origin, decode, event_id, split_key
+from watcher.model.events import (
+    CREATED,
+    DELETED,
+    MODIFIED,
+    EventType,
+    Origin,
+    decode,
+    event_id,
+    split_resource,
+)
 from watcher.model.logs import logger
 from watcher.model.notes import Notes
-from watcher.model.observations import Observation
-from watcher.model.settings import ALL_NAMESPACES, Settings
+from watcher.model.observations import Observation, Resource
+from watcher.model.settings import Settings
+
+
+@dataclass
+class _List:
+    """A stream's list that is under way."""
+
+    origin: Origin
+    unseen: set[str]
+    since: str | None
+    """The position that the stream had before."""
 
 
 class Journal:
@@ -34,13 +55,22 @@ class Journal:
         if not settings.adopt_journal and (was := store.subject()):
             self._refuse(was, subject)
         saved = self._adopt(store.load(), subject)
-        self._progress = saved.progress or Progress(subject)
+        self._positions = Positions(saved.progress or Progress(subject), saved.positions)
+        if self.subject != subject:
+            self._positions.adopt(subject)
+        self._follows_labels = bool(settings.namespace_filter and settings.namespace_filter.selector)
+        self.bare_kind = self._positions.progress.bare_kind
+        self.resources: dict[str, Resource] = {}
+        """The kinds that have been watched since the start."""
         self._index = saved.objects
+        self._by_resource: dict[str, set[str]] = {}
+        """The keys that have a resource."""
+        for key in self._index:
+            self._file(key, True)
         self._once = OnceKeys(saved.marks)
         self.memos = Memos(saved.memos, clock)
         self._seqs = itertools.count(saved.entries[-1].seq + 1 if saved.entries else 1)
-        self._never_listed = set() if self._progress.started else set(subject.namespaces)
-        self._unseen: dict[str, set[str]] = {}
+        self._lists: dict[str, _List] = {}
         self.recovered = saved.entries
         self.suspects = saved.suspects
 
@@ -59,62 +89,134 @@ class Journal:
     def _adopt(self, saved: Saved, subject: Subject) -> Saved:
         if saved.progress is None:
             return saved
-        if not saved.progress.started or saved.progress.subject.kind != subject.kind:
+        was = saved.progress.subject
+        is_replaced = was.kind != subject.kind and was.has_one_kind and subject.has_one_kind
+        if not saved.progress.started or is_replaced:
             if saved.progress.started:
                 log = logger(watcher=self._name)
                 log.warning("the kind has changed; starting afresh", dropped_events=len(saved.entries))
             self.store.clear()
             return Saved()
-        if saved.progress.subject != subject:
-            saved.progress = Progress(subject, {}, True, saved.progress.rewinds + 1)
         return saved
 
     @property
     def started(self) -> bool:
-        return self._progress.started
+        return self._positions.progress.started
 
     @property
     def subject(self) -> Subject:
-        return self._progress.subject
-
-    def position(self, namespace: str) -> str | None:
-        return self._progress.positions.get(namespace)
+        return self._positions.progress.subject
 
     def mark_started(self) -> None:
-        if not self.started:
-            self._commit(Batch(progress=replace(self._progress, started=True)))
+        if not self.started or self._positions.changed:
+            self._commit(Batch(progress=replace(self._positions.progress, started=True)))
 
     def rewound(self) -> None:
         """Note that the server has gone back in time, so that it will use versions a second time."""
-        self._progress = replace(self._progress, rewinds=self._progress.rewinds + 1)
+        self._positions.rewound()
 
-    def watched(self, namespace: str, observations: Iterable[Observation], position: str) -> list[Entry]:
-        batch = Batch(progress=self._at(namespace, position))
+    # Kinds and streams.
+
+    def prefix(self, resource: str) -> str:
+        """Return what `with_resource` puts before this kind's keys and streams."""
+        return "" if resource == self.bare_kind else resource
+
+    def resource_of(self, key_or_stream: str) -> str:
+        return split_resource(key_or_stream)[0] or self.bare_kind
+
+    def position(self, stream: str) -> str | None:
+        return self._positions.get(stream)
+
+    def streams(self) -> list[str]:
+        return self._positions.streams()
+
+    def arrange(self, resource: Resource, streams: Collection[str]) -> list[Entry]:
+        """Let these be the streams of a kind."""
+        self.resources[str(resource)] = resource
+        self._positions.arrange(self.prefix(str(resource)), streams)
+        return []
+
+    def is_unswept(self, stream: str) -> bool:
+        return stream in self._positions.progress.unswept
+
+    def swept(self, stream: str) -> list[Entry]:
+        self._positions.swept(stream)
+        return []
+
+    def keys_of(self, stream: str) -> set[str]:
+        """Return the keys that a list of this stream answers for."""
+        prefix, namespace = split_resource(stream)
+        if prefix:
+            keys = self._by_resource.get(prefix, set()).copy()
+        else:
+            keys = set(self._index.copy()).difference(*self._by_resource.copy().values())
+        return {key for key in keys if key.startswith(f"{stream}/")} if namespace else keys
+
+    def objects_by_resource(self) -> dict[str, int]:
+        counts = {resource: len(keys) for resource, keys in self._by_resource.copy().items()}
+        bare = {self.bare_kind: max(0, len(self) - sum(counts.values()))} if self.bare_kind else {}
+        return counts | bare
+
+    # New entries.
+
+    def watched(self, stream: str, observations: Iterable[Observation], position: str) -> list[Entry]:
+        batch = self._positions.moving(stream, position)
         self._compare(observations, "watch", batch)
         return self._commit(batch)
 
     def listed(
-        self, namespace: str, page: Sequence[Observation], first: bool, version: str | None
+        self, stream: str, page: Sequence[Observation], first: bool, version: str | None
     ) -> list[Entry]:
         """Take one page of a list. The last has the list's version, and shows what has been deleted."""
+        positions = self._positions
         if first:
-            self._unseen[namespace] = {key for key in self.keys() if self._answers_for(namespace, key)}
-        initial = namespace in self._never_listed
-        origin: Origin = "initial" if initial else "relist"
-        batch = Batch(progress=self._at(namespace, version))
-        self._unseen[namespace].difference_update(seen.key for seen in page)
+            origin: Origin = "relist" if stream in positions else "scope" if self.started else "initial"
+            since = self._lists[stream].since if stream in self._lists else None
+            self._lists[stream] = _List(origin, self.keys_of(stream), positions.get(stream) or since)
+        under_way = self._lists[stream]
+        origin = "initial" if under_way.origin == "initial" else "relist"
+        if version is None and stream not in positions:
+            batch = Batch(progress=positions.progress)
+        else:
+            batch = positions.moving(stream, version)
+        under_way.unseen.difference_update(seen.key for seen in page)
         if version is not None:
-            for key in sorted(self._unseen[namespace] & self._index.keys()):
+            for key in sorted(under_way.unseen & self._index.keys()):
                 self._vanish(key, self._index[key], origin, batch, version)
         self._compare(page, origin, batch)
-        if initial and not self._existing:
-            batch.released += (body for entry in batch.entries for body in entry.owned())
-            batch.entries.clear()
+        if origin == "initial":
+            if not self._existing:
+                batch.released += (body for entry in batch.entries for body in entry.owned())
+                batch.entries.clear()
+        elif under_way.origin == "scope":
+            _as_scope(entry for entry in batch.entries if entry.type is CREATED)
+        elif self._follows_labels or self.is_unswept(stream):
+            # What the watch would have shown is newer than its position. The rest has entered the scope.
+            created = (entry for entry in batch.entries if entry.type is CREATED)
+            _as_scope(entry for entry in created if not _is_newer(entry.version, under_way.since))
         entries = self._commit(batch)
         if version is not None:
-            del self._unseen[namespace]
-            self._never_listed.discard(namespace)
+            del self._lists[stream]
+            positions.swept(stream)
         return entries
+
+    def entered(self, observations: Iterable[Observation]) -> list[Entry]:
+        """Take objects as they were at their stream's position. Those that are not known have entered."""
+        batch = Batch(progress=self._positions.progress)
+        self._compare((seen for seen in observations if seen.key not in self._index), "scope", batch)
+        _as_scope(batch.entries)
+        return self._commit(batch) if batch.entries else []
+
+    def left(self, keys: Iterable[str], gone: Iterable[str] = (), streams: Iterable[str] = ()) -> list[Entry]:
+        """Take objects that have left the scope, objects that are gone, and streams that have ended."""
+        self._positions.drop(streams)
+        batch = Batch(progress=self._positions.progress)
+        for key in filter(self._index.__contains__, keys):
+            self._vanish(key, self._index[key], "scope", batch)
+        _as_scope(batch.entries)
+        for key in filter(self._index.__contains__, gone):
+            self._vanish(key, self._index[key], "relist", batch)
+        return self._commit(batch)
 
     def resync(self, busy: set[str]) -> list[Entry]:
         return self.show_again((key for key in self.keys() if key not in busy), "resync")
@@ -155,17 +257,6 @@ class Journal:
             batch.revived.append(letter.id)
         return self._commit(batch) if batch.revived or batch.declined else []
 
-    def _answers_for(self, namespace: str, key: str) -> bool:
-        """Whether a list of this namespace that lacks the key proves the object gone from our view."""
-        if namespace == ALL_NAMESPACES:
-            return True
-        home, watched = split_key(key)[0], self._progress.subject.namespaces
-        # An adopted journal may hold objects from namespaces that are no longer watched.
-        return home == namespace or (namespace == watched[0] and home not in watched)
-
-    def _at(self, namespace: str, position: str | None) -> Progress:
-        return replace(self._progress, positions={**self._progress.positions, namespace: position})
-
     def _compare(self, observations: Iterable[Observation], origin: Origin, batch: Batch) -> None:
         staged, now, salt = batch.objects, self._clock.now(), self._salt()
         for seen in observations:
@@ -191,12 +282,13 @@ class Journal:
 
     def _reused(self, known: Known, seen: Observation) -> bool:
         """Whether a version that we know now stands for another state, after a restore or an adoption."""
-        raw = self.store.read(known.body) if self._progress.rewinds else None
+        raw = self.store.read(known.body) if self._positions.progress.rewinds else None
         if raw is None or raw == seen.raw:
             return False
         try:
-            # A list and a watch need not spell one object alike.
-            return decode(raw) != decode(seen.raw)
+            # A list and a watch need not spell one object alike, and two versions of a kind never do.
+            before, now = decode(raw), decode(seen.raw)
+            return before != now and before.get("apiVersion") == now.get("apiVersion")
         except (RecursionError, ValueError):
             return False
 
@@ -210,21 +302,31 @@ class Journal:
         )
 
     def _salt(self) -> str:
-        return str(self._progress.rewinds or "")
+        return str(self._positions.progress.rewinds or "")
 
     def _commit(self, batch: Batch) -> list[Entry]:
+        if self._positions.changed:
+            self._positions.complete(batch)
         self.store.commit(batch)
         for key, known in batch.objects.items():
             if known is None:
                 self._index.pop(key, None)
             else:
                 self._index[key] = known
-        self._progress = batch.progress or self._progress
+            if "//" in key:
+                self._file(key, known is not None)
+        self._positions.committed(batch)
         return batch.entries
+
+    def _file(self, key: str, exists: bool) -> None:
+        if resource := split_resource(key)[0]:
+            keys = self._by_resource.setdefault(resource, set())
+            (keys.add if exists else keys.discard)(key)
 
     def snapshot(self, pending: Iterable[Entry]) -> Saved:
         entries = sorted(pending, key=lambda entry: entry.seq)
-        return Saved(self._progress, self._index, entries, self._once.by_uid, self.memos.by_uid)
+        kept = (self._index, entries, self._once.by_uid, self.memos.by_uid)
+        return Saved(self._positions.progress, *kept, positions=self._positions.rows)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -238,6 +340,10 @@ class Journal:
     def version(self, key: str) -> str | None:
         known = self._index.get(key)
         return known.version if known else None
+
+    def uid(self, key: str) -> str | None:
+        known = self._index.get(key)
+        return known.uid if known else None
 
     def newest(self, key: str) -> bytes | None:
         while known := self._index.get(key):
@@ -306,6 +412,17 @@ class Journal:
         later.held = earlier.held
         unused = [] if between is None or between in (later.old, later.body) else [between]
         self.store.update(later, earlier.seq, unused)
+
+
+def _as_scope(entries: Iterable[Entry]) -> None:
+    """An object can enter and leave many times at one version, and each time needs an id of its own."""
+    salt = os.urandom(8).hex()
+    for entry in entries:
+        entry.origin, entry.salt = "scope", salt
+
+
+def _is_newer(version: str, position: str | None) -> bool:
+    return bool(position and position.isdecimal() and version.isdecimal() and int(version) > int(position))
 
 
 def _show(subject: Subject, name: str) -> str:

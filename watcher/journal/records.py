@@ -102,20 +102,36 @@ class Subject(msgspec.Struct, frozen=True):
 
     server: str
     kind: str
+    """A resource such as `deployments.apps`, or several terms with commas between them."""
     namespaces: tuple[str, ...]
     label_selector: str
     field_selector: str
     metadata_only: bool
 
+    @property
+    def has_one_kind(self) -> bool:
+        return not any(sign in self.kind for sign in ",*?")
+
 
 class Progress(msgspec.Struct, frozen=True):
     subject: Subject
     positions: dict[str, str | None] = {}
-    """By namespace. None or absent while a list is under way, since the index is then partly ahead."""
+    """The bare kind's, by namespace. None while a list is under way, since the index is then partly ahead."""
     started: bool = False
     """Whether a first start has succeeded. Until then nothing is delivered, and nothing need be kept."""
     rewinds: int = 0
     """How often the versions that we had seen have become able to come again."""
+    bare: str | None = None
+    """See `bare_kind`. It is None until an adoption."""
+    unswept: tuple[str, ...] = ()
+    """The streams whose namespaces an adoption has changed, until what has entered is listed."""
+
+    @property
+    def bare_kind(self) -> str:
+        """The kind whose keys have no resource: the one that a journal began with, if it had only one."""
+        if self.bare is not None:
+            return self.bare
+        return self.subject.kind if self.subject.has_one_kind else ""
 
 
 @dataclass(frozen=True)
@@ -172,6 +188,9 @@ class Batch:
     """By the id of a dead letter, whether a newer event was handled. It is applied after `letters`."""
     revived: list[str] = field(default_factory=list)
     declined: list[str] = field(default_factory=list)
+    positions: dict[str, str | None] = field(default_factory=dict)
+    """By stream, for kinds other than the bare one."""
+    dropped_streams: list[str] = field(default_factory=list)
     progress: Progress | None = None
 
 
@@ -186,3 +205,4 @@ class Saved:
     memos: dict[str, Remembered] = field(default_factory=dict)
     suspects: set[int] = field(default_factory=set)
     """The events that may have been running when the last process died."""
+    positions: dict[str, str | None] = field(default_factory=dict)

@@ -39,6 +39,7 @@ class Rows:
             objects={unescape(key): Known(*rest) for key, *rest in objects},
             entries=[self._entry(row) for row in self.select(_EVENT_COLUMNS, "events", "ORDER BY seq")],
             marks=marks,
+            positions=dict(self.select("stream, version", "positions")),
             memos={uid: Remembered(unescape(key), *rest) for uid, key, *rest in memos},
         )
 
@@ -86,6 +87,12 @@ class Rows:
                 for uid, kept in batch.memos.items()
                 if not kept.is_empty
             ],
+        )
+        self._delete("positions", "stream", batch.dropped_streams)
+        insert(
+            "watcher_positions",
+            [(me, *moved) for moved in batch.positions.items()],
+            "ON CONFLICT (watcher, stream) DO UPDATE SET version = excluded.version",
         )
         self._delete("letters", "id", batch.revived)
         many(

@@ -57,6 +57,9 @@ CREATE TABLE watcher_marks (
     watcher BIGINT NOT NULL, uid TEXT NOT NULL, slot TEXT NOT NULL, key TEXT NOT NULL,
     free_at DOUBLE PRECISION, PRIMARY KEY (watcher, uid, slot)
 ) {narrow};
+CREATE TABLE watcher_positions (
+    watcher BIGINT NOT NULL, stream TEXT NOT NULL, version TEXT, PRIMARY KEY (watcher, stream)
+) {narrow};
 CREATE TABLE watcher_memos (
     watcher BIGINT NOT NULL, uid TEXT NOT NULL, key TEXT NOT NULL, memo TEXT NOT NULL, revisit_id TEXT,
     revisit_at DOUBLE PRECISION, PRIMARY KEY (watcher, uid)
@@ -64,7 +67,15 @@ CREATE TABLE watcher_memos (
 """
 
 # The tables whose rows belong to one watcher, and the format that brought each.
-_WATCHER_TABLES = {"bodies": 1, "objects": 1, "events": 1, "marks": 1, "letters": 1, "memos": 2}
+_WATCHER_TABLES = {
+    "bodies": 1,
+    "objects": 1,
+    "events": 1,
+    "marks": 1,
+    "letters": 1,
+    "memos": 2,
+    "positions": 2,
+}
 
 
 def _to_format_1(database: Database) -> None:

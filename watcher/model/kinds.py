@@ -1,5 +1,7 @@
 """The usual kinds, for where there is no cluster to ask: manifests, and the test harness."""
 
+from collections.abc import Mapping
+
 from watcher.model.observations import Resource
 
 BUILT_IN = {
@@ -36,3 +38,17 @@ def built_in(kind: str, api_version: str | None) -> Resource | None:
         if in_group and name in (resource.plural, resource.kind.lower(), short):
             return resource
     return None
+
+
+def kind_name(resource: str, discovered: Mapping[str, Resource]) -> str:
+    """Return `Deployment` for `deployments.apps`. A kind that has gone keeps the name of its resource."""
+    found = discovered.get(resource) or built_in(resource, None)
+    return found.kind if found else resource
+
+
+def is_named(resource: Resource, name: str) -> bool:
+    """Whether it is the resource's plural or kind, with or without its group, or a usual short name."""
+    word, dot, group = name.lower().partition(".")
+    in_group = not dot or group in (resource.group, f"{resource.version}.{resource.group}")
+    usual = built_in(name, None)
+    return (in_group and word in (resource.plural, resource.kind.lower())) or str(usual) == str(resource)

@@ -19,6 +19,7 @@ class Listed(msgspec.Struct, frozen=True, gc=False):
     """One page of a list. `version` is the list's resourceVersion, and None until the last page."""
 
     namespace: str
+    """From a reader. For the journal it is the stream's id, which has a resource too among several kinds."""
     observations: list[Observation]
     first: bool
     version: str | None

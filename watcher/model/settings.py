@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from watcher.model.durations import seconds
@@ -12,9 +13,13 @@ from watcher.model.events import EventType
 from watcher.model.fields import Path, parse_path
 from watcher.model.options import wrong_value
 from watcher.model.pool import Pool
+from watcher.model.scope import DNS_LABEL as DNS_LABEL
+from watcher.model.scope import KindScope, Namespaces, NamespaceScope
+from watcher.model.scope import selector_text as selector_text
+from watcher.model.selectors import LabelSelector
 
 ALL_NAMESPACES = ""
-DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_COMMON_FIELD = re.compile(r"\s*metadata\.name(space)?\s*!?=")
 
 MIB = 1 << 20
 BACKLOG_IN_MEMORY = (10_000, 64 * MIB)
@@ -25,8 +30,10 @@ BACKLOG_ON_DISK = (100_000, 1024 * MIB)
 class Settings:
     name: str
     kind: str
+    """One kind, or the terms of `kinds` with commas between them."""
     api_version: str | None
     namespaces: tuple[str, ...]
+    """Those that are watched: all of them, if there is a `namespace_filter`."""
     label_selector: str
     field_selector: str
     metadata_only: bool
@@ -56,13 +63,25 @@ class Settings:
     batch_wait: float = 0.0
     latest_only: bool = False
     """Whether a newer event replaces all that waits for its object, apart from a deletion."""
+    namespace_filter: NamespaceScope | None = None
+
+    @cached_property
+    def kinds(self) -> KindScope:
+        return KindScope.parse(self.kind)
+
+    @property
+    def has_all_namespaces(self) -> bool:
+        return self.namespace_filter is None and self.namespaces == (ALL_NAMESPACES,)
 
     @classmethod
     def of(cls, options: Mapping[str, Any], pooled: bool = False, stateless: bool = False) -> "Settings":
         """Check what the options' types cannot say."""
-        for name in ("name", "kind"):
-            if not options[name].strip() or not options[name].isprintable():
-                raise wrong_value(name, "printable text that is not empty", options[name])
+        if not options["name"].strip() or not options["name"].isprintable():
+            raise wrong_value("name", "printable text that is not empty", options["name"])
+        kinds = KindScope.parse(options["kind"])
+        if kinds.several:
+            _check_for_several(kinds, options)
+        namespaces, namespace_filter = _namespaces(options["namespace"])
         journal = None if options["journal"] is None else os.fspath(options["journal"])
         if journal in ("", ":memory:"):
             raise wrong_value("journal", "a file's path, a postgresql:// URL or None", journal)
@@ -70,9 +89,10 @@ class Settings:
         debounce = duration_option(options, "debounce") or None
         return cls(
             name=options["name"],
-            kind=options["kind"].strip(),
+            kind=",".join(kinds.terms if kinds.several else kinds.names),
             api_version=options["api_version"] or None,
-            namespaces=_namespaces(options["namespace"]),
+            namespaces=namespaces,
+            namespace_filter=namespace_filter,
             label_selector=_selector(options, "label_selector"),
             field_selector=_selector(options, "field_selector"),
             metadata_only=options["metadata_only"],
@@ -131,19 +151,38 @@ def _debounce_max(debounce: float | None, longest: float | None) -> float:
     return longest
 
 
-def _namespaces(value: str | list[str] | None) -> tuple[str, ...]:
+def _namespaces(
+    value: str | Sequence[str] | Namespaces | None,
+) -> tuple[tuple[str, ...], NamespaceScope | None]:
     if value is None:
-        return (ALL_NAMESPACES,)
-    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-    if not names or not all(map(DNS_LABEL.fullmatch, names)):
-        raise wrong_value("namespace", "a namespace's name, a list of them, or None for all", value)
-    return tuple(sorted(set(names)))
+        return (ALL_NAMESPACES,), None
+    scope = NamespaceScope.parse(value)
+    return ((ALL_NAMESPACES,), scope) if scope.is_filter else (scope.names, None)
 
 
-def selector_text(selector: str | Mapping[str, str] | None) -> str:
-    if isinstance(selector, Mapping):
-        return ",".join(f"{key}={value}" for key, value in sorted(selector.items()))
-    return (selector or "").strip()
+def _check_for_several(kinds: KindScope, options: Mapping[str, Any]) -> None:
+    cures = {
+        "resource_version": "Leave it out, or give each kind a watcher of its own.",
+        "api_version": "Write the version into a kind's name, as in deployments.v1.apps.",
+    }
+    for name, cure in cures.items():
+        if options[name] not in (None, ""):
+            raise ConfigError(
+                f"option {name!r} cannot serve several kinds, as {','.join(kinds.terms)!r}.\n{cure}"
+            )
+    if not kinds.patterns:
+        return
+    # The server would refuse these for each matched kind, and such a kind does not fail the start.
+    try:
+        LabelSelector(_selector(options, "label_selector"))
+    except ValueError as expected:
+        raise wrong_value("label_selector", expected, options["label_selector"]) from None
+    fields = _selector(options, "field_selector")
+    if fields and not all(map(_COMMON_FIELD.match, re.split(r"(?<!\\),", fields))):
+        raise ConfigError(
+            f"option 'field_selector' cannot serve a pattern of kinds; got {fields!r}.\n"
+            "Only metadata.name and metadata.namespace are fields of every kind. Name the kinds."
+        )
 
 
 def _selector(options: Mapping[str, Any], name: str) -> str:

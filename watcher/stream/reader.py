@@ -37,7 +37,13 @@ class Reader:
     """`batches` and all that it calls belong to one thread. Others read the public attributes."""
 
     def __init__(
-        self, name: str, source: Source, state: machine.State, stop: threading.Event, clock: Clock
+        self,
+        name: str,
+        source: Source,
+        state: machine.State,
+        stop: threading.Event,
+        clock: Clock,
+        kind: str | None = None,
     ) -> None:
         self.source = source
         self.opened = False
@@ -48,7 +54,7 @@ class Reader:
         """When it first watched, or last came back from an outage."""
         self.reconnects = 0
         self.repairs = 0
-        self._name = name
+        self._about = {"watcher": name, **({"kind": kind} if kind else {})}
         self._state = state
         self._stop = stop
         self._clock = clock
@@ -160,7 +166,7 @@ class Reader:
 
     def _accepted(self) -> Iterator[StreamItem]:
         if self.error:
-            logger(watcher=self._name).info("watching again", namespace=self.source.namespace or None)
+            logger(**self._about).info("watching again", namespace=self.source.namespace or None)
         if self.error or not self.opened:
             self.resumed_at = self._clock.now()
         self.heard, self.error = self._clock.now(), None
@@ -179,7 +185,7 @@ class Reader:
             self.heard = self._clock.now()
         if isinstance(self._state, Listing) and not isinstance(before, Listing):
             self.repairs += 1
-            logger(watcher=self._name).warning(
+            logger(**self._about).warning(
                 "cannot resume the watch; listing again to deliver the difference",
                 namespace=self.source.namespace or None,
                 position=before.position,
@@ -200,7 +206,7 @@ class Reader:
     def _report(self, error: BaseException, delay: float) -> None:
         self.error = describe(error)
         self.reconnects += 1
-        logger(watcher=self._name).warning(
+        logger(**self._about).warning(
             "the stream failed",
             namespace=self.source.namespace or None,
             error=self.error,

@@ -14,6 +14,7 @@ from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import Event, EventType
 from watcher.model.logs import describe
 from watcher.model.outcomes import Reject, Retry
+from watcher.model.scope import Namespaces
 from watcher.supervision.aio import off_loop
 from watcher.supervision.ref import WatcherRef
 from watcher.supervision.status import Status
@@ -157,13 +158,18 @@ class Connection:
 
 
 def connect(
-    kind: str, namespace: str | list[str] | None = None, *, cluster: Cluster | None = None, **options: Any
+    kind: str | list[str],
+    namespace: str | list[str] | Namespaces | None = None,
+    *,
+    cluster: Cluster | None = None,
+    **options: Any,
 ) -> Connection:
     """Watch for as long as a `with` or `async with` block lasts. It takes a Watcher's options.
 
     The event in hand counts as done when the block ends, unless it ends with an exception. That counts as
     a crash on the event, or with `Reject` makes it a dead letter.
     """
+    kinds = ",".join(sorted(map(str, kind))) if isinstance(kind, list | tuple | set) else kind
     return Connection(
-        cluster, {"name": f"connect/{kind}".lower(), **options, "kind": kind, "namespace": namespace}
+        cluster, {"name": f"connect/{kinds}".lower(), **options, "kind": kind, "namespace": namespace}
     )

@@ -13,7 +13,6 @@ from watcher.model.bell import Bell
 from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.logs import describe, logger
-from watcher.stream.reader import Reader
 from watcher.supervision import waits
 from watcher.supervision.extension import Extension, extension_for
 from watcher.supervision.group import WorkerGroup
@@ -92,8 +91,9 @@ class Run:
         ):
             return None
         # A long list is no fault, so each page starts the time anew.
-        heard = [reader.heard or since for reader in self._streams.readers if not reader.opened]
-        if self._streams.readers and not heard:
+        awaited = self._streams.awaited
+        heard = [reader.heard or since for reader in awaited or ()]
+        if awaited == []:
             return None
         # A login has a limit of its own, and may wait for a person.
         site = site_of(self._cluster)
@@ -111,11 +111,14 @@ class Run:
         no_thread = self._no_thread
         return dataclasses.replace(
             status,
-            error=stream_error or (no_thread[1] if no_thread else status.error),
+            error=stream_error
+            or (no_thread[1] if no_thread else status.error)
+            or self._streams.partial_error,
             stream_error=stream_error,
             last_heard=self._clock.now() - min(heard) if heard else None,
-            reconnects=sum(reader.reconnects for reader in readers),
-            repairs=sum(reader.repairs for reader in readers),
+            reconnects=self._streams.reconnects,
+            repairs=self._streams.repairs,
+            kinds=self._streams.kinds(),
         )
 
     def _serve(self) -> None:
@@ -128,15 +131,21 @@ class Run:
         journal, kind = self._streams.open()
         resumed = journal.started
         group.attach(journal, kind, self._streams)
-        for reader in self._streams.readers:
-            self._start_thread(f"reader {reader.source.namespace}".strip(), partial(self._read, reader))
-        self._until(lambda: all(reader.opened for reader in self._streams.readers))
+        self._streams.watch_namespaces()
+        self._until(lambda: not self._streams.awaited)
+        self._streams.begin(dispatcher)
+        self._on_progress()
+        self._until(lambda: not self._streams.awaited)
+        while not group.ended and (until := self._streams.matches_awaited_until()):
+            self._sleep(until)
+        if group.ended:
+            return
         if self._extension:
             self._extension.start(self._start_thread, self._sleep)
         dispatcher.fix_start()
         self._log.info(
             "watching",
-            kind=kind,
+            kind=kind if journal.subject.kind == journal.bare_kind else journal.subject.kind,
             namespace=",".join(journal.subject.namespaces) or "(all)",
             resumed=resumed,
             objects=len(journal),
@@ -150,13 +159,6 @@ class Run:
         while not group.ended:
             self._sleep(dispatcher.tick())
 
-    def _read(self, reader: Reader) -> None:
-        with (
-            contextlib.suppress(Interrupted),
-            contextlib.closing(reader.batches(self.policy.strict)) as items,
-        ):
-            self.group.dispatcher.consume(items)
-
     def _until(self, condition: Callable[[], bool]) -> None:
         while not self.group.ended:
             if condition():
@@ -167,6 +169,9 @@ class Run:
     def _sleep(self, until: float | None) -> None:
         self.group.run_callbacks()
         self._join_exited()
+        while self._streams.jobs:
+            role, job = self._streams.jobs.popleft()
+            self._start_thread(role, partial(_until_interrupted, job))
         times = (until, self._start_workers(), self._watchdog.check(self._worker_threads))
         until = min((time for time in times if time is not None), default=None)
         self._bell.wait(None if until is None else until - self._clock.now())
@@ -257,6 +262,11 @@ class Run:
             self._log.warning("stopped with a backlog, which is kept only in memory", pending=pending)
         else:
             self._log.warning("stopped with a backlog, and no durable journal to keep it", pending=pending)
+
+
+def _until_interrupted(job: Callable[[], None]) -> None:
+    with contextlib.suppress(Interrupted):
+        job()
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:

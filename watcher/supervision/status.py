@@ -10,6 +10,13 @@ Phase = Literal["standby", "starting", "running", "restarting", "stopping", "sto
 
 
 @dataclass(frozen=True)
+class KindStatus:
+    objects: int
+    error: str | None = None
+    """Why its changes are not being read now."""
+
+
+@dataclass(frozen=True)
 class Status:
     """One watcher at one moment. Counts run from its start, or from when it last became the leader."""
 
@@ -52,6 +59,8 @@ class Status:
     """Whether no changes are being read because the backlog is full."""
     max_dead_letters: int | None = None
     """How many dead letters the journal keeps before failing events stay pending. None if it keeps none."""
+    kinds: Mapping[str, KindStatus] = field(default_factory=dict)
+    """By resource, such as `deployments.apps`."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,16 @@
-"""What feeds one watcher: its kind's resource, its journal, and a reader for each namespace."""
+"""What feeds one watcher: its kinds, its journal, and a stream for each kind and namespace."""
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import TypeVar
 
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import site_of
 from watcher.cluster.session import Session
+from watcher.delivery.dispatcher import Dispatcher
 from watcher.journal.journal import Journal
 from watcher.journal.names import Starter, settle_names, without_other_clusters
 from watcher.journal.records import Saved, Subject
@@ -15,24 +18,31 @@ from watcher.journal.sql_store import SqlStore
 from watcher.journal.store import MemoryStore, Store
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
+from watcher.model.coverage import namespace_of
 from watcher.model.errors import ConfigError, Interrupted, JournalUnavailable, UnknownKind, WatcherError
-from watcher.model.events import split_key
+from watcher.model.events import split_key, split_resource, with_resource
+from watcher.model.kinds import kind_name
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Resource
 from watcher.model.settings import ALL_NAMESPACES
-from watcher.stream.machine import first_state
 from watcher.stream.reader import Reader
-from watcher.stream.source import Source
+from watcher.supervision import kinds
+from watcher.supervision.follower import Follower
+from watcher.supervision.namespaces import NamespaceWatch, warn_of_idle_patterns
 from watcher.supervision.run_policy import RunPolicy
+from watcher.supervision.status import KindStatus
+from watcher.supervision.stream import Intake, Stream
 
 T = TypeVar("T")
 
 _CATCH_UP_POLL = 0.02
 _CATCH_UP_POLLS = 50
+# The start goes on without the matched kinds that are still silent this long after all others.
+_MATCH_PATIENCE = 3.0
 
 
 class Streams:
-    """`open` and `close` belong to one thread. The rest is safe from any."""
+    """`open`, `begin` and `close` belong to one thread. The rest is safe from any."""
 
     def __init__(
         self,
@@ -42,7 +52,8 @@ class Streams:
         stop: threading.Event,
         wake: Callable[[], None],
     ) -> None:
-        self.readers: list[Reader] = []
+        self.jobs: deque[tuple[str, Callable[[], None]]] = deque()
+        """What waits for a thread, and the role of each. `wake` is called for a new one."""
         self._spec = spec
         self._clock = clock
         self._settings = spec.settings
@@ -53,37 +64,154 @@ class Streams:
         self._sessions: list[Session] = []
         self._store: Store | None = None
         self._opening_error: str | None = None
+        self._follower: Follower | None = None
+        self._namespaces: NamespaceWatch | None = None
+
+    @property
+    def readers(self) -> list[Reader]:
+        return [stream.reader for stream in self._streams] + self._namespace_readers
+
+    @property
+    def awaited(self) -> list[Reader] | None:
+        """The readers that the start must wait for, or None before there are any streams."""
+        if self._follower is None and self._namespaces is None:
+            return None
+        named = [s.reader for s in self._streams if s.named and not (s.opened or s.finished)]
+        return named + [reader for reader in self._namespace_readers if not reader.opened]
 
     @property
     def error(self) -> str | None:
+        """Why changes are not being read. Matched kinds count only if all of them fail."""
         errors = [self._opening_error, self._store.error if self._store else None]
-        return next(filter(None, errors + [reader.error for reader in self.readers]), None)
+        errors += (reader.error for reader in self._namespace_readers)
+        if follower := self._follower:
+            streams = self._streams
+            errors += (stream.error for stream in streams if stream.named)
+            errors += (follower.absent.get(str(resource)) for resource in self._named.values())
+            if all(stream.error for stream in streams):
+                errors += (streams[0].error if streams else follower.error,)
+        return next(filter(None, errors), None)
+
+    @property
+    def partial_error(self) -> str | None:
+        """What is wrong with some of the kinds."""
+        failing = [f"{kind}: {status.error}" for kind, status in self.kinds().items() if status.error]
+        if len(failing) > 1:
+            return f"{len(failing)} kinds are failing, such as {failing[0]}"
+        return failing[0] if failing else self._follower.error if self._follower else None
+
+    @property
+    def reconnects(self) -> int:
+        ended = self._follower.ended_reconnects if self._follower else 0
+        return (
+            ended
+            + sum(s.reconnects for s in self._streams)
+            + sum(r.reconnects for r in self._namespace_readers)
+        )
+
+    @property
+    def repairs(self) -> int:
+        ended = self._follower.ended_repairs if self._follower else 0
+        return ended + sum(s.repairs for s in self._streams) + sum(r.repairs for r in self._namespace_readers)
+
+    def kinds(self) -> dict[str, KindStatus]:
+        if self._follower is None:
+            return {}
+        errors: dict[str, str | None] = dict(self._follower.absent)
+        for stream in self._streams:
+            errors[str(stream.resource)] = errors.get(str(stream.resource)) or stream.error
+        objects = self._journal.objects_by_resource()
+        return {kind: KindStatus(objects.get(kind, 0), errors[kind]) for kind in sorted(errors)}
+
+    @property
+    def _streams(self) -> list[Stream]:
+        return list(self._follower.streams.values()) if self._follower else []
+
+    @property
+    def _namespace_readers(self) -> list[Reader]:
+        return [self._namespaces.reader] if self._namespaces else []
 
     def abort(self) -> None:
         self._stop.set()
         for session in self._sessions:
             session.abort()
+        if self._follower:
+            self._follower.abort()
 
     def open(self) -> tuple[Journal, str]:
-        """Make the readers, and return the journal and the kind's name. Raise Interrupted after `abort`."""
+        """Return the journal, and the name of its bare kind. Raise Interrupted after `abort`."""
         settings = self._settings
-        resource = self._retry(self._discover, self._may_pass)
-        scopes = settings.namespaces if resource.namespaced else (ALL_NAMESPACES,)
-        selectors = (settings.label_selector, settings.field_selector)
+        self._named, self._matched = self._retry(self._discover, self._may_pass)
+        resources = list(self._named.values())
+        scopes = settings.namespace_filter.terms if settings.namespace_filter else settings.namespaces
+        self._is_namespaced = bool(settings.kinds.patterns) or any(r.namespaced for r in resources)
         subject = Subject(
-            self._site.credentials.server, str(resource), scopes, *selectors, settings.metadata_only
+            self._site.credentials.server,
+            kinds.canonical(settings.kinds, resources),
+            scopes if self._is_namespaced else (ALL_NAMESPACES,),
+            settings.label_selector,
+            settings.field_selector,
+            settings.metadata_only,
         )
         journal = self._retry(
             lambda: self._open_journal(subject), lambda e: isinstance(e, JournalUnavailable)
         )
         self._journal = journal
-        exact = None if journal.started else settings.resource_version
-        for namespace in scopes:
-            source = Source(self._site, settings, resource, namespace)
-            self._own(source.session)
-            state = first_state(None if settings.latest_only else journal.position(namespace), exact)
-            self.readers.append(Reader(settings.name, source, state, self._stop, self._clock))
-        return journal, resource.kind
+        discovered = {str(resource): resource for resource in (*self._matched, *resources)}
+        return journal, kind_name(journal.bare_kind, discovered)
+
+    def watch_namespaces(self) -> None:
+        """Start the watch that a selector needs. `begin` must wait until it is no longer `awaited`."""
+        settings, scope = self._settings, self._settings.namespace_filter
+        if scope and scope.selector and self._is_namespaced:
+            held = filter(scope.allows_name, set(map(namespace_of, self._journal.keys())))
+            self._namespaces = NamespaceWatch(
+                self._site, settings, scope, held, self._stop, self._clock, self._scope_changed, self._wake
+            )
+            self._own(self._namespaces.reader.source.session)
+            self.jobs.append(("namespaces", partial(self._namespaces.run, self._policy.strict)))
+        elif scope and self._is_namespaced:
+            session = self._own(Session(self._site.credentials))
+            self.jobs.append(("namespaces", partial(warn_of_idle_patterns, self._site, session, settings)))
+
+    def begin(self, dispatcher: Dispatcher) -> None:
+        if self._namespaces:
+            self._namespaces.warn_if_empty()
+        intake = Intake(self._site, self._journal, dispatcher, self._clock, self._namespaces, self._wake)
+        self._follower = Follower(intake, self._settings, self._named, self._stop, self._start)
+        self._began = self._clock.now()
+        self._follower.begin(self._matched)
+        if self._stop.is_set():
+            self._follower.abort()
+        elif self._follower.is_needed:
+            self.jobs.append(("kinds", self._follower.run))
+
+    def matches_awaited_until(self) -> float | None:
+        """Return until when the start should wait for matched kinds, or None if it need not."""
+        streams = self._streams
+        if all(stream.named or stream.opened or stream.has_failed or stream.finished for stream in streams):
+            return None
+        listing = [stream.reader.heard or 0 for stream in streams if not stream.opened]
+        opened = [stream.reader.resumed_at for stream in streams if stream.reader.opened]
+        until = max([self._began, *listing, *opened]) + _MATCH_PATIENCE
+        return until if until > self._clock.now() else None
+
+    def _start(self, stream: Stream) -> None:
+        strict = self._policy.strict and stream.named and not (self._follower and self._follower.has_begun)
+
+        def read() -> None:
+            try:
+                stream.run(strict)
+            finally:
+                if self._follower:
+                    self._follower.wake()
+
+        self.jobs.append((f"reader {stream.id.replace('//', ' ')}".strip(), read))
+        self._wake()
+
+    def _scope_changed(self, namespace: str) -> None:
+        for stream in self._streams:
+            stream.scope_changed(namespace)
 
     def close(self, snapshot: Callable[[], Saved]) -> None:
         if isinstance(self._store, MemoryStore) and self._spec._memory:
@@ -94,15 +222,19 @@ class Streams:
     # What a revisit asks: see `Freshness`.
 
     def is_failing(self, key: str) -> bool:
-        return self._reader_of(key).error is not None
+        stream = self._stream_of(key)
+        return stream is None or stream.error is not None or not stream.reader.opened
 
     def has_had_a_gap(self, key: str, since: float) -> bool:
-        return self._reader_of(key).resumed_at > since
+        stream = self._stream_of(key)
+        return stream is None or stream.reader.resumed_at > since
 
     def confirm(self, key: str) -> bool:
         namespace, name = split_key(key)
+        if (stream := self._stream_of(key)) is None:
+            return False
         try:
-            present = self._reader_of(key).source.version_of(name, namespace)
+            present = stream.reader.source.version_of(name, namespace)
         except WatcherError:
             return False
         # An object that changes all the time is never quite the server's, so the stream may catch up.
@@ -115,11 +247,10 @@ class Streams:
                 break
         return False
 
-    def _reader_of(self, key: str) -> Reader:
-        namespace = split_key(key)[0]
-        return next(
-            (reader for reader in self.readers if reader.source.namespace == namespace), self.readers[0]
-        )
+    def _stream_of(self, key: str) -> Stream | None:
+        streams = self._follower.streams if self._follower else {}
+        everywhere = with_resource(split_resource(key)[0], ALL_NAMESPACES)
+        return streams.get(everywhere + namespace_of(key)) or streams.get(everywhere)
 
     def _own(self, session: Session) -> Session:
         self._sessions = [*self._sessions, session]
@@ -145,17 +276,26 @@ class Streams:
         is_awaited = isinstance(error, UnknownKind) and self._settings.start_timeout is None
         return is_awaited or not (self._policy.strict and isinstance(error, ConfigError))
 
-    def _discover(self) -> Resource:
-        settings, session = self._settings, Session(self._site.credentials)
+    def _discover(self) -> tuple[dict[str, Resource], list[Resource]]:
+        """Return the named kinds, and those that the patterns match."""
+        settings, scope, session = self._settings, self._settings.kinds, Session(self._site.credentials)
         self._sessions = []
         with contextlib.closing(self._own(session)):
-            resource = self._site.resource(session, settings.kind, settings.api_version, fresh=True)
-        if not {"list", "watch"} <= set(resource.verbs):
-            raise ConfigError(
-                f"{resource} cannot be watched: the server offers only {', '.join(resource.verbs)}.\n"
-                "See kubectl api-resources --verbs=list,watch."
-            )
-        return resource
+            named = {
+                name: self._site.resource(session, name, settings.api_version, fresh=True)
+                for name in scope.names
+            }
+            catalog = self._site.catalog(session, fresh=True) if scope.patterns else None
+        for resource in named.values():
+            kinds.check_watchable(resource)
+        if catalog is None:
+            return named, []
+        matched, log = kinds.matched_kinds(settings, catalog), logger(watcher=settings.name)
+        for pattern in kinds.idle_patterns(scope, matched):
+            log.warning("no kind matches yet; waiting for one", kind=pattern)
+        for exclusion in kinds.idle_exclusions(scope, catalog):
+            log.warning("an exclusion matches no kind; check its spelling", kind=exclusion)
+        return named, matched
 
     def _open_journal(self, subject: Subject) -> Journal:
         settings, policy, clock = self._settings, self._policy, self._clock

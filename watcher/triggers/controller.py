@@ -15,6 +15,7 @@ from watcher.model.errors import ApiError, Interrupted, JournalUnavailable, Watc
 from watcher.model.events import EventType
 from watcher.model.logs import describe
 from watcher.model.outcomes import SYNCED
+from watcher.model.scope import NamespaceScope
 from watcher.supervision.supervisor import Supervisor
 from watcher.triggers import conditions
 from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, TRIGGERS
@@ -173,7 +174,7 @@ class Controller(Watcher[Fleet]):
                 server = summary.progress.subject.server if summary.progress else self._session.server
                 if (
                     home
-                    and (self.namespace is None or home in self.namespace)
+                    and (self.namespace is None or home in NamespaceScope.parse(self.namespace).names)
                     and server == self._session.server
                 ):
                     fleet.track(summary.name)

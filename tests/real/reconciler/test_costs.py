@@ -36,22 +36,6 @@ def test_a_new_object_costs_a_finalizer_a_status_and_a_read_and_a_write_for_each
     assert sites.requests(since) == ["PATCH configmaps/a-1", "PATCH websites/a/status"]
 
 
-def test_a_restart_over_a_thousand_settled_objects_makes_no_write(sites, cluster):
-    def reconcile(self, site):
-        self.maps.apply(named(site["metadata"]["name"], v="1"))
-        self.set_condition("Ready", True)
-
-    sites.reconcile = reconcile
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(sites.create, map("s{}".format, range(1000))))
-    first = sites.start(cluster=cluster, timeout=150)
-    sites.rest()
-    first.stop()
-    sites.calls.clear()
-    sites.start()
-    assert (len(set(sites.calls)), sites.requests()) == (1000, [])
-
-
 def test_a_change_wakes_only_those_whose_answer_it_changes(sites, api):
     class Reading(Scripted):
         others = Related("ConfigMap", index={"team": lambda obj: obj.get("data", {}).get("team")})

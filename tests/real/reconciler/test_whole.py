@@ -1,13 +1,17 @@
-"""The manual's reconciler as a process of its own, on a server with its garbage collector."""
+"""The manual's reconciler beside the garbage collector, and a thousand objects.
 
-from contextlib import ExitStack, closing
+They have a server of their own, so that no other test's objects are collected, and nothing need be removed.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from tests.support.api import Api
 from tests.support.manual import ROOT, blocks
 from tests.support.objects import custom, manifest
-from tests.support.reconciling import conditions
+from tests.support.reconciling import conditions, named
 from tests.support.waiting import wait_for
 from watcher.testing import local_cluster
 from watcher.testing.garbage_collector import collecting_garbage
@@ -27,23 +31,34 @@ def deployment_for(site, config):
 """
 
 
+@pytest.fixture(scope="module")
+def cluster(control_plane_programs):
+    with local_cluster() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def api(cluster):
+    with closing(Api(cluster)) as client:
+        yield client
+
+
 @pytest.fixture
-def collected(control_plane_programs):
-    """A server of its own, so that no other test's objects are collected."""
-    with ExitStack() as stack:
-        cluster = stack.enter_context(local_cluster())
-        api = stack.enter_context(closing(Api(cluster)))
-        definition = api.create_crd("Website", "example.com")
-        stack.enter_context(collecting_garbage(cluster.kubeconfig))
-        yield api, definition
+def definition(api):
+    return api.create_crd("Website")
 
 
-def test_the_manuals_example_works_as_written_with_the_permissions_it_lists(collected, python, tmp_path):
-    api, definition = collected
-    namespace = api.create_namespace()
+@pytest.fixture
+def garbage_collector(cluster, definition):
+    with collecting_garbage(cluster.kubeconfig):
+        yield
+
+
+def test_the_manuals_example_works_as_written_with_the_permissions_it_lists(api, definition, garbage_collector, python, tmp_path):
+    namespace, group = api.create_namespace(), definition["spec"]["group"]
     rules = [
-        {"apiGroups": ["example.com"], "resources": ["websites"], "verbs": ["list", "watch", "patch"]},
-        {"apiGroups": ["example.com"], "resources": ["websites/status"], "verbs": ["patch"]},
+        {"apiGroups": [group], "resources": ["websites"], "verbs": ["list", "watch", "patch"]},
+        {"apiGroups": [group], "resources": ["websites/status"], "verbs": ["patch"]},
         {"apiGroups": ["apps"], "resources": ["deployments"], "verbs": ["list", "watch", "create", "patch"]},
         {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["list", "watch"]},
     ]
@@ -81,3 +96,21 @@ def test_the_manuals_example_works_as_written_with_the_permissions_it_lists(coll
     api.delete(definition)
     second.wait_for_stdout("removed b.example.com")
     assert second.stop() == 0
+
+
+def test_a_restart_over_a_thousand_settled_objects_makes_no_write(sites, cluster):
+    def reconcile(self, site):
+        self.maps.apply(named(site["metadata"]["name"], v="1"))
+        self.set_condition("Ready", True)
+
+    sites.reconcile = reconcile
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(sites.create, map("s{}".format, range(1000))))
+    first = sites.start(cluster=cluster, timeout=150)
+    sites.rest()
+    first.stop()
+    sites.calls.clear()
+    sites.start()
+    assert (len(set(sites.calls)), sites.requests()) == (1000, [])
+
+

@@ -58,6 +58,9 @@ class Journal:
         self._positions = Positions(saved.progress or Progress(subject), saved.positions)
         if self.subject != subject:
             self._positions.adopt(subject)
+        if settings.latest_only:
+            # A resumed watch never says when it has caught up, so the hook could be given old states.
+            self._positions.relist()
         self._follows_labels = bool(settings.namespace_filter and settings.namespace_filter.selector)
         self.bare_kind = self._positions.progress.bare_kind
         self.resources: dict[str, Resource] = {}

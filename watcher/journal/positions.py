@@ -58,13 +58,16 @@ class Positions:
     def rewound(self) -> None:
         self.progress = replace(self.progress, rewinds=self.progress.rewinds + 1)
 
+    def relist(self) -> None:
+        for stream in self.streams():
+            self._put(stream, None)
+
     def adopt(self, subject: Subject) -> None:
         was, progress = self.progress.subject, self.progress
         self._update(subject=subject, bare=progress.bare_kind)
         if replace(was, kind=subject.kind, namespaces=subject.namespaces) != subject:
             self.rewound()
-            for stream in self.streams():
-                self._put(stream, None)
+            self.relist()
         if was.namespaces != subject.namespaces:
             self._update(unswept=tuple(stream for stream in self.streams() if not split_resource(stream)[1]))
 

@@ -1,5 +1,6 @@
 """The objects of one `Related` or `Owned`: what its stream has shown, under what we have written since."""
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,8 +12,8 @@ from watcher.model.events import decode, split_key
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Resource
 from watcher.model.secrets import hide_values
+from watcher.model.selectors import LabelSelector
 from watcher.reconciler.marks import OWNER_ANNOTATION, annotation
-from watcher.reconciler.selectors import matcher
 from watcher.reconciler.server import Object, is_before, key_of, version_of
 
 Tag = tuple[Hashable, ...]
@@ -20,6 +21,14 @@ Tag = tuple[Hashable, ...]
 
 ALL: Tag = ("all",)
 _DELETIONS_KEPT = 1000
+
+
+@functools.lru_cache(maxsize=1024)
+def matcher(selector: str) -> Callable[[Mapping[str, str]], bool]:
+    try:
+        return LabelSelector(selector).matches
+    except ValueError as expected:
+        raise ValueError(f"{selector[:100]!r} is not {expected}") from None
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,9 @@ class Feed(Protocol):
         """Whether changes may be missing from the cache."""
 
     def covers(self, namespace: str) -> bool: ...
+
+    def is_filling(self, namespace: str) -> bool:
+        """Whether the namespace has only just entered the scope, so that its objects may still be missing."""
 
 
 class Item(NamedTuple):

@@ -32,6 +32,8 @@ _SET_BY_THE_SERVER = (
 
 
 def check_watched(cache: RelatedCache, namespace: str) -> None:
+    if cache.feed.is_filling(namespace):
+        raise Retry(why=f"{cache.name} is still reading the namespace {namespace}", counted=False)
     if not cache.feed.covers(namespace):
         raise WatcherError(
             f"{cache.name} does not watch the namespace {namespace!r}. "

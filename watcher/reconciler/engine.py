@@ -22,9 +22,13 @@ from watcher.supervision.group import WorkerGroup
 
 
 class Engine:
-    def __init__(self, group: WorkerGroup, server: Server, notify: Callable[[], None]) -> None:
+    """`covers(namespace)` says whether the watcher itself watches a namespace."""
+
+    def __init__(
+        self, group: WorkerGroup, server: Server, covers: Callable[[str], bool], notify: Callable[[], None]
+    ) -> None:
         dependencies = group.dependencies
-        self.runtime = Runtime(dependencies, group.dispatcher, server)
+        self.runtime = Runtime(dependencies, group.dispatcher, server, covers)
         self.loop = (
             Loop(self.runtime, notify) if "reconcile" in dependencies.spec.cls._watcher_hooks else None
         )

@@ -8,15 +8,15 @@ from typing import Any
 from watcher.behaviour.batch import BatchWatcher
 from watcher.model.bell import Bell
 from watcher.model.errors import Interrupted
-from watcher.model.events import DELETED, Event
+from watcher.model.events import DELETED, Event, split_key
 from watcher.model.outcomes import SYNCED
-from watcher.model.settings import ALL_NAMESPACES
 from watcher.reconciler.cache import RelatedCache
 from watcher.reconciler.engine import Engine
 from watcher.reconciler.server import ClusterServer
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.run import Run
 from watcher.supervision.run_policy import RunPolicy
+from watcher.supervision.streams import Streams
 
 
 class _Filler(BatchWatcher["_WatchedFeed"]):
@@ -41,6 +41,7 @@ class _WatchedFeed:
         self,
         cache: RelatedCache,
         group: WorkerGroup,
+        outer: Streams,
         policy: RunPolicy,
         owner: object,
         notify: Callable[[], None],
@@ -61,6 +62,9 @@ class _WatchedFeed:
             metadata_only=declaration.metadata_only,
             start_timeout=spec.settings.start_timeout,
         )
+        self._outer = outer
+        self._follows_labels = bool(own.settings.namespace_filter and own.settings.namespace_filter.selector)
+        self._filled: set[str] = set()
         self.run = Run(own, replace(policy, leased=False, caller_loop=None), owner, notify)
 
     def serve(self) -> None:
@@ -75,21 +79,42 @@ class _WatchedFeed:
         return self.run.group.ended or self.run.stream_error is not None
 
     def covers(self, namespace: str) -> bool:
-        watched = self.run.group.dependencies.journal.subject.namespaces
-        return ALL_NAMESPACES in watched or namespace in watched
+        return self.run.streams.covers(namespace)
+
+    def is_filling(self, namespace: str) -> bool:
+        if not self._follows_labels:
+            return False
+        if not self.covers(namespace):
+            self._filled.discard(namespace)
+            # The watcher's own watch of the namespaces may be ahead of ours.
+            return "namespace" not in self.cache.declaration.options and self._outer.covers(namespace)
+        if namespace not in self._filled and self.run.streams.has_taken_in(namespace):
+            pending = self.run.group.dispatcher.pending()
+            if all(entry.origin == "watch" or split_key(entry.key)[0] != namespace for entry in pending):
+                self._filled.add(namespace)
+        return namespace not in self._filled
 
 
 class Feeds:
     """See `Extension` in supervision/extension.py."""
 
     def __init__(
-        self, group: WorkerGroup, policy: RunPolicy, owner: object, notify: Callable[[], None]
+        self,
+        group: WorkerGroup,
+        streams: Streams,
+        policy: RunPolicy,
+        owner: object,
+        notify: Callable[[], None],
     ) -> None:
         self._group = group
         self._bell = Bell()
-        self._engine = Engine(group, ClusterServer(group.dependencies.cluster), self._bell.ring)
+        self._engine = Engine(
+            group, ClusterServer(group.dependencies.cluster), streams.covers, self._bell.ring
+        )
         caches = self._engine.runtime.caches
-        self._feeds = {name: _WatchedFeed(its, group, policy, owner, notify) for name, its in caches.items()}
+        self._feeds = {
+            name: _WatchedFeed(its, group, streams, policy, owner, notify) for name, its in caches.items()
+        }
 
     @property
     def error(self) -> str | None:

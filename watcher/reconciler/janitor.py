@@ -10,6 +10,7 @@ from functools import partial
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import decode
 from watcher.model.logs import describe
+from watcher.model.settings import ALL_NAMESPACES
 from watcher.reconciler import writes
 from watcher.reconciler.cache import ALL, Item, Query, RelatedCache
 from watcher.reconciler.children import is_deleting
@@ -47,9 +48,13 @@ class Janitor:
                 self._suspect(cache, item)
         if runtime.owned:
             self._schedule("confirm", self._confirm_writes, CONFIRM_AFTER)
-        if finalizer and (settings.label_selector or settings.field_selector):
-            for scope in runtime.scopes():
-                self._schedule(scope, partial(self._release_strays, finalizer, *scope))
+        namespace_selector = settings.namespace_filter and settings.namespace_filter.selector
+        if finalizer and (settings.label_selector or settings.field_selector or namespace_selector):
+            for name, resource in runtime.dependencies.journal.resources.copy().items():
+                for namespace in settings.namespaces if resource.namespaced else (ALL_NAMESPACES,):
+                    self._schedule(
+                        (name, namespace), partial(self._release_strays, finalizer, name, namespace)
+                    )
 
     def owner_left(self, owner: str) -> None:
         for cache in self._runtime.owned:
@@ -119,12 +124,16 @@ class Janitor:
             )
         return None
 
-    def _release_strays(self, finalizer: str, resource: str, namespace: str | None) -> None:
+    def _release_strays(self, finalizer: str, resource: str, namespace: str) -> None:
         """An object that left the selectors while we were down may be in no journal."""
-        runtime = self._runtime
-        for obj in runtime.server.list_metadata(resource, namespace):
-            place = runtime.place_of(resource, key_of(obj))
-            if place is None or place in runtime.dependencies.journal:
+        runtime, scope = self._runtime, self._runtime.dependencies.spec.settings.namespace_filter
+        for obj in runtime.server.list_metadata(resource, namespace or None):
+            place, home = runtime.place_of(resource, key_of(obj)), obj["metadata"].get("namespace")
+            if place is None:
+                # Only a namespace that has lost its labels was ever ours.
+                if not (scope and home and scope.allows_name(home) and not runtime.covers(home)):
+                    continue
+            elif place in runtime.dependencies.journal:
                 continue
             # Another watcher may use the same finalizer, for the objects that its own selector picks.
             if writes.has_finalizer(obj, finalizer) and any(

@@ -9,12 +9,11 @@ from typing import Any, Self
 from watcher.model.errors import ConfigError, WatcherError, suggestion
 from watcher.model.events import decode, object_key, split_key
 from watcher.model.settings import selector_text
-from watcher.reconciler.cache import ALL, Declaration, Query, RelatedCache, Tag
+from watcher.reconciler.cache import ALL, Declaration, Query, RelatedCache, Tag, matcher
 from watcher.reconciler.children import Children, check_watched
 from watcher.reconciler.engine import Engine
 from watcher.reconciler.feeds import Feeds
 from watcher.reconciler.passes import Pass
-from watcher.reconciler.selectors import matcher
 from watcher.reconciler.server import Object
 
 _THE_WATCHERS: Any = object()

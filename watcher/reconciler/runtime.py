@@ -8,9 +8,9 @@ from typing import Any
 from watcher.behaviour.dependencies import Dependencies
 from watcher.delivery.dispatcher import Dispatcher
 from watcher.model.errors import Interrupted
-from watcher.model.events import split_key, split_resource
+from watcher.model.events import split_key, with_resource
 from watcher.model.secrets import is_secret
-from watcher.model.settings import ALL_NAMESPACES, selector_text
+from watcher.model.settings import selector_text
 from watcher.reconciler.cache import Declaration, Item, RelatedCache
 from watcher.reconciler.marks import WATCHER_LABEL, Marks
 from watcher.reconciler.reads import Reads
@@ -32,11 +32,19 @@ def declarations(cls: type) -> dict[str, Declaration]:
 class Runtime:
     """Safe from any thread."""
 
-    def __init__(self, dependencies: Dependencies, dispatcher: Dispatcher, server: Server) -> None:
+    def __init__(
+        self,
+        dependencies: Dependencies,
+        dispatcher: Dispatcher,
+        server: Server,
+        covers: Callable[[str], bool],
+    ) -> None:
         spec = dependencies.spec
         self.dependencies = dependencies
         self.dispatcher = dispatcher
         self.server = server
+        self.covers = covers
+        """Whether a namespace is in the watcher's own scope."""
         self.marks = Marks.of(spec._base_name)
         self.reads = Reads(self._wake)
         self.caches = {name: self._cache(name, its) for name, its in declarations(spec.cls).items()}
@@ -46,21 +54,18 @@ class Runtime:
         self._secrets: dict[str, None] = {}
 
     def resource_of(self, journal_key: str) -> str:
-        return split_resource(journal_key)[0] or self.dependencies.journal.subject.kind
+        return self.dependencies.journal.resource_of(journal_key)
 
     def place_of(self, resource: str, key: str) -> str | None:
         """Return the key that an owner has or would have in the journal, or None if it is not ours.
 
         An owner is ours if it lies in the watcher's scope, whatever its labels are.
         """
-        subject, namespace = self.dependencies.journal.subject, split_key(key)[0]
-        in_scope = ALL_NAMESPACES in subject.namespaces or namespace in subject.namespaces
-        return key if resource == subject.kind and in_scope else None
-
-    def scopes(self) -> list[tuple[str, str | None]]:
-        """Return each resource and namespace to list, for all of the objects that could be ours."""
-        subject = self.dependencies.journal.subject
-        return [(subject.kind, namespace or None) for namespace in subject.namespaces]
+        journal, namespace = self.dependencies.journal, split_key(key)[0]
+        is_watched = resource in journal.resources or resource == journal.subject.kind
+        if not is_watched or (namespace and not self.covers(namespace)):
+            return None
+        return with_resource(journal.prefix(resource), key)
 
     def check_may_write(self) -> None:
         """Once the Lease is lost, the objects may be another replica's."""

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.run_policy import RunPolicy
+from watcher.supervision.streams import Streams
 
 
 class Extension(Protocol):
@@ -24,8 +25,8 @@ class Extension(Protocol):
 
 
 def extension_for(
-    group: WorkerGroup, policy: RunPolicy, owner: object, notify: Callable[[], None]
+    group: WorkerGroup, streams: Streams, policy: RunPolicy, owner: object, notify: Callable[[], None]
 ) -> Extension | None:
     # Watcher has no default, which would hide that of a mixin listed after it.
     make = getattr(group.dependencies.spec.cls, "_watcher_extension", None)
-    return make(group, policy, owner, notify) if make else None
+    return make(group, streams, policy, owner, notify) if make else None

@@ -65,6 +65,10 @@ class Run:
         self._extension: Extension | None = None
 
     @property
+    def streams(self) -> Streams:
+        return self._streams
+
+    @property
     def stream_error(self) -> str | None:
         return self._streams.error or (self._extension.error if self._extension else None)
 
@@ -123,7 +127,7 @@ class Run:
 
     def _serve(self) -> None:
         group, dispatcher = self.group, self.group.dispatcher
-        self._extension = extension_for(group, self.policy, self._owner, self._bell.ring)
+        self._extension = extension_for(group, self._streams, self.policy, self._owner, self._bell.ring)
         group.begin()
         self._until(lambda: group.initialised)
         self._connecting_since = self._clock.now()

@@ -153,6 +153,10 @@ class Stream:
         self._ended.set()
         self._interrupt()
 
+    def has_taken_in(self, namespace: str) -> bool:
+        """Whether the journal has the objects of a namespace that may have entered just now."""
+        return self._is_watching and not self._coverage.is_stale(namespace)
+
     def scope_changed(self, namespace: str) -> None:
         if self._is_watching and self._coverage.is_stale(namespace):
             self._interrupt()

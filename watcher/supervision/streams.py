@@ -219,6 +219,17 @@ class Streams:
         if self._store:
             self._store.close()
 
+    def covers(self, namespace: str) -> bool:
+        """Whether a namespace is in the scope now."""
+        if self._namespaces:
+            return self._namespaces.membership.is_inside(namespace)
+        if scope := self._settings.namespace_filter:
+            return scope.allows_name(namespace)
+        return self._settings.has_all_namespaces or namespace in self._settings.namespaces
+
+    def has_taken_in(self, namespace: str) -> bool:
+        return self.covers(namespace) and all(stream.has_taken_in(namespace) for stream in self._streams)
+
     # What a revisit asks: see `Freshness`.
 
     def is_failing(self, key: str) -> bool:

@@ -1,7 +1,5 @@
 """What a reconciler asks of the server, and what it does not."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 from tests.support.reconciling import Finalizing, Scripted, conditions, named
 from tests.support.waiting import wait_for
 from watcher import Related

@@ -54,7 +54,9 @@ def garbage_collector(cluster, definition):
         yield
 
 
-def test_the_manuals_example_works_as_written_with_the_permissions_it_lists(api, definition, garbage_collector, python, tmp_path):
+def test_the_manuals_example_works_as_written_with_the_permissions_it_lists(
+    api, definition, garbage_collector, python, tmp_path
+):
     namespace, group = api.create_namespace(), definition["spec"]["group"]
     rules = [
         {"apiGroups": [group], "resources": ["websites"], "verbs": ["list", "watch", "patch"]},
@@ -112,5 +114,3 @@ def test_a_restart_over_a_thousand_settled_objects_makes_no_write(sites, cluster
     sites.calls.clear()
     sites.start()
     assert (len(set(sites.calls)), sites.requests()) == (1000, [])
-
-

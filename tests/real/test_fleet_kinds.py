@@ -159,7 +159,7 @@ def test_a_kind_whose_api_is_down_holds_up_no_other_and_deletes_nothing(
             api.patch(service, {"spec": dict.fromkeys(nowhere)})
             wait_for(lambda: api.http.get(f"/apis/down.{group}/v1/widgets").is_success)
             api.create(custom(down, namespace, "back"))
-            wait_for(lambda: len(record.events) == 2, lambda: ref.status.kinds, timeout=8)
+            wait_for(lambda: len(record.events) == 2, lambda: ref.status.kinds)
     finally:
         api.delete(service)
     assert changes(record) == [("created", "Gadget", "g"), ("created", "Widget", "back")]

@@ -61,16 +61,18 @@ def test_objects_enter_and_leave_with_their_namespace_each_time_with_a_new_id(ap
 
 def test_objects_of_a_deleted_namespace_are_real_deletions(api, team, start):
     with start(record := Record(), namespace=Namespaces(selector=f"team={team}")):
-        for name, value in (("first", team), ("unseen", "other"), ("again", team)):
-            home = create(api, team, team=value)
-            obj = api.create_configmap(team, name)
-            if value == team:
-                wait_for(lambda name=name: name in [seen.name for seen in record.seen])
+        for lap in (1, 2):
+            home = create(api, team, team=team)
+            api.delete(api.create_configmap(team, "brief"))
+            obj = api.create_configmap(team, "last")
+            record.wait_for(4 * lap - 1)
             api.delete(obj)
             remove(api, home)
-        seen = record.wait_for(4)
-    assert [s[:2] for s in seen] == [(type, n) for n in ("first", "again") for type in ("created", "deleted")]
-    assert [s.origin for s in seen[1::2]] == ["watch", "watch"]
+            record.wait_for(4 * lap)
+    assert (
+        record.seen
+        == [(type, name, "watch") for name in ("brief", "last") for type in ("created", "deleted")] * 2
+    )
 
 
 def test_namespaces_enter_leave_and_go_while_the_process_is_killed(api, team, cluster, python, tmp_path):
@@ -85,7 +87,9 @@ def test_namespaces_enter_leave_and_go_while_the_process_is_killed(api, team, cl
     def run():
         flags = ("--kind", "cm", "--kind", "pods", "--journal", tmp_path / "db", "--existing")
         variables = {"WATCHER_NAMESPACE_SELECTOR": f"team in ({team}, x)", "PYTHONUNBUFFERED": "1"}
-        return python("-m", "watcher", "run", script, "--kubeconfig", cluster.kubeconfig, *flags, env=variables)
+        return python(
+            "-m", "watcher", "run", script, "--kubeconfig", cluster.kubeconfig, *flags, env=variables
+        )
 
     homes = {name: create(api, f"{team}-{name}", team=team) for name in ("leaves", "goes", "stays")}
     homes["enters"] = create(api, f"{team}-enters")
@@ -125,7 +129,7 @@ def test_a_relist_tells_what_entered_from_what_was_created(api, team, start, clu
     api.create_configmap(f"{team}-out", "enters")
     with gateway_to(cluster) as gateway:
         options = {"namespace": Namespaces(selector=f"team={team}"), "journal": tmp_path / "db"}
-        options["cluster"] = Cluster(server=gateway.url)
+        options["cluster"] = gateway.cluster
         Recorder.start_link(Record(), **options).stop()
         api.label(inside, team=None)
         api.label(outside, team=team)
@@ -160,7 +164,9 @@ def test_adopting_other_namespaces_keeps_the_position(api, team, start, tmp_path
 
 def test_the_error_for_a_forbidden_pattern_says_to_list_the_names(api, namespace, start):
     account = api.create_account(namespace, [rule("configmaps")])
-    with pytest.raises(ConfigError, match=r"may not list configmaps in all namespaces.*\n.*List the .* names"):
+    with pytest.raises(
+        ConfigError, match=r"may not list configmaps in all namespaces.*\n.*List the .* names"
+    ):
         start(Record(), account.kubeconfig, namespace="team-*")
     with pytest.raises(ConfigError, match="may not list namespaces"):
         start(Record(), account.kubeconfig, namespace=Namespaces(selector="a=b"))
@@ -173,7 +179,7 @@ def test_five_kinds_in_200_namespaces_take_five_watches_and_one_for_the_namespac
     kinds = ["pods", "configmaps", "services", "deployments", "jobs"]
     with gateway_to(cluster) as gateway:
         options = {"kind": kinds, "namespace": Namespaces(selector=f"team={team}")}
-        with Recorder.start_link(record := Record(), cluster=Cluster(server=gateway.url), **options):
+        with Recorder.start_link(record := Record(), cluster=gateway.cluster, **options):
             obj = api.create_configmap(names[-1], "a")
             record.wait_for(1)
             assert (gateway.steps.count("watch"), gateway.steps.count("list")) == (6, 6)

@@ -27,7 +27,7 @@ from watcher.journal.shared import is_url, opener
 from watcher.model.errors import ConfigError
 from watcher.model.secrets import looks_secret
 from watcher.model.settings import DNS_LABEL
-from watcher.service.access import Grant, find_kind, grants_for, lease_grants
+from watcher.service.access import Grant, find_kind, grants_for, lease_grants, watch_grants
 from watcher.service.manifests import DEFAULT_USER, STATE_DIRECTORY, Workload, manifests
 from watcher.supervision.supervisor import HANDOVER_WARNING
 from watcher.triggers.definition import GROUP, PLURAL
@@ -118,7 +118,7 @@ def _for_run(targets: Sequence[str], flags: Flags, options: dict[str, Any], clus
     settings = [spec.settings for spec in specs]
     grants = []
     for each in settings:
-        grants += grants_for(find_kind(cluster, each.kind, each.api_version), "", _WATCH, each.namespaces)
+        grants += watch_grants(cluster, each, lambda text: click.echo(f"warning: {text}", err=True))
         for what, verbs in each.permissions.items():
             kind, _, subresource = what.partition("/")
             if kind:

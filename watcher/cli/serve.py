@@ -95,7 +95,7 @@ def plan_of(flags: Flags, options: dict[str, Any]) -> tuple[Plan, list[str] | No
     router = flags["router"] or (None if flags["url_template"] else os.environ.get("ROUTER_INTERNAL_URL"))
     plan = Plan(flags["name"] or DEFAULT_NAME, router, flags["url_template"], FISSION_TYPES, options)
     # A wrong option is the operator's to see now, and not each tenant's later.
-    if namespaces and NamespaceScope.parse(given).is_filter:
+    if namespaces and NamespaceScope.parse(namespaces).is_filter:
         raise ConfigError(f"`serve` takes the names of namespaces, or --all-namespaces; got {given!r}.")
     TriggerInvoker.child_spec(kind="pods", **options)
     return plan, namespaces

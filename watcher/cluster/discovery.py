@@ -48,6 +48,18 @@ def discover(session: Session) -> Catalog:
         return Catalog([core, *_group_by_group(session, reply["groups"] or ())])
 
 
+def discover_group(session: Session, group: str) -> Catalog:
+    """Ask one group itself. The list of all groups can lack one for a while, but only a 404 is proof."""
+    try:
+        reply = session.json("GET", f"/apis/{quote(group, safe='')}", timeout=_TIMEOUT)
+    except ApiError as error:
+        if error.status == 404:
+            return Catalog([])
+        raise
+    with _explained(session):
+        return Catalog(_group_by_group(session, [reply]))
+
+
 @contextlib.contextmanager
 def _explained(session: Session) -> Iterator[None]:
     try:

@@ -1,13 +1,27 @@
 """The access that a watcher needs, as RBAC names it."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from watcher.cluster.client import Cluster, resource_of
+from watcher.cluster.catalog import Catalog, GroupVersion, Named
+from watcher.cluster.client import Cluster, resource_of, site_of
 from watcher.cluster.lease import GROUP as LEASE_GROUP
+from watcher.cluster.session import Session
 from watcher.model.errors import ConfigError, WatcherError
-from watcher.model.kinds import built_in
+from watcher.model.kinds import BUILT_IN, built_in
 from watcher.model.observations import Resource
+from watcher.model.scope import NEVER_MATCHED
+from watcher.model.settings import Settings
+from watcher.supervision.kinds import matched_kinds
+
+_WATCH = ("list", "watch")
+_USUAL = Catalog(
+    GroupVersion(kind.group, kind.version, (Named(replace(kind, verbs=_WATCH), "", (short or "",)),))
+    for kind, short in BUILT_IN.items()
+    if kind.group != "metrics.k8s.io"
+)
 
 
 class Grant(NamedTuple):
@@ -34,6 +48,37 @@ def grants_for(
     return [
         Grant(scope, resource.group, name, verbs) for scope in (namespaces if resource.namespaced else [""])
     ]
+
+
+def watch_grants(cluster: Cluster, settings: Settings, warn: Callable[[str], None]) -> list[Grant]:
+    """Return what reading the watcher's kinds and namespaces needs."""
+    resources = [find_kind(cluster, name, settings.api_version) for name in settings.kinds.names]
+    if settings.kinds.patterns:
+        resources += _matched(cluster, settings, warn)
+    grants = [grant for each in resources for grant in grants_for(each, "", _WATCH, settings.namespaces)]
+    if scope := settings.namespace_filter:
+        # A pattern lists them once, to warn if nothing matches.
+        grants.append(Grant("", "", "namespaces", _WATCH if scope.selector else ("list",)))
+    return grants
+
+
+def _matched(cluster: Cluster, settings: Settings, warn: Callable[[str], None]) -> list[Resource]:
+    """RBAC has no exclusions, and no patterns but `*` alone, which for the groups would grant Secrets."""
+    try:
+        with contextlib.closing(Session(site_of(cluster).credentials)) as session:
+            catalog = site_of(cluster).catalog(session)
+    except WatcherError as error:
+        warn(f"no cluster could be asked, so the role has only the usual kinds and the groups named: {error}")
+        catalog = _USUAL
+    matched = matched_kinds(settings, catalog)
+    groups = {resource.group for resource in matched}
+    groups |= {p[2:] for p in settings.kinds.patterns if p.startswith("*.") and not {"*", "?"} & set(p[2:])}
+    in_part = {r.group for r in catalog.resources if r not in matched and "watch" in r.verbs}
+    in_part |= {name.partition(".")[2] for name in (*NEVER_MATCHED, *settings.kinds.exclusions)}
+    anything = [Resource(group, "", "*", "*", True) for group in sorted(groups - in_part)]
+    whole = [resource for resource in anything if settings.kinds.matches(resource, False)]
+    warn("a role cannot follow a pattern of kinds. Generate it again when the cluster gains an API group")
+    return whole + [resource for resource in matched if resource.group not in {each.group for each in whole}]
 
 
 def lease_grants(namespace: str, name: str) -> list[Grant]:

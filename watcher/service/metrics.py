@@ -39,7 +39,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[Status], float | None]]] = {
     "restarts": ("Fresh instances after a crash or a Stop.", lambda s: s.restarts),
 }
 _HISTOGRAM = [f"hook_duration_seconds{suffix}" for suffix in ("", "_bucket", "_count", "_sum")]
-_OWN_NAMES = {*_GAUGES, *_COUNTERS, *_HISTOGRAM, "leader", "events"}
+_OWN_NAMES = {*_GAUGES, *_COUNTERS, *_HISTOGRAM, "leader", "events", "kind_objects", "kind_failing"}
 
 
 class Metrics:
@@ -76,6 +76,10 @@ def _describe(status: Status, add: Callable[..., None]) -> None:
         add(name, "gauge", text, "", read(status), watcher=watcher)
     for name, (text, read) in _COUNTERS.items():
         add(name, "counter", text, "_total", read(status), watcher=watcher)
+    for kind, its in status.kinds.items():
+        about = {"watcher": watcher, "kind": kind}
+        add("kind_objects", "gauge", "Objects known of one kind.", "", its.objects, **about)
+        add("kind_failing", "gauge", "Whether one kind cannot be read.", "", bool(its.error), **about)
     # A series that appears with its first dead letter would show no increase to an alert.
     zeros = {(type, "dead_letter"): 0 for type in ("created", "modified", "deleted")}
     for (type, outcome), count in {**zeros, **status.events}.items():

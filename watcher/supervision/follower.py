@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from watcher.cluster.catalog import Catalog
+from watcher.cluster.discovery import discover_group
 from watcher.cluster.session import Session
 from watcher.model.bell import Bell
 from watcher.model.coverage import namespace_of
@@ -15,7 +16,7 @@ from watcher.model.events import split_resource, with_resource
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Resource
 from watcher.model.settings import ALL_NAMESPACES, Settings
-from watcher.supervision.kinds import is_gone, matched_kinds
+from watcher.supervision.kinds import is_defined, matched_kinds
 from watcher.supervision.stream import Intake, Stream, pages
 
 POLL = 2.0
@@ -97,6 +98,20 @@ class Follower:
             self.error = describe(error)
             return
         self.error = None
+        self._follow(catalog)
+        served = {str(resource): resource for resource in catalog.resources}
+        absent: dict[str, str] = {}
+        for group in {kind.partition(".")[2] for kind in self._strays}:
+            try:
+                absent |= self._settle_group(group, served)
+            except _FAULTS as error:
+                absent |= {kind: describe(error) for kind in self._strays_in(group)}
+        watched = {str(stream.resource) for stream in self.streams.values()}
+        self.absent = {
+            kind: f"the server no longer has {kind}" for kind in self._named.keys() - watched
+        } | absent
+
+    def _follow(self, catalog: Catalog) -> None:
         served = {str(resource): resource for resource in catalog.resources}
         for stream in self.streams.values():
             found = served.get(str(stream.resource))
@@ -109,15 +124,27 @@ class Follower:
         ]
         if self._add([*named, *matched_kinds(self._settings, catalog)]) and self._strays:
             self._find_strays()
-        watched = {str(stream.resource) for stream in self.streams.values()}
-        absent = {kind: f"the server no longer has {kind}" for kind in self._named.keys() - watched}
-        for kind in list(self._strays):
-            try:
-                if not self._settle(kind, served.get(kind), catalog):
-                    absent[kind] = f"the server does not serve {kind} now; its objects are kept"
-            except _FAULTS as error:
-                absent[kind] = describe(error)
-        self.absent = absent
+
+    def _strays_in(self, group: str) -> list[str]:
+        return [kind for kind in self._strays if kind.partition(".")[2] == group]
+
+    def _settle_group(self, group: str, served: dict[str, Resource]) -> dict[str, str]:
+        """Return the kinds of which it cannot be told yet what became of their objects, and why."""
+        is_failing = False
+        if group and not served.keys() >= set(self._strays_in(group)):
+            own = discover_group(self._session, group)
+            self._follow(own)
+            served, is_failing = {str(resource): resource for resource in own.resources}, bool(own.failed)
+        absent = {}
+        for kind in self._strays_in(group):
+            if kind in served:
+                self._settle(kind, self._existing(served[kind], self._strays[kind]))
+            elif is_failing or is_defined(self._session, kind):
+                absent[kind] = f"the server does not serve {kind} now; its objects are kept"
+            else:
+                self._log.info("the kind is gone", kind=kind, objects_left=len(self._strays[kind]))
+                self._settle(kind, set())
+        return absent
 
     def _add(self, resources: Iterable[Resource]) -> bool:
         """Give these kinds the streams that they lack, and return whether any did."""
@@ -166,22 +193,13 @@ class Follower:
                 strays.setdefault(journal.resource_of(key), []).append(key)
         self._strays = strays
 
-    def _settle(self, kind: str, resource: Resource | None, catalog: Catalog) -> bool:
-        """Emit the deletion of a kind's strays. Return False if it cannot be told yet what became of them."""
+    def _settle(self, kind: str, existing: set[str]) -> None:
         journal, keys = self._journal, self._strays[kind]
-        if resource is not None:
-            existing = self._existing(resource, keys)
-        elif is_gone(self._session, catalog, kind):
-            existing = set()
-            self._log.info("the kind is gone", kind=kind, objects_left=len(keys))
-        else:
-            return False
         ids = [id for id in journal.streams() if journal.resource_of(id) == kind and id not in self.streams]
         left = [key for key in keys if key in existing]
         gone = [key for key in keys if key not in existing]
         self._intake.dispatcher.commit_with(partial(journal.left, left, gone, ids))
         del self._strays[kind]
-        return True
 
     def _existing(self, resource: Resource, keys: list[str]) -> set[str]:
         """Return the keys whose objects still exist. All may, if we are no longer allowed to look."""

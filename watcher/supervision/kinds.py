@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from watcher.cluster.catalog import Catalog
 from watcher.cluster.session import Session
@@ -63,31 +62,12 @@ def canonical(scope: KindScope, named: Iterable[Resource]) -> str:
     return ",".join(replace(scope, names=tuple(sorted(set(map(str, named))))).terms)
 
 
-def is_gone(session: Session, catalog: Catalog, resource: str) -> bool:
-    """Whether a kind that the catalog lacks is gone for sure. Raise if the server cannot tell now.
-
-    A server that has just started may leave groups out of its catalog, but does not answer 404 for them.
-    """
-    plural, _, group = resource.partition(".")
-    if not group or group in catalog.failed:
-        return not group
-    for served in (_find(session, f"/apis/{group}") or {}).get("versions") or ():
-        listed = _find(session, f"/apis/{served['groupVersion']}") or {}
-        if any(entry["name"] == plural for entry in listed.get("resources") or ()):
+def is_defined(session: Session, resource: str) -> bool:
+    """Whether a CRD shows that a kind still has its objects, although no version of it is served."""
+    try:
+        session.read("GET", f"{_DEFINITIONS}/{resource}", timeout=_TIMEOUT)
+    except ApiError as error:
+        if error.status in (403, 404):
             return False
-    try:
-        # A definition that serves no version still has its objects.
-        return _find(session, f"{_DEFINITIONS}/{resource}") is None
-    except ApiError as error:
-        if error.status == 403:
-            return True
         raise
-
-
-def _find(session: Session, path: str) -> dict[str, Any] | None:
-    try:
-        return session.json("GET", path, timeout=_TIMEOUT)
-    except ApiError as error:
-        if error.status == 404:
-            return None
-        raise
+    return True

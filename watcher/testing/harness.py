@@ -10,14 +10,14 @@ from watcher.behaviour.spec import Restart
 from watcher.behaviour.watcher import S, Watcher
 from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
-from watcher.journal.records import Finished, Subject
+from watcher.journal.records import Finished
 from watcher.journal.store import MemoryStore
 from watcher.model.clock import Clock
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
 from watcher.model.events import EventType, decode
 from watcher.model.logs import describe
-from watcher.model.observations import Listed, Observation, Watched
+from watcher.model.observations import Observation, Watched
 from watcher.model.outcomes import checked_seconds
 from watcher.model.settings import ALL_NAMESPACES
 from watcher.supervision.group import WorkerGroup
@@ -109,13 +109,10 @@ class Harness(Generic[S]):
         self._dispatcher = self._group.dispatcher
         self._group.begin()
         self._settle()
-        subject = Subject("", self._objects.kind, self._objects.scopes, "", "", False)
-        journal = Journal(self._store, spec.settings, subject, self._clock)
+        journal = Journal(self._store, spec.settings, self._objects.subject, self._clock)
+        journal.resources = self._objects.resources
         self._group.attach(journal, self._objects.kind)
-        existing = [seen for obj in objects for seen in self._objects.create(obj)[1]]
-        for namespace in subject.namespaces:
-            page = [seen for seen in existing if namespace in (ALL_NAMESPACES, seen.key.partition("/")[0])]
-            self._dispatcher.consume([Listed(namespace, page, True, "1")])
+        self._dispatcher.consume(self._objects.first_lists(objects))
         self._dispatcher.fix_start()
         self._dispatcher.deliver()
         self._settle()

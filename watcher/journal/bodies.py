@@ -44,8 +44,10 @@ class Bodies:
                     break
             self._cache.add(self, self._select(list(wanted)), 3 * self._cache.portion)
 
-    def committed(self, bodies: Iterable[tuple[int, bytes]]) -> None:
-        self._cache.add(self, bodies, self._cache.portion)
+    def committed(self, bodies: Sequence[tuple[int, bytes]]) -> None:
+        # Keeping a few of a list page's bodies would keep the allocator from returning the page's memory.
+        if sum(len(raw) for _, raw in bodies) <= self._cache.portion:
+            self._cache.add(self, bodies, self._cache.portion)
 
     def release(self, bodies: Iterable[Body]) -> None:
         self._cache.remove(self, bodies)

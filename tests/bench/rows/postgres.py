@@ -56,12 +56,13 @@ def measure(settings):
 def result(spans, streams, settings):
     rate, behind = attrgetter("steady_rate"), attrgetter("behind")
     share = median(spans[POSTGRES], rate) / median(spans[SQLITE], rate)
-    lag = median(streams[POSTGRES], behind)
+    # The rate that the writers reached, which a busy machine holds below the one that was asked for.
+    lag, writes = median(streams[POSTGRES], behind), median(streams[POSTGRES], attrgetter("rate"))
     return Result(
         [
             Check("Catching up, PostgreSQL 2 ms away against SQLite", share, "at least", 0.5),
             Check(
-                f"Backlog after {settings.rate} writes a second, PostgreSQL 2 ms away",
+                f"Backlog after {writes:.0f} writes a second, PostgreSQL 2 ms away",
                 lag,
                 "below",
                 0.25,

@@ -1,6 +1,7 @@
 """What `watcher run` does before it needs a server."""
 
 import importlib.metadata
+import re
 import signal
 
 import pytest
@@ -67,7 +68,7 @@ def test_unknown_flag_gets_the_nearest_one(python):
     process = python("-m", "watcher.run", REPORTER, "--namespce=a")
 
     assert process.wait() == 2
-    assert "Did you mean" in process.stderr[-1]
+    assert re.search("(Did you mean|Possible options).*--namespace", process.stderr[-1])
 
 
 def test_broken_kubeconfig_is_named_and_not_quoted(python, tmp_path):

@@ -32,7 +32,12 @@ def triggers(cluster, api, receiver, python):
 
 
 @pytest.fixture
-def admits(api, namespace):
+def has_policies(api):
+    return int(api.request("GET", "/version")["minor"]) >= 30
+
+
+@pytest.fixture
+def admits(api, namespace, has_policies):
     """Tells whether the server takes a trigger with this `spec.namespace`. Undoes `watcher install`."""
 
     def admits(watched):
@@ -43,7 +48,7 @@ def admits(api, namespace):
         return reply.is_success
 
     yield admits
-    for obj in filter(api.exists, policy()):
+    for obj in filter(api.exists, policy() if has_policies else ()):
         api.delete(obj)
     if api.exists(crd()):
         wait_for(lambda: admits("kube-system"), "the policy to go")
@@ -51,16 +56,19 @@ def admits(api, namespace):
 
 
 def test_install_adds_the_crd_and_a_policy_and_the_documented_command_then_works(
-    cluster, api, namespace, receiver, python, run, admits
+    cluster, api, namespace, receiver, python, run, admits, has_policies
 ):
     printed = run("install --dry-run", kubeconfig="/nonexistent")
     assert list(yaml.safe_load_all(printed)) == [crd(), *policy()]
     assert not api.exists(crd())
 
-    assert run("install").splitlines()[0].endswith(": created")
+    installed = run("install")
+    assert installed.splitlines()[0].endswith(": created")
+    assert ("needs Kubernetes 1.30" not in installed) == has_policies
     created = run("watch create --name podwatch --function pod-logger --type pod --ns default")
     assert created == "trigger 'podwatch' created"
-    wait_for(lambda: not admits("kube-system"), "the policy to be in force")
+    if has_policies:
+        wait_for(lambda: not admits("kube-system"), "the policy to be in force")
     assert [admits(watched) for watched in (namespace, "", None)] == [True] * 3
 
     python("-m", "watcher", "serve", "--router", receiver.url, env={"KUBECONFIG": cluster.kubeconfig})
@@ -85,13 +93,15 @@ def test_install_adds_the_crd_and_a_policy_and_the_documented_command_then_works
 
 @pytest.mark.parametrize("definition", [crd, fissions_crd])
 def test_install_leaves_a_crd_that_exists_and_an_older_trigger_can_still_be_labelled(
-    cluster, api, receiver, python, run, admits, definition
+    cluster, api, receiver, python, run, admits, has_policies, definition
 ):
     triggers = Triggers(cluster, api, receiver, python, definition())
     before, older = api.get(triggers.definition), triggers.create("older", namespace="kube-system")
     for _ in range(2):
         assert "exists, and is left as it is" in run("install")
     assert api.get(triggers.definition) == before
+    if not has_policies:
+        return
     wait_for(lambda: not admits("kube-system"), "the policy to be in force")
     api.label(older, team="a")
     with pytest.raises(AssertionError, match="must be empty or"):

@@ -129,9 +129,10 @@ def _serve_websockets(configuration: Any, credentials: Credentials) -> None:
         # It drops the Impersonate headers, so with credentials it would act with the real user's rights.
         allowed = "Impersonate-User" not in headers
         with lock:
-            # Older releases read the second name.
-            for name in ("BearerToken", "authorization"):
-                configuration.api_key[name] = headers.get("Authorization") if allowed else None
+            token = configuration.api_key["BearerToken"] = headers.get("Authorization") if allowed else None
+            # Older releases read this name. They call us only if it is there, and send even a None.
+            if token or (allowed and pems.certificate):
+                configuration.api_key["authorization"] = token
             configuration.cert_file = path(pems.certificate) if allowed else None
             configuration.key_file = path(pems.key) if allowed else None
             configuration.ssl_ca_cert = path(pems.authority)

@@ -247,9 +247,11 @@ def test_websockets_of_the_official_client_never_drop_an_impersonation(load):
     user = {"token": "t", **pair(CERTIFICATE, KEY)}
     own = api_client(load(user)).configuration
     assert own.get_api_key_with_prefix("BearerToken") == "Bearer t"
+    assert own.auth_settings()["BearerToken"]["value"] == "Bearer t"
     ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(own.cert_file, own.key_file)
     other = api_client(load({**user, "as": "bob"})).configuration
     assert (other.get_api_key_with_prefix("BearerToken"), other.key_file) == (None, None)
+    assert not other.auth_settings().get("BearerToken", {}).get("value")
 
 
 def test_ordinary_path_does_not_import_the_costly_packages(tmp_path):

@@ -1,16 +1,12 @@
 """A real PgBouncer in front of a test database."""
 
-import os
 import shutil
 import socket
-import subprocess
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-from tests.support.environment import as_installer
+from tests.support.debian import unpacked
 from tests.support.postgres import stand_in
 from tests.support.waiting import wait_for
-from watcher.testing.cache import cached
 from watcher.testing.process_group import ProcessGroup
 from watcher.testing.server import LOOPBACK, free_port
 
@@ -19,23 +15,9 @@ def find_pgbouncer():
     """Return the program and its environment: the machine's, or Debian's unpacked into the cache, or None."""
     if found := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin"):
         return found, {}
-    cache = {"XDG_CACHE_HOME": "/var/cache"} if os.geteuid() == 0 else {}
-    with as_installer(**cache), suppress(OSError, subprocess.CalledProcessError):
-        root = cached("pgbouncer", _unpack)
+    if root := unpacked("pgbouncer"):
         return root / "usr/sbin/pgbouncer", {"LD_LIBRARY_PATH": ":".join(map(str, root.glob("*/lib/*-gnu*")))}
     return None
-
-
-def _unpack(directory: Path):
-    for folder in ("archives/partial", "lists/partial"):
-        (directory / folder).mkdir(parents=True)
-    settings = [f"Dir::Cache={directory}", f"Dir::State::lists={directory}/lists", "Debug::NoLocking=1"]
-    apt = ["apt-get", "--yes", "--quiet", *(f"--option={setting}" for setting in settings)]
-    subprocess.run([*apt, "update"], check=True)
-    subprocess.run([*apt, "install", "--download-only", "--no-install-recommends", "pgbouncer"], check=True)
-    for package in directory.glob("archives/*.deb"):
-        subprocess.run(["dpkg-deb", "--extract", package, directory], check=True)
-    shutil.rmtree(directory / "lists")
 
 
 @contextmanager

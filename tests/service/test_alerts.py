@@ -1,0 +1,77 @@
+"""The alert rules of the production guide, as Prometheus evaluates them."""
+
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from tests.service.test_metrics import BUSY, scrape, series
+from tests.support.debian import unpacked
+from tests.support.service import documented
+
+HEALTHY = replace(BUSY, paused=False, oldest_failing=None)
+# What changes in the tenth minute, and the alerts that are firing in the twentieth.
+TROUBLE = [
+    ({}, []),
+    ({"oldest_pending": 500, "oldest_failing": 500, "dead_letters": 79}, []),
+    ({"stream_error": "refused"}, ["WatcherCannotRead"]),
+    ({"paused": True}, ["WatcherReadingPaused"]),
+    ({"oldest_pending": 700}, ["WatcherFallsBehind"]),
+    ({"oldest_pending": 700, "oldest_failing": 700}, ["WatcherObjectStuck"]),
+    ({"stuck": True}, ["WatcherHookStuck"]),
+    ({"events": {("created", "dead_letter"): 1}}, ["WatcherGaveUpOnAnEvent"]),
+    ({"dead_letters": 80}, ["WatcherDeadLettersNearLimit"]),
+    ({"leader": False}, ["WatcherHasNoLeader"]),
+]
+
+
+@pytest.fixture
+def promtool(tmp_path):
+    program = shutil.which("promtool") or ((root := unpacked("prometheus")) and root / "usr/bin/promtool")
+    if not program:
+        pytest.skip("NOT TESTED: promtool is not installed, and apt-get has none")
+    (tmp_path / "alerts.yaml").write_text(documented("- alert:"))
+
+    def run(*words, text=None):
+        result = subprocess.run([program, *words], cwd=tmp_path, input=text, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    return run
+
+
+def samples(leader=True, **changes):
+    return dict(line.rsplit(" ", 1) for line in series(scrape(replace(HEALTHY, **changes), leader=leader)))
+
+
+def case(changes, firing):
+    before, after = samples(), samples(**changes)
+    expected = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing]
+    query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+    return {
+        "name": str(changes),
+        "interval": "1m",
+        "input_series": [
+            {"series": name, "values": f"{value}+0x9 {after.get(name, value)}+0x10"}
+            for name, value in before.items()
+        ],
+        "promql_expr_test": [
+            {"expr": query, "eval_time": "9m", "exp_samples": []},
+            {"expr": query, "eval_time": "20m", "exp_samples": expected},
+        ],
+    }
+
+
+def test_rules_and_metrics_are_well_formed(promtool):
+    assert "SUCCESS: 8 rules found" in promtool("check", "rules", "alerts.yaml")
+    promtool("check", "metrics", text=scrape(BUSY))
+
+
+def test_each_kind_of_trouble_fires_its_own_alert_and_no_other(promtool, tmp_path):
+    tests = {"rule_files": ["alerts.yaml"], "tests": [case(*trouble) for trouble in TROUBLE]}
+    (tmp_path / "tests.yaml").write_text(yaml.safe_dump(tests))
+    assert "SUCCESS" in promtool("test", "rules", "tests.yaml")
+    (group,) = yaml.safe_load(documented("- alert:"))["groups"]
+    assert {rule["alert"] for rule in group["rules"]} == {name for _, firing in TROUBLE for name in firing}

@@ -56,10 +56,10 @@ def main(arguments):
     by_row = measure(settings)
     results = [by_row[row] for row in settings.rows if row in by_row]
     print(markdown(verdicts(results)))
+    if settings.publish and by_row:
+        publish(by_row, shlex.join(["python", "-m", "tests.bench", *arguments]), settings.runs)
     if broken := [row for row in settings.rows if row not in by_row]:
-        return f"error: no figure for {', '.join(broken)}. The cause is above, and nothing was published."
-    if settings.publish:
-        publish(results, shlex.join(["python", "-m", "tests.bench", *arguments]), settings.runs)
+        return f"error: no new figure for {', '.join(broken)}. The cause is above."
     return 0
 
 

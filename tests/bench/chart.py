@@ -2,7 +2,7 @@
 
 from html import escape
 
-WIDTH, MARGIN, LABELS, LONGEST, ROW = 720, 20, 130, 490, 22
+WIDTH, MARGIN, LABELS, LONGEST, ROW = 740, 20, 150, 490, 22
 # The chart brings its own background, because an image cannot know the colour of the page behind it.
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }

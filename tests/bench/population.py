@@ -79,18 +79,21 @@ class Population:
             wait_until(lambda: api.get(f"{self._path}?{query}"), "the API server to read etcd", timeout=300)
 
     def patch(self, names, rate):
-        """Change these Pods through the API server, evenly spaced as far as it keeps up."""
+        """Change these Pods, evenly spaced as far as the server keeps up. Return when each request began."""
         start = time.monotonic() + 0.1
-        schedule = [(start + n / rate, name, next(self._revisions)) for n, name in enumerate(names)]
+        schedule = [(n, name, next(self._revisions)) for n, name in enumerate(names)]
+        sent = [0.0] * len(names)
 
         def keep_to(share):
             with Api(self._access) as api:
-                for due, name, revision in share:
-                    time.sleep(max(0, due - time.monotonic()))
+                for n, name, revision in share:
+                    time.sleep(max(0, start + n / rate - time.monotonic()))
+                    sent[n] = time.monotonic()
                     api.request("PATCH", f"{self._path}/{name}", pods.change(revision))
 
         with ThreadPoolExecutor(WRITERS) as pool:
             list(pool.map(keep_to, (schedule[first::WRITERS] for first in range(WRITERS))))
+        return sent
 
     def patch_singly(self, names, gap):
         """Change these Pods with a silence before each, and return when each request began."""

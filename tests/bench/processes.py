@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from tests.bench.probe import Span, checksum
@@ -24,16 +25,16 @@ def environment(home):
     return kept | {"HOME": str(home), "TMPDIR": str(home), "PYTHONUTF8": "1"}
 
 
-class Python:
-    """A Python process with a home of its own. Leaving the `with` block ends it."""
+class Process:
+    """A process with a home of its own. Leaving the `with` block ends it."""
 
-    def __init__(self, name, *arguments):
+    def __init__(self, name, *command):
         self.name = name
         self._home = tempfile.TemporaryDirectory(prefix="watcher-bench-")
         self._log = Path(self._home.name) / "stderr"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                list(map(str, command)),
                 cwd=ROOT,
                 env=environment(self._home.name),
                 stdin=subprocess.PIPE,
@@ -43,7 +44,14 @@ class Python:
             )
 
     def __enter__(self):
+        with contextlib.ExitStack() as unless_ready:
+            unless_ready.push(self)
+            self._get_ready()
+            unless_ready.pop_all()
         return self
+
+    def _get_ready(self):
+        pass
 
     def __exit__(self, *_):
         self.process.kill()
@@ -52,8 +60,16 @@ class Python:
         self.process.stdout.close()
         self._home.cleanup()
 
+    def cpu(self):
+        """The user and system time of all its threads so far, in seconds."""
+        # The number that clock_getcpuclockid gives on Linux. /proc counts only hundredths of a second.
+        return time.clock_gettime(~self.process.pid << 3 | 2)
+
+    def log(self):
+        return self._log.read_text(errors="replace")
+
     def broken(self, what):
-        tail = self._log.read_text(errors="replace").splitlines()[-15:]
+        tail = self.log().splitlines()[-15:]
         return BrokenMeasurement("\n    ".join([f"{self.name} {what}", *tail]))
 
     def output(self, timeout=120):
@@ -72,15 +88,16 @@ class Python:
         self.process.send_signal(signal.SIGCONT)
 
 
+class Python(Process):
+    def __init__(self, name, *arguments):
+        super().__init__(name, sys.executable, *arguments)
+
+
 class Probed(Python):
     """The other end of a `Probe`. Entering the `with` block waits until the process is ready."""
 
-    def __enter__(self):
-        with contextlib.ExitStack() as unless_ready:
-            unless_ready.push(self)
-            self.greeting = self._reply()
-            unless_ready.pop_all()
-        return self
+    def _get_ready(self):
+        self.greeting = self._reply()
 
     def begin(self, names, arrivals=False):
         """Start a span in which exactly these names must be seen. The first span starts the reader."""

@@ -4,16 +4,23 @@ import os
 import platform
 import re
 import subprocess
+from collections import defaultdict
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+
+import msgspec
 
 from tests.bench import chart
 from tests.bench.processes import ROOT
 from tests.bench.report import markdown, verdicts
+from tests.bench.results import Result
+from tests.bench.rows import EXPERIMENTS
 from watcher.testing.programs import find_program
 
 PAGE = ROOT / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
+KEPT = Path(__file__).with_name("published.json")
 BEGIN, END = "<!-- figures: begin -->", "<!-- figures: end -->"
 PACKAGES = ("httpx", "lightkube", "kubernetes", "kopf", "orjson")
 
@@ -35,10 +42,26 @@ def software():
     return ", ".join(f"{name} {number}" for name, number in versions)
 
 
-def publish(results, command, runs):
+@dataclass(frozen=True)
+class Published:
+    result: Result
+    source: str
+    """The command, the machine and the versions."""
+
+
+def publish(by_row, command, runs):
+    """Replace these rows, and keep the others as they were last published."""
+    source = (
+        f"Measured by `{command}` on {hardware()}.\nVersions: {software()}.\n"
+        f"Figures are medians of {runs} runs, with the range in brackets. The others are from one run."
+    )
+    rows = msgspec.json.decode(KEPT.read_bytes(), type=dict[str, Published]) if KEPT.exists() else {}
+    rows |= {row: Published(result, source) for row, result in by_row.items()}
+    rows = {row: rows[row] for row in EXPERIMENTS if row in rows}
+    KEPT.write_bytes(msgspec.json.format(msgspec.json.encode(rows), indent=1) + b"\n")
+    results = [published.result for published in rows.values()]
     block = [
-        f"Measured by `{command}` on {hardware()}.\nVersions: {software()}.",
-        f"Figures are medians of {runs} runs, with the range in brackets.\n",
+        *sources(rows),
         markdown(verdicts(results)),
         f"![CPU and memory by reader]({CHART.name})\n",
         *(markdown(result.table) for result in results),
@@ -47,3 +70,12 @@ def publish(results, command, runs):
     _, after = rest.split(END)
     PAGE.write_text("\n".join([before + BEGIN, "", *block, END + after]))
     CHART.write_text(chart.svg([bars for result in results for bars in result.bars]))
+
+
+def sources(rows):
+    names = defaultdict(list)
+    for row, published in rows.items():
+        names[published.source].append(f"`{row}`")
+    if len(names) == 1:
+        return [f"{source}\n" for source in names]
+    return [f"Rows {', '.join(its)}:\n{source}\n" for source, its in names.items()]

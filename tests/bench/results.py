@@ -45,9 +45,9 @@ class Bars:
 
 @dataclass(frozen=True)
 class Result:
-    checks: list
+    checks: list[Check]
     table: Table
-    bars: list = field(default_factory=list)
+    bars: list[Bars] = field(default_factory=list)
 
 
 def median(runs, figure):

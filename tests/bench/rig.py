@@ -4,9 +4,10 @@ import sys
 from contextlib import contextmanager
 
 from tests.bench.access import Access
+from tests.bench.informer import INFORMERS, Informer
 from tests.bench.population import Population
 from tests.bench.processes import Probed
-from tests.bench.readers import WARM_UP
+from tests.bench.readers import RUN_ONCE, WARM_UP
 from tests.bench.store import Store
 from watcher.testing import local_cluster
 
@@ -20,6 +21,12 @@ def interleaved(entrants, runs):
     for run in range(runs):
         turn = run % len(entrants)
         yield [*entrants[turn:], *entrants[:turn]]
+
+
+def turns(readers, runs):
+    """Like `interleaved`, but some peers are only in the first run."""
+    for run, order in enumerate(interleaved(readers, runs)):
+        yield [name for name in order if run == 0 or name not in RUN_ONCE]
 
 
 class Rig:
@@ -37,6 +44,18 @@ class Rig:
         options |= {"kubeconfig": self.cluster.kubeconfig, "namespace": population.namespace}
         flags = [f"--{flag}={value}" for flag, value in options.items()]
         return Probed(name, "-m", "tests.bench.reader", name, *flags)
+
+    def informer(self, name, population):
+        return Informer(name, self.cluster.kubeconfig, len(population.names))
+
+    @contextmanager
+    def after_first_list(self, name, population):
+        """Yield a reader or an informer, with the span of its first list as `listed`."""
+        with (self.informer if name in INFORMERS else self.reader)(name, population) as reader:
+            if name not in INFORMERS:
+                reader.begin(population.names)
+                reader.listed = reader.end()
+            yield reader
 
     def receiver(self, label, delay=0):
         return Probed(f"the function called by {label}", "-m", "tests.bench.receiver", f"--delay={delay}")

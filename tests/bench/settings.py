@@ -2,6 +2,7 @@
 
 import argparse
 
+from tests.bench.informer import INFORMERS
 from tests.bench.readers import READERS
 from tests.bench.rows import EXPERIMENTS
 
@@ -29,9 +30,9 @@ def parse(arguments):
     parser = argparse.ArgumentParser(
         prog="python -m tests.bench", description="Measure watcher beside its peers, on a local API server."
     )
-    add = parser.add_argument
+    add, readers = parser.add_argument, [*READERS, *INFORMERS]
     add("--rows", **some_of(EXPERIMENTS), help=f"from: {', '.join(EXPERIMENTS)}")
-    add("--readers", **some_of(READERS), help=f"for list, stream and memory, from: {', '.join(READERS)}")
+    add("--readers", **some_of(readers), help=f"for list, stream and memory, from: {', '.join(readers)}")
     add("--runs", **at_least(1, 3), help="runs behind each median (%(default)s)")
     add(
         "--objects",
@@ -44,11 +45,11 @@ def parse(arguments):
     add("--samples", **at_least(10, 200), help="writes in a latency run (%(default)s)")
     add("--triggers", **at_least(2, 500), help="triggers in one process (%(default)s)")
     add("--idle", **at_least(1, 120), help="seconds for which the triggers idle (%(default)s)")
-    add("--publish", action="store_true", help="write the figures and the chart into docs/")
+    add("--publish", action="store_true", help="replace these rows in the figures and the chart in docs/")
     add(
         "--hold", action="store_true", help="measure nothing; keep a loaded server up for readers run by hand"
     )
     settings = parser.parse_args(arguments)
-    if settings.publish and (settings.rows, settings.readers) != (list(EXPERIMENTS), list(READERS)):
-        parser.error("--publish replaces every figure, so it needs all rows and all readers")
+    if settings.publish and settings.readers != readers:
+        parser.error("--publish replaces whole rows, so it needs all readers")
     return settings

@@ -16,7 +16,11 @@ READERS = {
     "kopf": "with_kopf:prepare",
     "watcher": "with_watcher:in_memory",
     "watcher-sqlite": "with_watcher:with_sqlite",
+    "watcher-ungathered": "with_watcher:ungathered",
 }
+
+# These are there for orientation, and five runs of them would take longer than all the rest.
+RUN_ONCE = ("lightkube-list", "kubernetes-raw", "kubernetes-typed", "kopf")
 
 # These need a server of their own, at `job.url`.
 WITH_A_DATABASE = {"watcher-postgres": "with_watcher:with_postgres"}

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from watcher import Cluster, Watcher
+from watcher.stream import pace
 
 
 class Names(Watcher):
@@ -27,6 +28,12 @@ def in_memory(job, see, **options):
     options |= {"resource_version": job.since} if job.since else {"existing": True}
     shared = cluster(job.kubeconfig)
     return lambda: Names.start_link(see, cluster=shared, namespace=job.namespace, **options).wait()
+
+
+def ungathered(job, see):
+    """Shows what it saves to let a busy stream's events gather."""
+    pace.GATHER = 0.0
+    return in_memory(job, see)
 
 
 def with_sqlite(job, see):

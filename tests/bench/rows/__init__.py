@@ -1,10 +1,10 @@
 """The experiments. Each takes the settings and returns a `Result` for each row that it measured."""
 
-from tests.bench.rows import importing, invoker, journal, latency, postgres, reading, scale, triggers
+from tests.bench.rows import importing, invoker, journal, latency, postgres, reading, scale, stream, triggers
 
 EXPERIMENTS = {
     "list": reading.measure,
-    "stream": reading.measure,
+    "stream": stream.measure,
     "latency": latency.measure,
     "journal": journal.measure,
     "postgres": postgres.measure,

@@ -14,10 +14,10 @@ RATES = {
 
 
 def measure(settings):
-    spans = defaultdict(list)
+    spans, size = defaultdict(list), settings.objects // 2
     with fresh_rig() as rig:
-        population = rig.populate("bench", settings.objects)
-        population.wait_for_server(population.write(range(settings.objects)))
+        population = rig.populate("bench", size)
+        population.wait_for_server(population.write(range(size)))
         options = {"first list": {}, "catching up": {"since": population.loaded_at}}
         for order in interleaved(JOURNALS, settings.runs):
             for phase in RATES:
@@ -26,7 +26,7 @@ def measure(settings):
                     with rig.reader(name, population, **options[phase]) as reader:
                         reader.begin(population.names)
                         spans[phase, name].append(reader.end())
-    return {"journal": result(spans, settings.objects)}
+    return {"journal": result(spans, size)}
 
 
 def result(spans, events):

@@ -17,8 +17,8 @@ def percentile_99(delays):
 def measure(settings):
     delays = defaultdict(list)
     with fresh_rig() as rig:
-        population = rig.populate("bench", settings.objects)
-        names = population.cycle(settings.samples)
+        population = rig.populate("bench", settings.samples)
+        names = population.names
         for order in interleaved(["floor", "watcher"], settings.runs):
             progress(f"latency: {', '.join(order)}")
             with ExitStack() as stack:
@@ -29,15 +29,14 @@ def measure(settings):
                     reader.begin(names, arrivals=True)
                 sent = population.patch_singly(names, GAP)
                 for reader in readers:
-                    delays[reader.name].append(milliseconds(reader, names, sent))
+                    delays[reader.name].append(milliseconds(reader.end(), names, sent))
     return {"latency": result(delays, settings.samples)}
 
 
-def milliseconds(reader, names, sent):
-    seen, arrived = zip(*reader.end().arrivals, strict=True)
-    if list(seen) != names:
-        raise reader.broken("saw the writes out of order")
-    return [(after - before) * 1e3 for before, after in zip(sent, arrived, strict=True)]
+def milliseconds(span, names, sent):
+    """Writes to different Pods can overtake each other, so each is paired with its own Pod's event."""
+    pairs = zip(sorted(zip(names, sent, strict=True)), sorted(span.arrivals), strict=True)
+    return [(after - before) * 1e3 for (_, before), (_, after) in pairs]
 
 
 def result(delays, samples):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tests.bench import pods
 from tests.bench.results import Check, Result, Table, median, spread
-from tests.bench.rig import fresh_rig, interleaved, progress
+from tests.bench.rig import fresh_rig, progress
 
 # No event comes until a list has been read to its end.
 PATIENCE = 300
@@ -44,8 +44,13 @@ def measure(settings):
         populations = {size: rig.populate(f"bench-{size}", size) for size in (small, large)}
         gaps = {size: Gap(population) for size, population in populations.items()}
         paused = []
-        for order in interleaved([small, large], settings.runs):
-            for size in order:
+        # One list of the large size is as long as ten of the small.
+        for sizes in (
+            [small] * (settings.runs // 2),
+            [large],
+            [small] * (settings.runs - settings.runs // 2),
+        ):
+            for size in sizes:
                 progress(f"first list of {size:,}")
                 reader = stack.enter_context(rig.reader("watcher", populations[size]))
                 reader.begin(populations[size].names)

@@ -48,7 +48,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed-test: setup.cfg setup.py | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[test,postgres]"
+	$(BIN)/python -m pip install --quiet --editable ".[test,postgres,rules]"
 	@touch $@
 
 $(VENV)/.installed-bench: $(VENV)/.installed-test
@@ -59,7 +59,7 @@ $(VENV)/.installed-bench: $(VENV)/.installed-test
 $(OLDEST)/.installed-oldest: setup.cfg setup.py
 	$(MAKE) VENV=$(OLDEST) $(OLDEST)/bin/pip
 	sed -nE 's/^ +([A-Za-z0-9_.-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > $(OLDEST)/constraints.txt
-	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt --editable ".[test,postgres]"
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt --editable ".[test,postgres,rules]"
 	@touch $@
 
 $(OLDEST)/kubernetes/bin/kube-apiserver: | $(OLDEST)/.installed-oldest

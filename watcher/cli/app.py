@@ -16,7 +16,18 @@ from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.logs import format_traceback, logger, printable_lines
 from watcher.model.options import declared
 
-_COMMANDS = ("run", "serve", "install", "watch", "echo", "journal", "pending", "dead-letters", "manifests")
+_COMMANDS = (
+    "run",
+    "rules",
+    "serve",
+    "install",
+    "watch",
+    "echo",
+    "journal",
+    "pending",
+    "dead-letters",
+    "manifests",
+)
 _CALLERS = ("watcher", "click", "importlib", "concurrent")
 
 

@@ -4,7 +4,8 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 import yaml
@@ -19,7 +20,7 @@ from watcher.cli.flags import (
     watcher_flags,
 )
 from watcher.cli.serve import allowed_kinds, check_allowed, lease_of, plan_of, trigger_flags
-from watcher.cli.targets import specs_of
+from watcher.cli.targets import is_rules_file, specs_of
 from watcher.cluster.client import Cluster
 from watcher.cluster.lease import split_lease_name
 from watcher.invoker.invoker import FunctionInvoker
@@ -31,6 +32,9 @@ from watcher.service.access import Grant, find_kind, grants_for, lease_grants, w
 from watcher.service.manifests import DEFAULT_USER, STATE_DIRECTORY, Workload, manifests
 from watcher.supervision.supervisor import HANDOVER_WARNING
 from watcher.triggers.definition import GROUP, PLURAL
+
+if TYPE_CHECKING:
+    from watcher.rules.manifests import Mounts
 
 _WATCH = ("list", "watch")
 _FISSIONS_ROUTER = re.compile(r"https?://router-internal\.([a-z0-9-]+)")
@@ -84,6 +88,9 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         click.echo(f"warning: add a volume for {option}, unless the image has that file", err=True)
     router = arguments.get("--router") or (None if serving else _router_of(targets, options))
     plain, secret = _split(arguments, options)
+    if rules := _rules_of(targets, options):
+        targets = tuple(rules.target(target) if is_rules_file(target) else target for target in targets)
+        secret += rules.variables
     workload = Workload(
         name,
         home,
@@ -98,9 +105,12 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         recreate=bool(volume) or (any(journals) and not lease),
         user=_user(flags["run_as_user"]),
     )
-    click.echo(yaml.safe_dump_all(manifests(workload), sort_keys=False), nl=False)
-    if secret:
-        literals = " ".join(f"--from-literal={variable}=..." for variable in secret)
+    objects, keys = manifests(workload), [f"--from-literal={variable}=..." for variable in secret]
+    if rules:
+        rules.add_to(objects)
+        keys += (f"--from-file={key}=..." for key in rules.secret_files.values())
+    click.echo(yaml.safe_dump_all(objects, sort_keys=False), nl=False)
+    if literals := " ".join(keys):
         click.echo(f"It needs a Secret: kubectl -n {home} create secret generic {name} {literals}", err=True)
 
 
@@ -111,7 +121,7 @@ Described = tuple[dict[str, str], list[Grant], set[str | None], set[str]]
 def _for_run(targets: Sequence[str], flags: Flags, options: dict[str, Any], cluster: Cluster) -> Described:
     if flags["router"] or flags["url_template"] or flags["allow_type"]:
         raise ConfigError("--router, --url-template and --allow-type are for `watcher manifests serve`.")
-    specs = specs_of(targets, options, None)
+    specs = [spec for spec in specs_of(targets, options, None, secrets=False) if not spec.settings.outbox]
     for spec in specs:
         if issubclass(spec.cls, FunctionInvoker) and not (spec.options["url"] or spec.options["function"]):
             click.echo(f"warning: {spec.name} will not start without a url. Add --set url=...", err=True)
@@ -151,6 +161,17 @@ def _for_serve(targets: Sequence[str], flags: Flags, options: dict[str, Any], cl
     )
 
 
+def _rules_of(targets: Sequence[str], options: Mapping[str, Any]) -> "Mounts | None":
+    if not (paths := [Path(target) for target in targets if is_rules_file(target)]):
+        return None
+    from watcher.rules.file import load
+    from watcher.rules.manifests import Mounts
+
+    if not options.get("journal"):
+        click.echo("warning: without --journal, alerts will repeat at each start", err=True)
+    return Mounts([load(path, secrets=False) for path in paths])
+
+
 def _user(given: str) -> int | None:
     if given.lower() == "none":
         return None
@@ -162,7 +183,8 @@ def _user(given: str) -> int | None:
 
 
 def _router_of(targets: Sequence[str], options: dict[str, Any]) -> str | None:
-    invokers = (spec for spec in specs_of(targets, options, None) if issubclass(spec.cls, FunctionInvoker))
+    specs = specs_of(targets, options, None, secrets=False)
+    invokers = (spec for spec in specs if issubclass(spec.cls, FunctionInvoker))
     return next(filter(None, (spec.options["router"] for spec in invokers)), None)
 
 
@@ -181,7 +203,7 @@ def _fission_secret(router: str, home: str) -> str:
 def _name_for(target: str) -> str:
     if target == "serve":
         return "watcher-serve"
-    module = target.partition(":")[0].removesuffix(".py")
+    module = Path(target).stem if is_rules_file(target) else target.partition(":")[0].removesuffix(".py")
     return re.sub(r"[^a-z0-9]+", "-", re.split(r"[./]", module)[-1].lower()).strip("-")
 
 

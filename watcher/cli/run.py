@@ -20,7 +20,7 @@ from watcher.cli.targets import specs_of
 def command(targets: tuple[str, ...], **flags: Any) -> None:
     """Run watchers until SIGTERM or Ctrl-C.
 
-    A TARGET is a module, module:Class or a .py file. Try handlers.pod_logger.
+    A TARGET is a module, module:Class, a .py file or a rules file. Try handlers.pod_logger.
     """
     exit_on_signal()
     configure_logs(flags["log_level"], flags["log_format"])

@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,12 +19,46 @@ from watcher.model.options import declared
 BUNDLED = Path(__file__).resolve().parents[2] / "handlers"
 
 
-def specs_of(targets: Sequence[str], options: Mapping[str, Any], cluster: Cluster | None) -> list[ChildSpec]:
-    """An option goes to each watcher that has it. One that none has is an error."""
+def is_rules_file(target: str) -> bool:
+    # A module may be called `package.json`, but it is no file of that name.
+    suffix = Path(target).suffix.lower()
+    return suffix in (".yaml", ".yml", ".json") and (os.path.exists(target) or not _is_module(target))
+
+
+def _is_module(name: str) -> bool:
+    paths = (os.path.join(entry, *name.split(".")) for entry in ("", *sys.path))
+    return any(os.path.exists(f"{path}.py") or os.path.isdir(path) for path in paths)
+
+
+def specs_of(
+    targets: Sequence[str], options: Mapping[str, Any], cluster: Cluster | None, secrets: bool = True
+) -> list[ChildSpec]:
+    """An option goes to each watcher that has it. One that none has is an error.
+
+    Without `secrets`, those of a rules file are not read, so its watchers can be described but not started.
+    """
+    files = list(dict.fromkeys(filter(is_rules_file, targets)))
+    others = [target for target in targets if target not in files]
+    if not files:
+        return _class_specs(others, options, cluster, ())
+    from watcher.rules import specs
+    from watcher.rules.file import load
+
+    loaded = [load(Path(file), secrets) for file in files]
+    if not others:
+        specs.refuse_others(options)
+    of_rules = [spec for file in loaded for spec in specs.specs_for(file, options, cluster)]
+    return _class_specs(others, options, cluster, specs.OPTIONS) + of_rules
+
+
+def _class_specs(
+    targets: Sequence[str], options: Mapping[str, Any], cluster: Cluster | None, taken: Collection[str]
+) -> list[ChildSpec]:
+    """`taken` are the options that some other target has."""
     if os.getcwd() not in sys.path[:1]:
         sys.path.insert(0, os.getcwd())
     classes = list(dict.fromkeys(cls for target in targets for cls in _watchers(target)))
-    known = {name for cls in classes for name in declared(cls)}
+    known = {name for cls in classes for name in declared(cls)} | set(taken)
     specs = []
     for cls in classes:
         own = declared(cls)

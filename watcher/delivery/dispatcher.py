@@ -27,6 +27,7 @@ from watcher.model.events import Origin
 from watcher.model.logs import logger
 from watcher.model.notes import Notes
 from watcher.model.observations import Listed, Observation, Relisting, Rewound, StreamItem, Watched
+from watcher.model.outbox import Item
 from watcher.model.settings import Settings
 
 _MERGE_LOG_INTERVAL = 10.0
@@ -217,6 +218,15 @@ class Dispatcher:
         """Deliver these objects once more, as they are now."""
         with self._commit_lock:
             self._add(self.journal.show_again(keys, origin))
+
+    def receive(self, items: Sequence[Item], rows: Sequence[int]) -> None:
+        """Take items from the outbox whether or not there is room, and remove these rows of its table."""
+        with self._commit_lock:
+            self._add(self.journal.receive(items, rows))
+
+    def overflows(self) -> bool:
+        """Whether an outbox is past its bound. Its oldest events then become dead letters."""
+        return self._queue.pending > self._settings.max_pending
 
     def room(self) -> int:
         """How many events `consume` can take without waiting."""

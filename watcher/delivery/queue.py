@@ -31,7 +31,7 @@ from watcher.model.settings import Settings
 LARGEST_BATCH = 16 << 20
 
 Ticket = tuple[float, int]
-_NEVER_MERGED = ("replay", "revisit")
+_NEVER_MERGED = ("replay", "revisit", "outbox")
 _IN_READY: Ticket = (-math.inf, 0)
 
 

@@ -219,7 +219,7 @@ class Worker:
             finished = [
                 self._finished(d.entry, skipped[d.entry]) if d.entry in skipped else d for d in finished
             ]
-        self._finish(finished, instance.used, notes if notes.texts or notes.revisits else None, seconds)
+        self._finish(finished, instance.used, notes if notes.has_any else None, seconds)
 
     def _prepare(
         self, borrowed: Sequence[Entry], notes: Notes
@@ -249,6 +249,8 @@ class Worker:
         settings, dependencies = self._settings, self._dependencies
         if self._dispatcher.is_skipped(entry):
             return DeadLetter(skip_reason(entry), entry.held)
+        if settings.outbox and self._dispatcher.overflows():
+            return DeadLetter(f"the outbox is full: more than {settings.max_pending:,} wait", entry.held)
         if entry.crashes >= settings.max_attempts:
             why = f"the process died, or the hook crashed, on each of {entry.crashes} attempts"
             return DeadLetter(why, entry.held)

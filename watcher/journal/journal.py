@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from watcher.journal.memos import Memos
 from watcher.journal.once import OnceKeys
+from watcher.journal.outbox import stage
 from watcher.journal.positions import Positions
 from watcher.journal.records import Batch, Entry, Finished, Known, Letter, Marks, Progress, Saved, Subject
 from watcher.journal.store import Store
@@ -27,6 +28,7 @@ from watcher.model.events import (
 from watcher.model.logs import logger
 from watcher.model.notes import Notes
 from watcher.model.observations import Observation, Resource
+from watcher.model.outbox import Item
 from watcher.model.settings import Settings
 
 
@@ -56,7 +58,8 @@ class Journal:
             self._refuse(was, subject)
         saved = self._adopt(store.load(), subject)
         self._positions = Positions(saved.progress or Progress(subject), saved.positions)
-        if self.subject != subject:
+        self.adopted_from = self.subject if self.subject != subject else None
+        if self.adopted_from:
             self._positions.adopt(subject)
         if settings.latest_only:
             # A resumed watch never says when it has caught up, so the hook could be given old states.
@@ -243,6 +246,12 @@ class Journal:
                 )
         return self._commit(batch) if batch.entries else []
 
+    def receive(self, items: Sequence[Item], rows: Sequence[int]) -> list[Entry]:
+        """Make events of an outbox's items, and remove these rows of its table in the same commit."""
+        batch = stage(items, self._index, self.store, self._seqs, self._clock.now())
+        batch.received = rows
+        return self._commit(batch)
+
     def replay(self) -> list[Entry]:
         """Turn the dead letters whose replay was asked for into events again."""
         batch, now = Batch(), self._clock.now()
@@ -387,6 +396,8 @@ class Journal:
                 done.remembered = self.memos.finish(
                     entry, done.outcome != "filtered", notes if lives else None
                 )
+        if notes:
+            finished[-1].outgoing = notes.outgoing
         self.store.finish(finished)
 
     def _exists(self, key: str, uid: str) -> bool:

@@ -1,5 +1,6 @@
 """Each object's memo and next revisit, and what a finished event does to them."""
 
+import math
 import os
 
 from msgspec.structs import replace
@@ -30,6 +31,8 @@ class Memos:
             after = replace(after, memo=notes.texts[entry.uid])
         if notes and entry.uid in notes.revisits:
             after = self._with_revisit(after, notes.revisits[entry.uid])
+        if notes and entry.uid in notes.unconfirmed:
+            after = replace(after, set_at=-math.inf)
         if entry.type is EventType.DELETED:
             after = Remembered(entry.key)
         if after == before or (after.is_empty and before.is_empty):

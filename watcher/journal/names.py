@@ -107,4 +107,6 @@ def _move(database: Database, old: str, new: str, adopt: bool, held: bool) -> No
             for (unstarted,) in database.query("DELETE FROM watcher_names WHERE name = ? RETURNING id", new):
                 database.erase(unstarted, watcher_tables(read_format(database)))
             database.query("UPDATE watcher_names SET name = ?, epoch = epoch + 1 WHERE name = ?", new, old)
+            if read_format(database) > 1:
+                database.query("UPDATE watcher_outbox SET receiver = ? WHERE receiver = ?", new, old)
     logger(watcher=new).info("moved the journal to this name", old_name=old)

@@ -1,11 +1,13 @@
 """What a journal holds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
 from watcher.model.events import DELETED, MODIFIED, EventType, Origin
+from watcher.model.outbox import Outgoing
 
 Body = bytes | int
 """An object's JSON in memory, or the number of its row on disk."""
@@ -75,7 +77,7 @@ class Entry(msgspec.Struct, gc=False, eq=False):
             # It shows the object once more, and only borrows the index's body.
             return []
         bodies = [] if self.old is None else [self.old]
-        last = self.origin == "replay" or self.type is DELETED
+        last = self.origin in ("replay", "outbox") or self.type is DELETED
         return [*bodies, self.body] if last else bodies
 
 
@@ -167,6 +169,7 @@ class Finished(msgspec.Struct, gc=False):
     """The object's `once` keys that changed. If it is empty, all of them are removed."""
     remembered: Remembered | None = None
     """The object's record, if it changed."""
+    outgoing: Sequence[Outgoing] = ()
 
 
 @dataclass
@@ -188,6 +191,9 @@ class Batch:
     """By the id of a dead letter, whether a newer event was handled. It is applied after `letters`."""
     revived: list[str] = field(default_factory=list)
     declined: list[str] = field(default_factory=list)
+    outgoing: list[Outgoing] = field(default_factory=list)
+    received: Sequence[int] = ()
+    """The rows of the outbox table that `entries` stand for."""
     positions: dict[str, str | None] = field(default_factory=dict)
     """By stream, for kinds other than the bare one."""
     dropped_streams: list[str] = field(default_factory=list)

@@ -4,6 +4,7 @@ from dataclasses import astuple, replace
 from typing import Any
 
 from watcher.journal.database import KEPT, Database, escape, slot, unescape
+from watcher.journal.outbox import write_outbox
 from watcher.journal.records import EXPIRED, Batch, Entry, Known, Letter, Marks, Remembered, Saved
 from watcher.model.clock import Clock
 from watcher.model.events import EventType
@@ -94,6 +95,7 @@ class Rows:
             [(me, *moved) for moved in batch.positions.items()],
             "ON CONFLICT (watcher, stream) DO UPDATE SET version = excluded.version",
         )
+        write_outbox(self._database, batch)
         self._delete("letters", "id", batch.revived)
         many(
             "UPDATE watcher_letters SET replay = ? WHERE watcher = ? AND id = ?",

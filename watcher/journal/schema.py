@@ -60,6 +60,11 @@ CREATE TABLE watcher_marks (
 CREATE TABLE watcher_positions (
     watcher BIGINT NOT NULL, stream TEXT NOT NULL, version TEXT, PRIMARY KEY (watcher, stream)
 ) {narrow};
+CREATE TABLE watcher_outbox (
+    id {serial}, receiver TEXT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL, version TEXT NOT NULL,
+    type TEXT NOT NULL, slot TEXT NOT NULL, body {bytes} NOT NULL
+);
+CREATE INDEX watcher_outbox_receiver ON watcher_outbox (receiver, id);
 CREATE TABLE watcher_memos (
     watcher BIGINT NOT NULL, uid TEXT NOT NULL, key TEXT NOT NULL, memo TEXT NOT NULL, revisit_id TEXT,
     revisit_at DOUBLE PRECISION, PRIMARY KEY (watcher, uid)

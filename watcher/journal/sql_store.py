@@ -14,6 +14,7 @@ from watcher.journal.database import Damaged
 from watcher.journal.disk import DiskWait
 from watcher.journal.fence import Fence
 from watcher.journal.letters import CurrentLetters, next_replays
+from watcher.journal.outbox import read_outbox
 from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
 from watcher.journal.rows import Rows
 from watcher.journal.running import RunningSet
@@ -23,6 +24,7 @@ from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted, JournalTaken, JournalUnavailable
 from watcher.model.logs import describe, logger
+from watcher.model.outbox import Item
 
 T = TypeVar("T")
 
@@ -257,6 +259,7 @@ class SqlStore:
                     batch.cleared_marks.append(entry.uid)
                 if done.remembered:
                     batch.memos[entry.uid] = done.remembered
+                batch.outgoing += done.outgoing
                 self._letters.note(done, batch)
                 if done.letter:
                     batch.letters.append(done.letter)
@@ -278,6 +281,10 @@ class SqlStore:
         if self._replays_wanted:
             self._wake()
         return rows
+
+    def outbox(self, most: int) -> dict[int, Item]:
+        """Return the oldest items that other watchers have left for this one, by row."""
+        return self._retry(lambda: read_outbox(self._database, self._name, most))
 
     def stopping(self) -> bool:
         return self._stop.is_set()
@@ -390,6 +397,8 @@ class SqlStore:
                 self._bodies.committed(batch.bodies)
             for written in (*earlier, batch):
                 self._bodies.release(written.released)
+                for to in written.outgoing:
+                    to.outbox.bell.ring()
             with self._lock:
                 marks_changed = self._running.stored(running)
                 del self._put_off[: len(earlier)]

@@ -113,6 +113,8 @@ class MemoryStore:
     def finish(self, finished: Sequence[Finished]) -> None:
         for done in finished:
             self.dead_letters += done.letter is not None
+            for to in done.outgoing:
+                to.outbox.put([to.item])
 
     def wait_for_disk(self, size: int) -> None:
         pass

@@ -14,7 +14,7 @@ from watcher.model.notes import Notes
 from watcher.model.outcomes import checked_seconds
 from watcher.model.secrets import hide_change, is_secret, without_values
 
-Origin = Literal["initial", "watch", "relist", "resync", "replay", "revisit", "scope", "related"]
+Origin = Literal["initial", "watch", "relist", "resync", "replay", "revisit", "scope", "related", "outbox"]
 
 decode = msgspec.json.Decoder(dict[str, Any]).decode
 

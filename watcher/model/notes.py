@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from watcher.model.errors import WatcherError
+from watcher.model.outbox import Outgoing
 
 LARGEST_MEMO = 16 * 1024
 
@@ -56,7 +57,7 @@ class Notes:
     `read` gives the JSON that the journal has for a UID.
     """
 
-    __slots__ = ("_closed", "_read", "memos", "revisits", "texts")
+    __slots__ = ("_closed", "_read", "memos", "outgoing", "revisits", "texts", "unconfirmed")
 
     def __init__(self, read: Callable[[str], str]) -> None:
         self.memos: dict[str, Memo] = {}
@@ -64,8 +65,15 @@ class Notes:
         """The seconds to wait, or None to cancel."""
         self.texts: dict[str, str] = {}
         """The memos as JSON, once the call has ended."""
+        self.unconfirmed: set[str] = set()
+        """The revisits that must have the server confirm their object, as if set before the start."""
+        self.outgoing: list[Outgoing] = []
         self._read = read
         self._closed = False
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self.texts or self.revisits or self.outgoing)
 
     def memo(self, uid: str) -> Memo:
         self._check_open("memo")

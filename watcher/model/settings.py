@@ -12,6 +12,7 @@ from watcher.model.errors import ConfigError, suggestion
 from watcher.model.events import EventType
 from watcher.model.fields import Path, parse_path
 from watcher.model.options import wrong_value
+from watcher.model.outbox import Outbox
 from watcher.model.pool import Pool
 from watcher.model.scope import DNS_LABEL as DNS_LABEL
 from watcher.model.scope import KindScope, Namespaces, NamespaceScope
@@ -64,6 +65,8 @@ class Settings:
     latest_only: bool = False
     """Whether a newer event replaces all that waits for its object, apart from a deletion."""
     namespace_filter: NamespaceScope | None = None
+    outbox: Outbox | None = None
+    """What feeds it in place of the API server."""
 
     @cached_property
     def kinds(self) -> KindScope:

@@ -148,7 +148,7 @@ class Run:
             self._extension.start(self._start_thread, self._sleep)
         dispatcher.fix_start()
         self._log.info(
-            "watching",
+            "delivering" if self._spec.settings.outbox else "watching",
             kind=kind if journal.subject.kind == journal.bare_kind else journal.subject.kind,
             namespace=",".join(journal.subject.namespaces) or "(all)",
             resumed=resumed,

@@ -64,6 +64,8 @@ class Streams:
         self._sessions: list[Session] = []
         self._store: Store | None = None
         self._opening_error: str | None = None
+        self._named: dict[str, Resource] = {}
+        self._matched: list[Resource] = []
         self._follower: Follower | None = None
         self._namespaces: NamespaceWatch | None = None
 
@@ -141,13 +143,14 @@ class Streams:
     def open(self) -> tuple[Journal, str]:
         """Return the journal, and the name of its bare kind. Raise Interrupted after `abort`."""
         settings = self._settings
-        self._named, self._matched = self._retry(self._discover, self._may_pass)
+        if not settings.outbox:
+            self._named, self._matched = self._retry(self._discover, self._may_pass)
         resources = list(self._named.values())
         scopes = settings.namespace_filter.terms if settings.namespace_filter else settings.namespaces
         self._is_namespaced = bool(settings.kinds.patterns) or any(r.namespaced for r in resources)
         subject = Subject(
             self._site.credentials.server,
-            kinds.canonical(settings.kinds, resources),
+            settings.kind if settings.outbox else kinds.canonical(settings.kinds, resources),
             scopes if self._is_namespaced else (ALL_NAMESPACES,),
             settings.label_selector,
             settings.field_selector,
@@ -175,6 +178,8 @@ class Streams:
             self.jobs.append(("namespaces", partial(warn_of_idle_patterns, self._site, session, settings)))
 
     def begin(self, dispatcher: Dispatcher) -> None:
+        if self._settings.outbox:
+            return
         if self._namespaces:
             self._namespaces.warn_if_empty()
         intake = Intake(self._site, self._journal, dispatcher, self._clock, self._namespaces, self._wake)

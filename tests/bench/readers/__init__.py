@@ -31,6 +31,8 @@ SENDERS = {
     "invoker-32": "with_invoker:with_32_workers",
 }
 
+RULES = {"rules-1": "with_rules:one", "rules-20": "with_rules:twenty"}
+
 WARM_UP = "warm-up"
 
 

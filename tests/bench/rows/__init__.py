@@ -1,6 +1,17 @@
 """The experiments. Each takes the settings and returns a `Result` for each row that it measured."""
 
-from tests.bench.rows import importing, invoker, journal, latency, postgres, reading, scale, stream, triggers
+from tests.bench.rows import (
+    importing,
+    invoker,
+    journal,
+    latency,
+    postgres,
+    reading,
+    rules,
+    scale,
+    stream,
+    triggers,
+)
 
 EXPERIMENTS = {
     "list": reading.measure,
@@ -13,5 +24,6 @@ EXPERIMENTS = {
     "invoker": invoker.measure_cost,
     "workers": invoker.measure_rate,
     "triggers": triggers.measure,
+    "rules": rules.measure,
     "import": importing.measure,
 }

@@ -1,0 +1,133 @@
+import json
+import sys
+
+import pytest
+import yaml
+
+from tests.support.objects import configmap, manifest
+from watcher.cli import main
+
+RULES = """
+destinations:
+  chat: {slack: {env: SLACK_URL}}
+  ops: {webhook: "http://127.0.0.1:9/", signing_secret: {file: /run/secrets/hook}}
+rules:
+  - {name: down, kind: cm, namespace: a, when: "object.data.up == 'no'", for: 5m, to: [chat, ops],
+     message: "${object.metadata.name} is down", resolved: back}
+  - {name: policy, kind: networkpolicies.networking.k8s.io, events: modified, field_selector: metadata.name=p}
+"""
+
+
+@pytest.fixture
+def watcher(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rules.yaml").write_text(RULES)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main(arguments)
+        return (exit.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _needs_cel(request):
+    if "without" not in request.node.name:
+        pytest.importorskip("cel_expr_python", reason="the CEL library has no build for this platform")
+
+
+def test_check_wants_the_secrets_unless_told_otherwise(watcher):
+    status, _, error = watcher("rules", "check", "rules.yaml")
+    assert (status, error.splitlines()[0]) == (2, "error: rules.yaml has 2 problems:")
+    assert watcher("rules", "check", "--no-secrets", "rules.yaml")[:2] == (
+        0,
+        "rules.yaml is valid: 2 rules, 2 destinations\n",
+    )
+
+
+def test_test_shows_what_would_fire_on_objects_from_a_file(watcher, tmp_path):
+    policies = [manifest("networking.k8s.io/v1", "NetworkPolicy", "a", name) for name in "pqpq"]
+    items = [configmap(home, "x", {"up": up}) for home, up in (("a", "no"), ("b", "no"), ("a", "yes"))]
+    documents = [{"kind": "List", "items": [*items, configmap("a", "\x1b[2J")]}, *policies]
+    (tmp_path / "objects.yaml").write_text(yaml.safe_dump_all(documents))
+    status, output, error = watcher("rules", "test", "rules.yaml", "--objects", "objects.yaml")
+    assert [line.split(". ")[0] for line in output.splitlines()] == [
+        "FIRING   down on ConfigMap a/x after 300s: x is down",
+        "RESOLVED down on ConfigMap a/x: back",
+        "ERROR    down on ConfigMap a/ [2J: `when`: there is no field up",
+        "FIRING   policy on NetworkPolicy a/p: policy: NetworkPolicy a/p",
+    ]
+    assert (status, error) == (
+        1,
+        "2 would fire and 1 failed, on 8 objects of the rules' kinds. Nothing was sent.\n",
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("kind: Pod", "object 1 in objects.yaml is not"),
+        ("a: &a [1]\nb: *a", "objects.yaml:2: objects may not"),
+    ],
+)
+def test_test_names_what_is_wrong_with_the_objects(watcher, tmp_path, text, problem):
+    (tmp_path / "objects.yaml").write_text(text)
+    status, _, error = watcher("rules", "test", "rules.yaml", "--objects", "objects.yaml")
+    assert (status, problem in error) == (2, True)
+
+
+def test_manifests_have_the_file_its_secrets_and_the_least_access(watcher, tmp_path):
+    text = RULES.replace("networkpolicies.networking.k8s.io", "Job, namespace: a")
+    (tmp_path / "rules.yaml").write_text(text)
+    status, output, error = watcher("manifests", "rules.yaml", "--image=example", "--journal=state.db")
+    objects = {obj["kind"]: obj for obj in yaml.safe_load_all(output)}
+    assert (status, "ClusterRole" in objects) == (0, False)
+    assert [(rule["resources"], rule["verbs"]) for rule in objects["Role"]["rules"]] == [
+        (["configmaps"], ["list", "watch"]),
+        (["jobs"], ["list", "watch"]),
+    ]
+    assert objects["ConfigMap"]["data"] == {"rules.yaml": text}
+    (container,) = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert container["args"][:2] == ["run", "/etc/watcher/rules.yaml"]
+    assert [variable["name"] for variable in container["env"]] == ["SLACK_URL"]
+    assert {"/etc/watcher/rules.yaml", "/run/secrets/hook"} < {
+        m["mountPath"] for m in container["volumeMounts"]
+    }
+    assert "-n a create secret generic rules --from-literal=SLACK_URL=... --from-file=hook=..." in error
+
+    (tmp_path / "rules.yaml").write_text(text.replace("5m", "6m"))
+    *_, edited = yaml.safe_load_all(
+        watcher("manifests", "rules.yaml", "--image=example", "--journal=state.db")[1]
+    )
+    assert edited["spec"]["template"] != objects["Deployment"]["spec"]["template"]
+
+
+def test_manifests_put_no_secret_into_a_configmap(watcher, tmp_path):
+    text = RULES.replace("networkpolicies.networking.k8s.io", "Job")
+    (tmp_path / "rules.yaml").write_text(text.replace("{env: SLACK_URL}", "'http://127.0.0.1:9/s3cr3t'"))
+    status, output, error = watcher("manifests", "rules.yaml", "--image=example")
+    assert (status, output, "s3cr3t" in error) == (2, "", False)
+    assert "rules.yaml:3: destination `chat` has a secret in the file" in error
+
+
+def test_an_option_that_belongs_in_the_rules_is_refused(watcher):
+    status, _, error = watcher("manifests", "rules.yaml", "--image=example", "--kind=Pod")
+    assert (status, "a rules file takes no option 'kind'" in error) == (2, True)
+
+
+def test_without_the_cel_library_the_error_says_what_to_install(watcher, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("watcher.rules.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "cel_expr_python", None)
+    status, _, error = watcher("rules", "check", "rules.yaml")
+    assert (status, "'k8s-watcher[rules]'" in error) == (2, True)
+    assert "crash-loop" in watcher("rules", "example")[1]
+    assert json.loads(watcher("rules", "schema")[1])["required"] == ["rules"]
+
+
+def test_the_package_is_imported_without_the_rules(python):
+    program = (
+        "import sys, watcher, watcher.cli.run; print([m for m in sys.modules if 'rules' in m or 'cel_' in m])"
+    )
+    assert python("-c", program).wait_for_stdout() == ["[]"]

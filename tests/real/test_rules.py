@@ -1,0 +1,181 @@
+"""Rules as processes, through kills, failovers and edits."""
+
+import json
+import signal
+import time
+from functools import partial
+
+import pytest
+
+from tests.support.api import unique
+from tests.support.objects import crd, custom
+from tests.support.quantities import TRUE_IN_KUBERNETES
+from tests.support.receiver import Reply
+from tests.support.rules import DOWN, heard, hears, started, write_rules
+from tests.support.service import LISTEN, Probes, lease, logged
+from tests.support.waiting import wait_for
+
+pytest.importorskip("cel_expr_python", reason="the CEL library has no build for this platform")
+
+
+@pytest.fixture
+def run(python, cluster):
+    def run(path, *flags, **env):
+        return python("-m", "watcher", "run", path, *flags, env={"KUBECONFIG": cluster.kubeconfig, **env})
+
+    return run
+
+
+def test_an_alert_fires_once_and_resolves_once_across_a_kill_and_a_failover_and_no_blip_fires(
+    run, api, namespace, postgres, receiver, tmp_path
+):
+    wait, messages = 3, partial(heard, receiver)
+    rules = [
+        {**DOWN, "namespace": namespace, "for": wait, "to": "ops"},
+        {
+            "name": "mark",
+            "kind": "ConfigMap",
+            "namespace": namespace,
+            "events": "deleted",
+            "message": "mark",
+            "to": "ops",
+        },
+    ]
+    path = write_rules(tmp_path, rules, ops={"webhook": receiver.url})
+    replica = partial(run, path, f"--lease={namespace}/rules", WATCHER_JOURNAL=postgres.url)
+
+    def kill(process):
+        process.kill()
+        # Or the next would wait 15 seconds for the Lease to run out.
+        api.patch(lease(namespace, "rules"), {"spec": {"holderIdentity": ""}})
+
+    first = started(replica())
+    lasting, slow_blip, blip = (api.create_configmap(namespace, name, {"up": "no"}) for name in "abc")
+    api.patch(blip, {"data": {"up": "yes"}})
+    api.delete(api.create_configmap(namespace, "mark"))
+    hears(messages, "mark")
+    began = time.monotonic()
+    kill(first)
+    # Both timers run out while we are down, and the change that ends one comes after one that does not.
+    api.patch(slow_blip, {"data": {"other": "1"}})
+    api.patch(slow_blip, {"data": {"up": "yes"}})
+    receiver.default = lambda request: Reply(drop=True) if request.json()["rule"] == "down" else 200
+    wait_for(lambda: time.monotonic() > began + wait)
+
+    second = replica()
+    hears(messages, "a is down")
+    standby = replica()
+    logged(standby, "standing by")
+    kill(second)
+    receiver.default, sent = 200, len(receiver.requests)
+    wait_for(lambda: any(request.json()["rule"] == "down" for request in receiver.requests[sent:]))
+    api.patch(lasting, {"data": {"up": "yes"}})
+    assert hears(messages, "a is back") == ["mark", "a is down", "a is back"]
+    assert standby.stop() == 0
+    assert messages() == ["mark", "a is down", "a is back"]
+
+
+def test_an_edit_keeps_the_state_of_each_rule_that_stays_and_resolves_the_others(
+    run, api, namespace, receiver, tmp_path
+):
+    def start(*rules, kinds):
+        rules = [{"namespace": namespace, "to": "ops", **rule} for rule in rules]
+        path = write_rules(tmp_path, rules, ops={"webhook": receiver.url})
+        return started(run(path, "--journal", tmp_path / "rules.db", LISTEN), kinds)
+
+    def named(name, **more):
+        return {
+            **DOWN,
+            "name": name,
+            "label_selector": "app=web",
+            "message": name,
+            "resolved": f"{name} ended",
+            **more,
+        }
+
+    messages = partial(heard, receiver)
+    target = api.create_configmap(namespace, "a", {"up": "no"}, labels={"app": "web"})
+    api.create_configmap(namespace, "unlabelled")
+    api.create_pod(namespace, "p", labels={"app": "web"})
+    pods = named("pods", kind="Pod", when="true")
+    process = start(
+        named("stays"), named("goes"), named("loosens"), named("waits", **{"for": "1h"}), pods, kinds=2
+    )
+    wait_for(lambda: sorted(messages()) == ["goes", "loosens", "pods", "stays"], messages)
+    probes = Probes(process)
+    assert probes.metric("watcher_rule_notifications_total", rule="stays", status="firing") == 1
+    wait_for(lambda: probes.metric("watcher_notifications_sent_total", destination="ops") == 4)
+    assert process.stop() == 0
+
+    receiver.requests.clear()
+    process = start(
+        named("stays", kind="cm", field_selector="metadata.name=a", label_selector="app", message="edited"),
+        named("loosens", when="false"),
+        named("waits", **{"for": "100ms"}),
+        named("new"),
+        {"name": "born", "kind": "cm", "events": "created", "message": "${object.metadata.name} is born"},
+        kinds=1,
+    )
+    removed = "No longer watched, since the rule {0} was removed or changed: {0}".format
+    expected = [removed("goes"), removed("pods"), "loosens ended", "waits", "new"]
+    wait_for(lambda: len(messages()) >= len(expected), messages)
+    api.create_configmap(namespace, "b")
+    api.delete(target)
+    expected += ["b is born", "stays ended", "waits ended", "new ended"]
+    wait_for(lambda: len(messages()) >= len(expected), messages)
+    assert process.stop() == 0
+    assert sorted(request.json()["message"] for request in receiver.requests) == sorted(expected)
+
+
+def test_standard_output_gets_json_and_a_start_with_no_journal_warns(run, api, namespace, tmp_path):
+    quiet = {key: value for key, value in DOWN.items() if key != "resolved"}
+    target = api.create_configmap(namespace, "a", {"up": "no"})
+    process = run(write_rules(tmp_path, [{**quiet, "name": "quiet"}, DOWN]), "-n", namespace)
+    process.wait_for_stderr("alerts will repeat")
+    process.wait_for_stdout(count=2)
+    api.delete(target)
+    process.wait_for_stdout("is back")
+    assert process.stop(signal.SIGINT) == 0
+    lines = process.json_lines()
+    assert [(line["rule"], line["status"]) for line in lines] == [
+        ("quiet", "firing"),
+        ("down", "firing"),
+        ("down", "resolved"),
+    ]
+    about = {"apiVersion": "v1", "kind": "ConfigMap", "namespace": namespace, "name": "a"}
+    assert lines[1] == {
+        "id": lines[1]["id"],
+        "rule": "down",
+        "status": "firing",
+        "message": "a is down",
+        "cluster": None,
+        "object": {**about, "uid": target["metadata"]["uid"]},
+    }
+
+
+def test_a_field_that_the_server_lacks_is_refused_even_if_the_watch_does_not_use_it(run, namespace, tmp_path):
+    path = write_rules(tmp_path, [DOWN, {**DOWN, "name": "slip", "field_selector": "metadata.nme=a"}])
+    process = run(path, "-n", namespace)
+    assert process.wait() == 2
+    assert "rule `slip`: the server refuses its `field_selector`" in process.output
+
+
+def test_a_pattern_of_kinds_is_run_and_tried(run, python, cluster, api, namespace, tmp_path):
+    definition = api.create_crd()
+    api.create(custom(definition, namespace, "w", data={"up": "no"}))
+    path = write_rules(
+        tmp_path, [{**DOWN, "kind": f"*.{definition['spec']['group']}", "namespace": "test-*"}]
+    )
+    process = run(path)
+    trial = python("-m", "watcher", "rules", "test", path, "-ojson", env={"KUBECONFIG": cluster.kubeconfig})
+    for each in (process, trial):
+        assert json.loads(each.wait_for_stdout()[0])["message"] == "w is down"
+
+
+def test_the_api_server_agrees_with_what_we_expect_of_quantities(api, namespace):
+    definition = crd(f"{unique('g')}.example.com", "Sum")
+    checks = [{"rule": rule} for rule in (*TRUE_IN_KUBERNETES, "quantity('1') == quantity('2')")]
+    definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["x-kubernetes-validations"] = checks
+    with pytest.raises(AssertionError, match="failed rule") as refusal:
+        api.create(custom(api.create(definition), namespace, "a"))
+    assert [check for check in checks if check["rule"] in str(refusal.value)] == checks[-1:]

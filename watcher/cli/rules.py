@@ -1,0 +1,120 @@
+"""`watcher rules`. The commands import the CEL library only when they run, since it is an extra."""
+
+import sys
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from watcher.cli.flags import cluster_flags, cluster_of, options_of, scope_flags
+from watcher.model.errors import ConfigError
+from watcher.model.logs import printable
+from watcher.model.scope import KindScope, NamespaceScope
+
+if TYPE_CHECKING:
+    from watcher.rules.rehearsal import Finding
+
+
+@click.group("rules")
+def command() -> None:
+    """Check and try a rules file. `watcher run FILE` runs one."""
+
+
+@command.command()
+def example() -> None:
+    """Print starter rules that are useful as they are."""
+    click.echo(files("watcher.rules").joinpath("example.yaml").read_text(), nl=False)
+
+
+@command.command()
+def schema() -> None:
+    """Print the JSON Schema of a rules file, for editors."""
+    click.echo(files("watcher.rules").joinpath("schema.json").read_text(), nl=False)
+
+
+@command.command()
+@click.argument("path", type=Path, metavar="FILE")
+@click.option("--no-secrets", is_flag=True, help="Read no {env: ...} or {file: ...}, as in CI.")
+def check(path: Path, no_secrets: bool) -> None:
+    """Report every error in a rules file. This needs no cluster."""
+    from watcher.rules.file import load
+
+    file = load(path, secrets=not no_secrets)
+    rules, destinations = _count(len(file.rules), "rule"), _count(len(file.destinations), "destination")
+    click.echo(printable(f"{path} is valid: {rules}, {destinations}"))
+
+
+@command.command()
+@click.argument("path", type=Path, metavar="FILE")
+@click.option(
+    "--objects",
+    multiple=True,
+    metavar="FILE",
+    help="Objects as YAML or JSON, in place of the cluster's; - is standard input. Repeatable.",
+)
+@click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", help="Default: text.")
+@scope_flags
+@cluster_flags
+def test(path: Path, objects: tuple[str, ...], output: str, **flags: Any) -> None:
+    """Show what would fire, and send nothing. The exit status is 1 if an expression fails.
+
+    Each object counts as just created, and every `for` as run out. In a file, an object that comes a second
+    time counts as modified.
+    """
+    from watcher.rules import rehearsal
+    from watcher.rules.definitions import Watch
+    from watcher.rules.file import load
+    from watcher.rules.specs import scope_of
+
+    file, options = load(path, secrets=False), options_of(flags)
+    given = [
+        obj
+        for name in objects
+        for obj in rehearsal.read_objects(_read(name, rehearsal.LARGEST_FILE + 1), name)
+    ]
+    if options.get("namespace"):
+        allows = NamespaceScope.parse(options["namespace"]).allows_name
+        given = [obj for obj in given if not (home := obj["metadata"].get("namespace")) or allows(home)]
+    seen, outcomes = 0, []
+    with cluster_of(flags) as cluster:
+        for watch in Watch.all_of(file.rules):
+            if objects:
+                found = [obj for obj in given if rehearsal.is_of_kind(obj, KindScope.parse(watch.kind))]
+            else:
+                found = list(rehearsal.live_objects(cluster, watch, scope_of(watch, options)))
+            seen += len(found)
+            for finding in rehearsal.rehearse(watch, found, cluster.name):
+                click.echo(_as_json(finding) if output == "json" else _as_text(finding))
+                outcomes.append(finding.outcome)
+    summary = f"{outcomes.count('firing')} would fire and {outcomes.count('error')} failed"
+    click.echo(f"{summary}, on {_count(seen, 'object')} of the rules' kinds. Nothing was sent.", err=True)
+    if "error" in outcomes:
+        sys.exit(1)
+
+
+def _read(name: str, most: int) -> bytes:
+    try:
+        with click.open_file(name, "rb") as file:
+            return bytes(file.read(most))
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read {name}: {error.strerror}.\nGive --objects what `kubectl get -o yaml` prints."
+        ) from None
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _as_text(finding: "Finding") -> str:
+    rule = finding.rule
+    when = f" after {rule.wait:g}s" if rule.wait and finding.outcome == "firing" else ""
+    text = f": {finding.text}" if finding.text else ""
+    return printable(f"{finding.outcome.upper():8} {rule.name} on {finding.object}{when}{text}")
+
+
+def _as_json(finding: "Finding") -> str:
+    line = {"rule": finding.rule.name, "status": finding.outcome, "message": finding.text}
+    return msgspec.json.encode({**line, "object": finding.object}).decode()

@@ -1,0 +1,52 @@
+"""The table `watcher_outbox`, through which one watcher's items become another's events.
+
+A sender inserts rows in the commit that finishes its event. The receiver deletes them in the commit that adds
+them to its backlog. A row belongs to neither, so many senders, in any process, can feed one receiver.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from watcher.journal.database import Database, escape, unescape
+from watcher.journal.records import Batch, Entry, Known
+from watcher.journal.store import Store
+from watcher.model.events import DELETED, EventType
+from watcher.model.outbox import Item
+
+_COLUMNS = "key, uid, version, type, slot, body"
+
+
+def write_outbox(database: Database, batch: Batch) -> None:
+    """If a commit is sent twice, its items come twice, with their ids and in their order."""
+    rows = [(to.receiver, escape(to.item.key), *to.item[1:]) for to in batch.outgoing]
+    database.insert(f"watcher_outbox (receiver, {_COLUMNS})", rows, "")
+    if batch.received:
+        database.query(f"DELETE FROM watcher_outbox WHERE id IN ({', '.join(map(str, batch.received))})")
+
+
+def read_outbox(database: Database, receiver: str, most: int) -> dict[int, Item]:
+    sql = f"SELECT id, {_COLUMNS} FROM watcher_outbox WHERE receiver = ? ORDER BY id LIMIT ?"
+    return {
+        row: Item(unescape(key), uid, id, type, slot, bytes(body))
+        for row, key, uid, id, type, slot, body in database.query(sql, receiver, most)
+    }
+
+
+def stage(
+    items: Sequence[Item], index: Mapping[str, Known], store: Store, seqs: Iterator[int], now: float
+) -> Batch:
+    """Return the batch that makes events of these items. The index holds the slots that are filled."""
+    batch = Batch()
+    for item in items:
+        type, old, size = EventType(item.type), None, len(item.body)
+        if item.slot:
+            known = batch.objects.get(item.slot, index.get(item.slot))
+            if (known is None) if type is DELETED else (known is not None and known.version == item.id):
+                continue
+            old = known.body if known else None
+            filled = None if type is DELETED else Known(item.uid, item.id, store.keep(item.body, batch), size)
+            batch.objects[item.slot] = filled
+        body = store.keep(item.body, batch)
+        batch.entries.append(
+            Entry(next(seqs), item.key, item.uid, item.id, type, "outbox", body, old, size, now)
+        )
+    return batch

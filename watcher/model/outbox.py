@@ -1,0 +1,48 @@
+"""What one watcher's hook leaves for another watcher to deliver."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from watcher.model.bell import Bell
+
+
+class Item(NamedTuple):
+    """It becomes one event of the receiver."""
+
+    key: str
+    """Items with one key are delivered in order."""
+    uid: str
+    id: str
+    type: str
+    """The value of an EventType."""
+    slot: str
+    """If not empty, the receiver keeps a `created` item here until a `deleted` one, and ignores repeats."""
+    body: bytes
+
+
+class Outbox:
+    """The way into a watcher that is fed by other watchers, and not by the API server. Safe from any thread.
+
+    With a durable journal, items go through a table, so sender and receiver need not share a process.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.bell = Bell()
+        self._items: deque[Item] = deque()
+
+    def put(self, items: Iterable[Item]) -> None:
+        """Hand items over in memory."""
+        self._items.extend(items)
+        self.bell.ring()
+
+    def take(self, most: int) -> list[Item]:
+        return [self._items.popleft() for _ in range(min(most, len(self._items)))]
+
+
+class Outgoing(NamedTuple):
+    outbox: Outbox
+    receiver: str
+    """Its name in the journal."""
+    item: Item

@@ -1,0 +1,1 @@
+"""Alerts from a YAML file, with conditions in CEL. See docs/rules.md."""

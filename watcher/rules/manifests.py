@@ -1,0 +1,86 @@
+"""What a Deployment needs beside the usual to run rules files: the files themselves, and their secrets."""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+
+from watcher.model.errors import ConfigError
+from watcher.rules.definitions import Destination, RulesFile, Secret
+
+Object = dict[str, Any]
+
+DIRECTORY = "/etc/watcher"
+_KEY = re.compile(r"[-._a-zA-Z0-9]{1,253}")
+
+
+class Mounts:
+    def __init__(self, files: Sequence[RulesFile]) -> None:
+        self._files = files
+        secrets = [secret for file in files for each in file.destinations for secret in _secrets(file, each)]
+        self.variables = list(dict.fromkeys(secret.env for secret in secrets if secret.env))
+        self.secret_files = {_mounted(secret.file): "" for secret in secrets if secret.file}
+        """The key in the Secret for each path in the container."""
+        for path in self.secret_files:
+            key = re.sub(r"[^-._a-zA-Z0-9]", "-", posixpath.basename(path))
+            while key in (*self.variables, *self.secret_files.values()):
+                key += "-2"
+            self.secret_files[path] = key
+        for file in files:
+            if not _KEY.fullmatch(file.path.name):
+                raise ConfigError(
+                    f"{file.path.name!r} cannot name a key of a ConfigMap. Rename it, as to rules.yaml."
+                )
+
+    def target(self, path: str) -> str:
+        """Return where a rules file is in the container."""
+        return f"{DIRECTORY}/{posixpath.basename(path)}"
+
+    def add_to(self, objects: list[Object]) -> None:
+        """`objects` end with the Deployment."""
+        deployment = objects[-1]
+        metadata, template = deployment["metadata"], deployment["spec"]["template"]
+        data = {file.path.name: _text(file.data) for file in self._files}
+        own = {**metadata, "labels": dict(metadata["labels"])}
+        objects.insert(-1, {"apiVersion": "v1", "kind": "ConfigMap", "metadata": own, "data": data})
+        # The rules are read once, so an edit must replace the Pods.
+        digest = hashlib.sha256(repr(data).encode()).hexdigest()[:16]
+        template["metadata"]["annotations"] = {"k8s-watcher/rules-digest": digest}
+        volumes, mounts = template["spec"]["volumes"], template["spec"]["containers"][0]["volumeMounts"]
+        volumes.append({"name": "rules", "configMap": {"name": metadata["name"]}})
+        # File by file, so that a secret can stand beside a rules file or in any directory of the image.
+        mounts += (_mount("rules", f"{DIRECTORY}/{name}", name) for name in data)
+        if self.secret_files:
+            items = [{"key": key, "path": key} for key in self.secret_files.values()]
+            volumes.append({"name": "secrets", "secret": {"secretName": metadata["name"], "items": items}})
+            mounts += (_mount("secrets", path, key) for path, key in self.secret_files.items())
+
+
+def _mount(volume: str, path: str, key: str) -> Object:
+    return {"name": volume, "mountPath": path, "subPath": key, "readOnly": True}
+
+
+def _mounted(path: str) -> str:
+    return posixpath.normpath(posixpath.join(DIRECTORY, path))
+
+
+def _text(data: bytes) -> str:
+    # The two encodings that YAML allows here, which the parser has already accepted.
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def _secrets(file: RulesFile, destination: Destination) -> list[Secret]:
+    secrets = list(filter(None, (destination.url, destination.signing_secret)))
+    for secret in secrets:
+        if secret.env or secret.file:
+            continue
+        url = httpx.URL(secret.value) if secret is destination.url else None
+        if url is None or destination.type == "slack" or url.userinfo or url.query:
+            raise ConfigError(
+                f"{file.path}:{secret.line}: destination `{destination.name}` has a secret in the file, "
+                "which would go into a ConfigMap.\nWrite {env: NAME} or {file: PATH} in its place."
+            )
+    return secrets

@@ -1,0 +1,62 @@
+"""What a rule tells a destination."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from watcher.model.events import CREATED, DELETED, MODIFIED, object_key
+from watcher.model.outbox import Item
+
+Status = Literal["firing", "resolved"]
+
+
+class Reference(msgspec.Struct, rename="camel"):
+    api_version: str | None
+    kind: str | None
+    namespace: str | None
+    name: str | None
+    uid: str | None
+
+    @classmethod
+    def to(cls, obj: dict[str, Any]) -> "Reference":
+        metadata = obj.get("metadata", {})
+        return cls(obj.get("apiVersion"), obj.get("kind"), *map(metadata.get, ("namespace", "name", "uid")))
+
+    def __str__(self) -> str:
+        return f"{self.kind} {'/'.join(filter(None, (self.namespace, self.name)))}"
+
+
+class Notification(msgspec.Struct):
+    """As the journal keeps it. A receiver gets `public()`."""
+
+    id: str
+    rule: str
+    status: Status
+    message: str
+    cluster: str | None
+    object: Reference
+    time: float
+    watch: str
+    """The kind of the watch that made it, which together with `rule` says who will resolve it."""
+    announces_end: bool = False
+    """Whether the rule has a `resolved` text."""
+
+    def public(self) -> bytes:
+        names = ("id", "rule", "status", "message", "cluster", "object")
+        return msgspec.json.encode({name: getattr(self, name) for name in names})
+
+    def item(self, is_state: bool) -> Item:
+        """For an outbox. A state rule's alert is created and later deleted, and a change just passes."""
+        about = self.object
+        type = MODIFIED if not is_state else CREATED if self.status == "firing" else DELETED
+        key, slot = object_key(about.name or "", about.namespace), f"{self.rule}:{about.uid}"
+        return Item(
+            key, about.uid or "", self.id, type.value, slot if is_state else "", msgspec.json.encode(self)
+        )
+
+
+def notification_id(rule: str, status: Status, token: str) -> str:
+    return f"{rule}:{status}:{token}"
+
+
+decode = msgspec.json.Decoder(Notification).decode

@@ -1,0 +1,80 @@
+"""From a rules file to its watchers: one for each destination, and one for each kind."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from watcher.behaviour.spec import ChildSpec
+from watcher.cluster.client import Cluster
+from watcher.invoker.circuit_breaker import CircuitBreaker
+from watcher.model.errors import ConfigError
+from watcher.model.logs import logger
+from watcher.model.outbox import Outbox
+from watcher.rules.definitions import STDOUT, RulesFile, Watch
+from watcher.rules.destinations.alertmanager import Alertmanager
+from watcher.rules.destinations.base import Route, Sink
+from watcher.rules.destinations.slack import Slack
+from watcher.rules.destinations.stdout import StandardOutput
+from watcher.rules.destinations.webhook import Webhook
+from watcher.rules.evaluator import Assignment, Evaluator
+
+_SINKS: dict[str, type[Sink]] = {"slack": Slack, "webhook": Webhook, "alertmanager": Alertmanager}
+_FOR_ALL = ("journal", "start_timeout", "stuck_after", "max_attempts")
+_FOR_WATCHES = (*_FOR_ALL, "namespace", "label_selector", "field_selector", "workers", "adopt_journal")
+_FOR_SINKS = (*_FOR_ALL, "max_pending", "retry_for", "adopt_journal")
+_FOR_HTTP = (*_FOR_SINKS, "timeout", "ca_file")
+
+OPTIONS = frozenset({"name", *_FOR_WATCHES, *_FOR_HTTP})
+"""The options that a rules file takes from flags."""
+
+
+def specs_for(file: RulesFile, options: Mapping[str, Any], cluster: Cluster | None) -> list[ChildSpec]:
+    """The destinations come first, so that they start first and stop last."""
+
+    def given(names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: options[name] for name in names if name in options}
+
+    base, watches = options.get("name") or file.path.stem, Watch.all_of(file.rules)
+    outboxes, specs = {}, []
+    # Standard output is there even if no rule uses it, since one that did may have left alerts to resolve.
+    for destination in (None, *file.destinations):
+        name = destination.name if destination else STDOUT
+        outbox = outboxes[name] = Outbox(f"{base}/to/{name}" if destination else f"{base}/stdout")
+        sources = {
+            (rule.name, watch.kind)
+            for watch in watches
+            for rule in watch.rules
+            if rule.events is None and name in rule.to
+        }
+        route = Route(outbox, destination, sources, CircuitBreaker())
+        sink = _SINKS[destination.type] if destination else StandardOutput
+        spec = sink.child_spec(
+            route, cluster=cluster, name=outbox.name, **given(_FOR_HTTP if destination else _FOR_SINKS)
+        )
+        specs.append(replace(spec, settings=replace(spec.settings, outbox=outbox)))
+    for watch in watches:
+        own = {**given(_FOR_WATCHES), **scope_of(watch, options), "adopt_journal": True}
+        name, assignment = f"{base}/watch/{watch.kind}", Assignment(watch, outboxes)
+        specs.append(Evaluator.child_spec(assignment, cluster=cluster, name=name, kind=watch.kind, **own))
+    if cluster and not all(spec.settings.journal for spec in specs):
+        logger(watcher=base).warning(
+            "without a durable journal, alerts will repeat at each start and `for` will begin again. "
+            "Pass --journal"
+        )
+    return specs
+
+
+def scope_of(watch: Watch, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that say which objects to ask the server for. Flags narrow what the rules select."""
+    scope = {"namespace": options.get("namespace", watch.namespaces)}
+    for name in ("label_selector", "field_selector"):
+        scope[name] = ",".join(filter(None, (getattr(watch, name), options.get(name)))) or None
+    return scope
+
+
+def refuse_others(options: Mapping[str, Any]) -> None:
+    for name in sorted(options.keys() - OPTIONS):
+        raise ConfigError(
+            f"a rules file takes no option {name!r}.\n"
+            f"Say it in the rules. The options are: {', '.join(sorted(OPTIONS))}."
+        )

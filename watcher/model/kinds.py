@@ -29,11 +29,25 @@ BUILT_IN = {
         ("metrics.k8s.io", "nodes", "NodeMetrics", None, False),
     )
 }
+_OFTEN_OWNED = {
+    Resource(group, version, plural, kind, namespaced): short
+    for group, version, plural, kind, short, namespaced in (
+        ("", "v1", "limitranges", "LimitRange", "limits", True),
+        ("", "v1", "resourcequotas", "ResourceQuota", "quota", True),
+        ("autoscaling", "v2", "horizontalpodautoscalers", "HorizontalPodAutoscaler", "hpa", True),
+        ("networking.k8s.io", "v1", "networkpolicies", "NetworkPolicy", "netpol", True),
+        ("policy", "v1", "poddisruptionbudgets", "PodDisruptionBudget", "pdb", True),
+        ("rbac.authorization.k8s.io", "v1", "roles", "Role", None, True),
+        ("rbac.authorization.k8s.io", "v1", "rolebindings", "RoleBinding", None, True),
+        ("rbac.authorization.k8s.io", "v1", "clusterroles", "ClusterRole", None, False),
+        ("rbac.authorization.k8s.io", "v1", "clusterrolebindings", "ClusterRoleBinding", None, False),
+    )
+}
 
 
 def built_in(kind: str, api_version: str | None) -> Resource | None:
     name, dot, group = kind.lower().partition(".")
-    for resource, short in BUILT_IN.items():
+    for resource, short in (*BUILT_IN.items(), *_OFTEN_OWNED.items()):
         in_group = (not dot or group == resource.group) and api_version in (None, resource.api_version)
         if in_group and name in (resource.plural, resource.kind.lower(), short):
             return resource

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from watcher.behaviour.batch import BatchWatcher
+from watcher.behaviour.spec import ChildSpec
 from watcher.model.bell import Bell
 from watcher.model.errors import Interrupted
 from watcher.model.events import DELETED, Event, split_key
 from watcher.model.outcomes import SYNCED
-from watcher.reconciler.cache import RelatedCache
+from watcher.reconciler.cache import Declaration, RelatedCache
 from watcher.reconciler.engine import Engine
 from watcher.reconciler.server import ClusterServer
 from watcher.supervision.group import WorkerGroup
@@ -36,6 +37,23 @@ class _Filler(BatchWatcher["_WatchedFeed"]):
             feed.notify()
 
 
+def cache_spec(
+    spec: ChildSpec, name: str, declaration: Declaration, selector: str = "", feed: object = None
+) -> ChildSpec:
+    """Describe the small watcher that fills one of a watcher's caches."""
+    return _Filler.child_spec(
+        feed,
+        cluster=spec.cluster,
+        name=name,
+        kind=declaration.kind,
+        api_version=declaration.api_version,
+        namespace=declaration.options.get("namespace", spec.options["namespace"]),
+        label_selector=selector,
+        metadata_only=declaration.metadata_only,
+        start_timeout=spec.settings.start_timeout,
+    )
+
+
 class _WatchedFeed:
     def __init__(
         self,
@@ -46,22 +64,11 @@ class _WatchedFeed:
         owner: object,
         notify: Callable[[], None],
     ) -> None:
-        spec, declaration = group.dependencies.spec, cache.declaration
         self.cache = cache
         self.is_full = False
         self.notify = notify
         self._group = group
-        own = _Filler.child_spec(
-            self,
-            cluster=spec.cluster,
-            name=cache.name,
-            kind=declaration.kind,
-            api_version=declaration.api_version,
-            namespace=declaration.options.get("namespace", spec.options["namespace"]),
-            label_selector=cache.selector,
-            metadata_only=declaration.metadata_only,
-            start_timeout=spec.settings.start_timeout,
-        )
+        own = cache_spec(group.dependencies.spec, cache.name, cache.declaration, cache.selector, self)
         self._outer = outer
         self._follows_labels = bool(own.settings.namespace_filter and own.settings.namespace_filter.selector)
         self._filled: set[str] = set()

@@ -22,7 +22,7 @@ _THE_WATCHERS: Any = object()
 def engine_of(watcher: Any) -> Engine:
     engine = watcher._watcher_instance.dependencies.engine
     if not isinstance(engine, Engine):
-        raise WatcherError(f"{type(watcher).__name__} needs a cluster to watch. Test it with local_cluster()")
+        raise WatcherError(f"{type(watcher).__name__} has no caches. Declare each Related in the class body")
     return engine
 
 

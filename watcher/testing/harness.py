@@ -1,12 +1,13 @@
 """`Harness`: a watcher on the real dispatch code, with no cluster, thread or sleep."""
 
 import asyncio
-import copy
-from collections.abc import Iterable, Mapping, Sequence
+import builtins
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, cast
 
-from watcher.behaviour.spec import Restart
+from watcher.behaviour.spec import Restart, overrides
 from watcher.behaviour.watcher import S, Watcher
 from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
@@ -17,14 +18,17 @@ from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
 from watcher.model.events import EventType, decode
 from watcher.model.logs import describe
-from watcher.model.observations import Observation, Watched
 from watcher.model.outcomes import checked_seconds
-from watcher.model.settings import ALL_NAMESPACES
+from watcher.reconciler.engine import Engine
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.status import Status
 from watcher.supervision.supervisor import MAX_RESTARTS
-from watcher.testing.objects import Object, Objects
+from watcher.testing.kinds import Kinds
+from watcher.testing.memory_cluster import MemoryCluster, MemoryServer
+from watcher.testing.objects import Objects
+from watcher.testing.storage import Object, Storage
+from watcher.testing.watches import CacheFeed, OwnWatch
 
 _MOST_STEPS = 100_000
 # A loop cannot be asked whether all of its tasks are waiting.
@@ -81,9 +85,11 @@ async def _give_way() -> None:
 class Harness(Generic[S]):
     """Starts at once. Each call returns when all that is due is handled, and raises if the watcher fails.
 
-    `objects` exist before the start. `cluster` is what hooks get as `self.cluster`. Selectors are the
-    server's work, so they are not applied here. An instance's own asyncio tasks run until they wait, but
-    `advance` does not move asyncio's clock.
+    `objects` exist before the start. `cluster` is what hooks get as `self.cluster`. An instance's own asyncio
+    tasks run until they wait, but `advance` does not move asyncio's clock.
+
+    A Reconciler, or a watcher with a `Related`, gets a cluster in memory, with objects of any kind, label
+    and field selectors, finalizers and owner references. For any other watcher none of those is applied.
     """
 
     def __init__(
@@ -97,23 +103,48 @@ class Harness(Generic[S]):
         max_restarts: int = MAX_RESTARTS,
         **options: Any,
     ) -> None:
-        spec = cls.child_spec(arg, restart=restart, **options)
+        if overrides(cls, "finalize") and "finalize" in cls._watcher_hooks:
+            # Nothing is missed here, so `finalize` needs no durable journal.
+            own = cls.journal if isinstance(cls.journal, str | os.PathLike) else "harness"
+            options.setdefault("journal", own)
+        spec, objects = cls.child_spec(arg, restart=restart, **options), builtins.list(objects)
+        has_cluster = hasattr(cls, "_watcher_extension")
         self._clock = _FakeClock()
-        self._objects = Objects(spec.settings)
+        self._kinds = Kinds(obj for obj in objects if isinstance(obj, Mapping))
+        self._storage = Storage(self._clock, has_lifecycle=has_cluster)
+        self._watch = OwnWatch(spec.settings, self._kinds, applies_selectors=has_cluster)
+        self._objects = Objects(self._storage, self._kinds, self._watch, takes_any_kind=has_cluster)
+        self._server = MemoryServer(self._storage, self._kinds)
         self._store = _KeepingStore()
         self._last_states: dict[int, Any] = {}
-        stand_in = cast(Cluster, _NoCluster() if cluster is None else cluster)
+        if cluster is None:
+            cluster = MemoryCluster(self._server, self._watch.home) if has_cluster else _NoCluster()
         self._group = WorkerGroup(
-            spec, RunPolicy(max_restarts), stand_in, self._clock, lambda: None, lambda: None
+            spec, RunPolicy(max_restarts), cast(Cluster, cluster), self._clock, lambda: None, lambda: None
         )
         self._dispatcher = self._group.dispatcher
+        self._engine, self._feeds = None, builtins.list[CacheFeed]()
+        if has_cluster:
+            self._engine = Engine(self._group, self._server, self._watch.covers, lambda: None)
+            for cache in self._engine.runtime.caches.values():
+                self._feeds.append(feed := CacheFeed(cache, spec))
+                self._engine.attach(cache, feed)
+        for obj in objects:
+            self._objects.create(obj, {})
         self._group.begin()
         self._settle()
-        journal = Journal(self._store, spec.settings, self._objects.subject, self._clock)
-        journal.resources = self._objects.resources
-        self._group.attach(journal, self._objects.kind)
-        self._dispatcher.consume(self._objects.first_lists(objects))
+        self._start(Journal(self._store, spec.settings, self._watch.subject, self._clock))
+
+    def _start(self, journal: Journal) -> None:
+        journal.resources = self._watch.resources
+        self._group.attach(journal, self._watch.kind)
+        existing = self._storage.take_snapshot()
+        self._dispatcher.consume(self._watch.first_lists(existing))
         self._dispatcher.fix_start()
+        for feed in self._feeds:
+            feed.show(existing)
+        if self._engine:
+            self._engine.begin()
         self._dispatcher.deliver()
         self._settle()
 
@@ -123,13 +154,13 @@ class Harness(Generic[S]):
         return cast(S, self._last_states.get(0))
 
     @property
-    def states(self) -> list[S]:
+    def states(self) -> builtins.list[S]:
         """The state of each worker that has started."""
         return [state for _, state in sorted(self._last_states.items())]
 
     @property
-    def dead_letters(self) -> list[DeadLetter]:
-        return list(self._store.letters)
+    def dead_letters(self) -> builtins.list[DeadLetter]:
+        return builtins.list(self._store.letters)
 
     @property
     def status(self) -> Status:
@@ -145,16 +176,32 @@ class Harness(Generic[S]):
         ending = self._group.ending
         return ending.reason if ending else None
 
+    @property
+    def requests(self) -> builtins.list[str]:
+        """What the watcher has asked of the cluster in memory, as "apply Deployment default/web".
+
+        Clear the list to count from here on.
+        """
+        return self._server.requests
+
+    def get(self, kind: str, name: str, namespace: str | None = None) -> Object | None:
+        """Return an object as it is now, or None. `name` may be "namespace/name"."""
+        return self._objects.get(kind, f"{namespace}/{name}" if namespace else name)
+
+    def list(self, kind: str, namespace: str | None = None) -> builtins.list[Object]:
+        """Return the objects of a kind, in one namespace or in all."""
+        return self._storage.list(self._kinds.named(kind), namespace)
+
     def create(self, obj: Mapping[str, Any] | str, /, **fields: Any) -> Object:
         """Create an object from a dict, a name or "namespace/name". Return it with its metadata."""
-        return self._observe(*self._objects.create(obj, fields))
+        return self._write(self._objects.create, obj, fields)
 
     def modify(self, obj: Mapping[str, Any] | str, /, **patch: Any) -> Object:
         """Replace an object with a dict, or name one, and then apply the keywords as a merge patch."""
-        return self._observe(*self._objects.modify(obj, patch))
+        return self._write(self._objects.modify, obj, patch)
 
-    def delete(self, obj: Mapping[str, Any] | str, /) -> Object:
-        return self._observe(*self._objects.delete(obj))
+    def delete(self, obj: Mapping[str, Any] | str, /, *, kind: str | None = None) -> Object:
+        return self._write(self._objects.delete, obj, {"kind": kind} if kind else {})
 
     def send(self, message: Any) -> None:
         self._group.send(message)
@@ -180,12 +227,12 @@ class Harness(Generic[S]):
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def _observe(self, obj: Object, observations: list[Observation]) -> Object:
+    def _write(self, write: Callable[..., Object], *arguments: Any) -> Object:
         if self._group.ended:
             raise WatcherError(f"the watcher has ended, with the reason {self.reason!r}")
-        self._dispatcher.commit(Watched(ALL_NAMESPACES, observations, "1"))
+        obj = write(*arguments)
         self._settle()
-        return copy.deepcopy(obj)
+        return obj
 
     def _settle(self) -> float | None:
         """Run every job that is due, and return when the next will be."""
@@ -204,7 +251,18 @@ class Harness(Generic[S]):
         return min((due for due in times if due is not None), default=None)
 
     def _tick(self) -> float | None:
-        return self._dispatcher.tick() if self._dispatcher.delivering and not self._group.ended else None
+        """Show what has been written, as the streams would, and do the timed work that runs no hook."""
+        if not self._dispatcher.delivering or self._group.ended:
+            return None
+        while True:
+            changes = self._storage.take_changes()
+            for feed in self._feeds:
+                feed.show(changes)
+            if watched := self._watch.watched(changes):
+                self._dispatcher.commit(watched)
+            times = (self._engine.tick() if self._engine else None, self._dispatcher.tick())
+            if not self._storage.has_changes:
+                return min((due for due in times if due is not None), default=None)
 
     def _run_tasks(self) -> None:
         for worker in self._group.workers.values():
@@ -212,7 +270,7 @@ class Harness(Generic[S]):
                 worker.instance.loop.run(_give_way())
 
     def _step(self) -> bool:
-        workers, busy = list(self._group.workers.values()), False
+        workers, busy = builtins.list(self._group.workers.values()), False
         for worker in workers:
             self._group.run_callbacks()
             busy |= worker.step()

@@ -1,0 +1,195 @@
+"""The harness's cluster in memory, as a reconciler's loop asks it and as hooks do through `self.cluster`."""
+
+import builtins
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from watcher.cluster.client import MANAGER, plain_object
+from watcher.model.errors import ApiError, WatcherError
+from watcher.model.observations import Resource
+from watcher.model.settings import selector_text
+from watcher.reconciler.server import key_of
+from watcher.testing.kinds import Kinds
+from watcher.testing.storage import Object, Storage, merged
+from watcher.testing.watches import is_selected
+
+_STAND_IN = "Give the Harness a stand-in, as cluster=..., or test with local_cluster()"
+
+
+class MemoryServer:
+    """See `Server` in reconciler/server.py. It has no defaults or validation, and no apply conflicts."""
+
+    def __init__(self, storage: Storage, kinds: Kinds) -> None:
+        self.requests: list[str] = []
+        self._storage = storage
+        self._kinds = kinds
+        self._applied: dict[tuple[str, str], Object] = {}
+        """What each manager last applied to each UID."""
+
+    def resource(self, kind: str, api_version: str | None) -> Resource:
+        return self._kinds.named(kind, api_version)
+
+    def find(
+        self, resource: str, key: str, api_version: str | None = None, labels: str = "", fields: str = ""
+    ) -> Object | None:
+        found = self.resource(resource, api_version)
+        self.requests.append(f"get {found.kind} {key}")
+        obj = self._storage.get(found, key)
+        return obj if obj and is_selected(obj, labels, fields) else None
+
+    def list_metadata(self, resource: str, namespace: str | None) -> Iterator[Object]:
+        found = self.resource(resource, None)
+        self.requests.append(f"list {found.kind} {namespace or ''}".rstrip())
+        return iter(self._storage.list(found, namespace))
+
+    def create(self, obj: Object) -> Object:
+        return self._storage.create(self._note("create", obj), obj)
+
+    def apply(self, obj: Object, manager: str, force: bool) -> Object:
+        resource, entry = self._note("apply", obj), {"manager": manager, "operation": "Apply"}
+        with self._storage.lock:
+            live = self._storage.get(resource, key_of(obj))
+            _check_preconditions(obj, live or {"metadata": {}})
+            before = self._applied.get((live["metadata"]["uid"], manager), {}) if live else {}
+            new = merged(_without(live or {}, before, obj), obj)
+            if entry not in (entries := new["metadata"].setdefault("managedFields", [])):
+                entries.append(entry)
+            reply = (self._storage.update if live else self._storage.create)(resource, new)
+            self._applied[reply["metadata"]["uid"], manager] = obj
+            return reply
+
+    def patch(self, obj: Object, patch: Object, manager: str, subresource: str | None = None) -> Object:
+        resource = self._note("patch", obj, subresource)
+        with self._storage.lock:
+            if (live := self._storage.get(resource, key_of(obj))) is None:
+                raise ApiError(404, f"{resource} {key_of(obj)} not found")
+            _check_preconditions(patch, live)
+            changes = {"status": patch.get("status", {})} if subresource == "status" else patch
+            return self._storage.update(resource, merged(live, changes))
+
+    def delete(self, obj: Object, cascade: bool = True) -> bool:
+        resource = self._note("delete", obj)
+        with self._storage.lock:
+            live = self._storage.get(resource, key_of(obj))
+            if live is None or _failed_precondition(obj, live):
+                return False
+            self._storage.delete(resource, key_of(obj), cascade)
+            return True
+
+    def _note(self, verb: str, obj: Object, subresource: str | None = None) -> Resource:
+        resource = self._kinds.of(obj)
+        self.requests.append(f"{verb} {resource.kind} {key_of(obj)} {subresource or ''}".rstrip())
+        return resource
+
+
+def _failed_precondition(sent: Object, live: Object) -> str | None:
+    given, present = sent.get("metadata", {}), live["metadata"]
+    return next(
+        (it for it in ("uid", "resourceVersion") if given.get(it) not in (None, present.get(it))), None
+    )
+
+
+def _check_preconditions(sent: Object, live: Object) -> None:
+    if field := _failed_precondition(sent, live):
+        raise ApiError(409, f"the object has another {field} than the request")
+
+
+def _without(live: Object, before: Object, now: Object) -> Object:
+    """Return `live` less the fields that were applied before and are not now."""
+    kept = {}
+    for name, value in live.items():
+        if isinstance(value, dict) and isinstance(before.get(name), dict):
+            if (rest := _without(value, before[name], now.get(name) or {})) or name in now:
+                kept[name] = rest
+        elif name not in before or name in now or name == "uid":
+            kept[name] = value
+    return kept
+
+
+class MemoryCluster:
+    """The calls of `Cluster` that are about objects. Of patches, it takes merge patches and applies."""
+
+    name = None
+
+    def __init__(self, server: MemoryServer, namespace: str) -> None:
+        self.namespace = namespace
+        self._server = server
+
+    def __getattr__(self, name: str) -> Any:
+        raise WatcherError(f"a hook used self.cluster.{name}. {_STAND_IN}")
+
+    def get(
+        self, kind: str, name: str, namespace: str | None = None, *, api_version: str | None = None
+    ) -> Object | None:
+        return self._server.find(kind, key_of(self._named(kind, name, namespace, api_version)), api_version)
+
+    def list(
+        self,
+        kind: str,
+        namespace: str | None = None,
+        *,
+        label_selector: str | Mapping[str, str] | None = None,
+        field_selector: str | Mapping[str, str] | None = None,
+        api_version: str | None = None,
+    ) -> builtins.list[Object]:
+        objects = self._server.list_metadata(str(self._server.resource(kind, api_version)), namespace)
+        selectors = selector_text(label_selector), selector_text(field_selector)
+        return [obj for obj in objects if is_selected(obj, *selectors)]
+
+    def create(self, obj: Any) -> Object:
+        body = plain_object(obj)
+        if prefix := body["metadata"].get("generateName"):
+            body["metadata"].setdefault("name", prefix + os.urandom(3).hex()[:5])
+        return self._server.create(self._placed(body))
+
+    def apply(self, obj: Any, *, manager: str = MANAGER, force: bool = False) -> Object:
+        return self._server.apply(self._placed(plain_object(obj)), manager, force)
+
+    def patch(
+        self,
+        kind: str,
+        name: str,
+        patch: Any,
+        namespace: str | None = None,
+        *,
+        subresource: str | None = None,
+        type: str | None = None,
+        api_version: str | None = None,
+        manager: str = MANAGER,
+        force: bool = False,
+    ) -> Object:
+        if not isinstance(patch, Mapping) or type not in (None, "merge", "apply"):
+            raise WatcherError(f"the cluster in memory takes only merge patches and applies. {_STAND_IN}")
+        named, body = self._named(kind, name, namespace, api_version), plain_object(patch)
+        if type == "apply":
+            return self._server.apply(merged(body, named), manager, force)
+        return self._server.patch(named, body, manager, subresource)
+
+    def delete(
+        self,
+        kind: str,
+        name: str,
+        namespace: str | None = None,
+        *,
+        uid: str | None = None,
+        api_version: str | None = None,
+        propagation: str = "Background",
+    ) -> bool:
+        named = merged(self._named(kind, name, namespace, api_version), {"metadata": {"uid": uid}})
+        return self._server.delete(named, cascade=propagation != "Orphan")
+
+    def _named(self, kind: str, name: str, namespace: str | None, api_version: str | None) -> Object:
+        resource = self._server.resource(kind, api_version)
+        metadata = {
+            "name": name,
+            **({"namespace": namespace or self.namespace} if resource.namespaced else {}),
+        }
+        return {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata}
+
+    def _placed(self, obj: Object) -> Object:
+        metadata = obj["metadata"]
+        if not (obj.get("kind") and obj.get("apiVersion") and metadata.get("name")):
+            raise ValueError("an object needs kind, apiVersion and metadata.name")
+        named = self._named(obj["kind"], metadata["name"], metadata.pop("namespace", None), obj["apiVersion"])
+        return merged(named, obj)

@@ -1,0 +1,160 @@
+"""The harness's objects: their UIDs and versions, and for a cluster in memory their life and death."""
+
+import builtins
+import itertools
+import threading
+import uuid
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from watcher.model.clock import Clock
+from watcher.model.errors import ApiError
+from watcher.model.events import decode
+from watcher.model.observations import Resource
+from watcher.reconciler.children import is_deleting
+from watcher.reconciler.server import key_of
+from watcher.reconciler.status import timestamp
+
+Object = dict[str, Any]
+
+_IDENTITY = ("uid", "resourceVersion")
+_LIFECYCLE = ("generation", "creationTimestamp", "deletionTimestamp")
+
+
+class Change(NamedTuple):
+    resource: Resource
+    old: Object | None
+    obj: Object
+    gone: bool = False
+
+
+def copied(obj: Mapping[str, Any]) -> Object:
+    return decode(msgspec.json.encode(obj))
+
+
+def merged(base: Any, patch: Mapping[str, Any]) -> Object:
+    """A JSON merge patch: None removes a field."""
+    result = dict(base) if isinstance(base, Mapping) else {}
+    for field, value in patch.items():
+        if value is None:
+            result.pop(field, None)
+        else:
+            result[field] = merged(result.get(field), value) if isinstance(value, Mapping) else value
+    return result
+
+
+class Storage:
+    """Takes and returns copies. Hold `lock` to read and then write, since hooks may call from threads.
+
+    `has_lifecycle` adds generations, finalizers, and the deletion of what an object or a namespace owns.
+    """
+
+    def __init__(self, clock: Clock, has_lifecycle: bool) -> None:
+        self.lock = threading.RLock()
+        self._clock = clock
+        self._has_lifecycle = has_lifecycle
+        self._objects: dict[tuple[Resource, str], Object] = {}
+        self._versions = itertools.count(1)
+        self._changes: builtins.list[Change] = []
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changes)
+
+    def take_changes(self) -> builtins.list[Change]:
+        with self.lock:
+            changes, self._changes = self._changes, []
+        return changes
+
+    def take_snapshot(self) -> builtins.list[Change]:
+        """Return each object as if it were new, in place of the changes so far."""
+        with self.lock:
+            self._changes = []
+            return [Change(resource, None, obj) for (resource, _), obj in self._objects.items()]
+
+    def get(self, resource: Resource, key: str) -> Object | None:
+        obj = self._objects.get((resource, key))
+        return obj and copied(obj)
+
+    def list(self, resource: Resource, namespace: str | None) -> builtins.list[Object]:
+        found = sorted((key, obj) for (its, key), obj in self._objects.copy().items() if its == resource)
+        prefix = f"{namespace}/" if namespace and resource.namespaced else ""
+        return [copied(obj) for key, obj in found if key.startswith(prefix)]
+
+    def create(self, resource: Resource, obj: Object) -> Object:
+        with self.lock:
+            if (resource, key_of(obj)) in self._objects:
+                raise ApiError(409, f"{key_of(obj)} exists already. Modify it, or delete it first.")
+            metadata: Object = {"uid": str(uuid.UUID(int=next(self._versions)))}
+            if self._has_lifecycle:
+                given = obj["metadata"].get("creationTimestamp")
+                metadata["creationTimestamp"] = given or timestamp(self._clock.wall())
+                # Of the kinds in the core group, such as ConfigMap, few have a generation.
+                if resource.group or "spec" in obj:
+                    metadata["generation"] = obj["metadata"].get("generation", 1)
+            return self._write(resource, merged(obj, {"metadata": metadata}))
+
+    def update(self, resource: Resource, obj: Object) -> Object:
+        with self.lock:
+            old = self._objects[resource, key_of(obj)]
+            fixed = (*_IDENTITY, *_LIFECYCLE) if self._has_lifecycle else _IDENTITY
+            obj = copied(merged(obj, {"metadata": {name: old["metadata"].get(name) for name in fixed}}))
+            metadata = obj["metadata"]
+            if self._has_lifecycle and "managedFields" in old["metadata"]:
+                metadata.setdefault("managedFields", old["metadata"]["managedFields"])
+            # The server, too, reports nothing for a write that changes nothing.
+            if obj == old:
+                return copied(obj)
+            if self._has_lifecycle and "generation" in metadata and _content(obj) != _content(old):
+                metadata["generation"] += 1
+            is_released = self._has_lifecycle and is_deleting(obj) and not metadata.get("finalizers")
+            return self._write(resource, obj, gone=is_released)
+
+    def delete(self, resource: Resource, key: str, cascade: bool = True) -> Object:
+        with self.lock:
+            obj = copied(self._objects[resource, key])
+            metadata = obj["metadata"]
+            if self._has_lifecycle and not cascade:
+                self._disown(metadata["uid"], delete=False)
+            if self._has_lifecycle and str(resource) == "namespaces":
+                for inside in [place for place in self._objects if place[1].startswith(f"{key}/")]:
+                    if inside in self._objects:
+                        self.delete(*inside)
+            if not (self._has_lifecycle and metadata.get("finalizers")):
+                return self._write(resource, obj, gone=True)
+            if is_deleting(obj):
+                return obj
+            metadata["deletionTimestamp"] = timestamp(self._clock.wall())
+            if "generation" in metadata:
+                metadata["generation"] += 1
+            return self._write(resource, obj)
+
+    def _write(self, resource: Resource, obj: Object, gone: bool = False) -> Object:
+        obj = copied(merged(obj, {"metadata": {"resourceVersion": str(next(self._versions))}}))
+        place = (resource, key_of(obj))
+        self._changes.append(Change(resource, self._objects.get(place), obj, gone))
+        self._objects[place] = obj
+        if gone:
+            del self._objects[place]
+            if self._has_lifecycle:
+                self._disown(obj["metadata"]["uid"], delete=True)
+        return copied(obj)
+
+    def _disown(self, uid: str, delete: bool) -> None:
+        """Do as the garbage collector does: an object goes with its last owner."""
+        for place in tuple(self._objects):
+            references = self._objects.get(place, {}).get("metadata", {}).get("ownerReferences") or ()
+            others = [reference for reference in references if reference.get("uid") != uid]
+            if len(others) == len(references):
+                continue
+            if delete and not others:
+                self.delete(*place)
+            else:
+                patch = {"metadata": {"ownerReferences": others or None}}
+                self.update(place[0], merged(self._objects[place], patch))
+
+
+def _content(obj: Object) -> Object:
+    return {name: value for name, value in obj.items() if name not in ("metadata", "status")}

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from watcher.journal.sql_store import SqlStore
 from watcher.model.errors import Interrupted
 from watcher.supervision.group import WorkerGroup
-from watcher.supervision.run_policy import RunPolicy
 
 _AT_ONCE = 500
 # A sender in this process rings the bell. One in another process cannot.
@@ -19,9 +18,7 @@ class OutboxReader:
 
     error = None
 
-    def __init__(
-        self, group: WorkerGroup, policy: RunPolicy, owner: object, notify: Callable[[], None]
-    ) -> None:
+    def __init__(self, group: WorkerGroup, *others: object) -> None:
         outbox = group.dependencies.spec.settings.outbox
         assert outbox
         self._outbox = outbox

@@ -26,3 +26,9 @@ def test_body_is_read_up_to_the_limit_and_refused_past_it(packed):
 def test_body_that_only_claims_to_be_gzipped_is_refused():
     with pytest.raises(httpx.DecodingError):
         read_body(reply(b"<html>not at all</html>", True), 100)
+
+
+def test_body_that_was_compressed_twice_is_refused_with_the_cure():
+    sent = iter([gzip.compress(gzip.compress(b"{}"))])
+    with pytest.raises(Unreadable, match=r"compressed twice\. Turn compression off in the proxy"):
+        read_body(httpx.Response(200, headers={"Content-Encoding": "gzip, gzip"}, content=sent), 100)

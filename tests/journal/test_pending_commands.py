@@ -3,6 +3,7 @@
 from unittest.mock import ANY
 
 import pytest
+from msgspec.structs import replace
 
 from tests.journal.test_format import HOLDER, format_of, old  # noqa: F401
 from tests.support.journal_commands import as_json, command
@@ -45,6 +46,21 @@ def test_skipped_events_are_whole_dead_letters_and_leave_nothing_else_behind(dur
     finish(journal, entries)
     durable.shut(journal)
     assert len(rows(durable)["bodies"]) == len(rows(durable)["objects"]) == 1
+
+
+def test_object_is_found_by_its_name_unless_two_have_it(durable):
+    journal = durable.start()
+    keys = ("pods//a/web", "secrets//a/web", "secrets//a/db")
+    watch(journal, *(replace(seen(key, 11 + n), key=key) for n, key in enumerate(keys)))
+    durable.shut(journal)
+    where = durable.location
+    id = as_json(where, "pending", "list")[-1]["id"]
+    for word in ("db", "a/db", "secrets//a/db", id[:6]):
+        assert as_json(where, "pending", "show", word)["id"] == id
+    assert "2 waiting objects match 'a/web'" in command(where, "pending", "skip", "a/web").err
+    assert "no waiting object" in command(where, "pending", "skip", id[:3]).err
+    assert as_json(where, "pending", "skip", "pods//a/web")[0]["resource"] == "pods"
+    assert [each["resource"] for each in as_json(where, "dead-letters", "list")] == ["pods"]
 
 
 def test_mistaken_command_says_why_and_changes_nothing(durable, stopped):

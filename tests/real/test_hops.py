@@ -125,6 +125,20 @@ def test_list_with_no_resource_version_is_refused_with_that_cause(gateway):
     assert gateway.cluster.list("ConfigMap") == []
 
 
+def test_reply_without_items_is_not_taken_for_an_empty_list(gateway, api, namespace):
+    api.create_configmap(namespace, "a")
+    no_items = Canned(200, [b'{"metadata": {"resourceVersion": "1"}}'])
+    with watching(gateway.cluster, namespace=namespace) as watch:
+        gateway.intercept = lambda asked: refusal(410) if asked.step == "check" else no_items
+        with pytest.raises(WatcherError, match="not a JSON object with items"):
+            gateway.cluster.list("ConfigMap", namespace)
+        gateway.cut()
+        watch.wait_for_error("not a list")
+        api.create_configmap(namespace, "b")
+        gateway.intercept = lambda asked: None
+        watch.expect("created b", origin="relist")
+
+
 @pytest.mark.parametrize(
     "tokens", [{None: "a", "a": "a"}, {None: "a", "a": "b", "b": "a"}], ids=["same", "ring"]
 )

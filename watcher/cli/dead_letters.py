@@ -8,11 +8,10 @@ import click
 
 from watcher.cli.flags import together
 from watcher.cli.journal import check_name, journal_flags
-from watcher.cli.tables import SHORT_ID, age, print_event, print_json, print_table, timestamp
+from watcher.cli.tables import SHORT_ID, age, object_fields, print_event, print_json, print_table, timestamp
 from watcher.journal.admin import Admin
 from watcher.journal.letters import Filed
 from watcher.model.errors import ConfigError
-from watcher.model.events import split_key
 
 _flags = together(click.option("--name", metavar="WATCHER", help="Only this watcher's."), journal_flags)
 _choice = together(
@@ -121,13 +120,11 @@ def _row(filed: Filed) -> tuple[str, ...]:
 
 def _plain(filed: Filed) -> dict[str, Any]:
     letter = filed.letter
-    namespace, name = split_key(letter.key)
     return {
         "id": letter.id,
         "watcher": filed.watcher,
         "type": letter.type,
-        "namespace": namespace,
-        "name": name,
+        **object_fields(letter.key),
         "uid": letter.uid,
         "resource_version": letter.version,
         "origin": letter.origin,

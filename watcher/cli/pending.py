@@ -8,14 +8,17 @@ import click
 
 from watcher.cli.flags import together
 from watcher.cli.journal import check_name, journal_flags
-from watcher.cli.tables import SHORT_ID, print_event, print_json, print_table, span, timestamp
+from watcher.cli.tables import SHORT_ID, object_fields, print_event, print_json, print_table, span, timestamp
 from watcher.journal.admin import Admin, Pending
 from watcher.journal.waiting import Ask
 from watcher.model.errors import ConfigError
+from watcher.model.events import split_resource
 
+# A name such as "db" must not pick another object, whose ID happens to start so.
+_SHORTEST_ID = 6
 _RESULTS = {
     "queued": "queued: its watcher sees to it within seconds",
-    "running": "queued: a call is under way, and is not cut short",
+    "running": "queued: it waits for the call that is under way; if that hangs, restart the watcher",
     "stopped": "waiting: its watcher is stopped, and tries it at the start",
     "skipped": "skipped: it is a dead letter now",
     "gone": "gone: it is no longer pending",
@@ -33,7 +36,8 @@ _choice = together(
 def command() -> None:
     """Objects whose events are not done yet.
 
-    An ID is that of an object's first event. Its start will do, and so will the object's NAMESPACE/NAME.
+    An ID is that of an object's first event. Its first six characters will do, and so will the object's
+    NAME or NAMESPACE/NAME.
     """
 
 
@@ -105,7 +109,10 @@ def _choose(admin: Admin, name: str | None, ids: Sequence[str], everything: bool
 
 def _find(waiting: Sequence[Pending], word: str) -> Pending:
     matches = [each for each in waiting if word == each.waiting.key] or [
-        each for each in waiting if word and each.waiting.id.startswith(word)
+        each
+        for each in waiting
+        if word in (split_resource(each.waiting.key)[1], each.waiting.name)
+        or (len(word) >= _SHORTEST_ID and each.waiting.id.startswith(word))
     ]
     if not matches:
         raise ConfigError(f"no waiting object has the ID or name {word!r}. See `watcher pending list`.")
@@ -131,7 +138,7 @@ def _report(results: Sequence[tuple[Pending, str]], output: str) -> None:
 def _next_try(pending: Pending) -> str:
     waiting = pending.waiting
     if waiting.running:
-        return "running"
+        return "running, skip queued" if pending.asked is Ask.SKIP else "running"
     if pending.asked is Ask.SKIP:
         return "skipping"
     if not pending.watcher_runs:
@@ -151,8 +158,7 @@ def _plain(pending: Pending) -> dict[str, Any]:
         "id": waiting.id,
         "watcher": pending.watcher,
         "type": str(waiting.type),
-        "namespace": waiting.namespace,
-        "name": waiting.name,
+        **object_fields(waiting.key),
         "uid": waiting.uid,
         "resource_version": waiting.resource_version,
         "origin": waiting.origin,

@@ -10,7 +10,7 @@ import click
 import yaml
 
 from watcher.cli.flags import together
-from watcher.model.events import decode
+from watcher.model.events import decode, split_key, split_resource
 from watcher.model.logs import printable
 from watcher.model.secrets import without_values
 
@@ -32,6 +32,12 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def object_fields(key: str) -> dict[str, str | None]:
+    """Name an object in JSON. Only the keys of a watcher with several kinds have a resource."""
+    resource, (namespace, name) = split_resource(key)[0], split_key(key)
+    return {**({"resource": resource} if resource else {}), "namespace": namespace, "name": name}
 
 
 def print_event(about: dict[str, Any], raw: bytes | None, old: bytes | None, output: str) -> None:

@@ -3,9 +3,12 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pytest
+import yaml
 
 from tests.support.api import Api, unique
 from tests.support.objects import Object, configmap, custom
@@ -116,3 +119,21 @@ def sites(api: Api, definition: Object, proxy: ClusterProxy) -> Iterator[Sites]:
 
 def conditions(api: Api, obj: Object) -> dict[str, Object]:
     return {it["type"]: it for it in api.get(obj).get("status", {}).get("conditions", ())}
+
+
+def least_rights(python: Any, api: Api, cluster: LocalCluster, *arguments: object, **options: Any) -> Path:
+    """Create the RBAC that `watcher manifests` prints, and return a kubeconfig of its ServiceAccount."""
+    flags = ["--image=example", f"--name={unique('operator')}", f"--kubeconfig={cluster.kubeconfig}"]
+    printing = python("-m", "watcher", "manifests", *arguments, *flags, **options)
+    assert printing.wait() == 0
+    return grant(api, list(yaml.safe_load_all("\n".join(printing.stdout))))
+
+
+def grant(api: Api, printed: list[Object]) -> Path:
+    account, *rbac = (obj for obj in printed if re.search("Account|Role", obj["kind"]))
+    for obj in (account, *rbac):
+        api.create(obj)
+    user = "system:serviceaccount:{namespace}:{name}".format(**account["metadata"])
+    for role in (obj for obj in rbac if "rules" in obj):
+        wait_for(partial(api.allows, user, role["metadata"].get("namespace"), role["rules"][-1]))
+    return api.kubeconfig({"token": api.create_token(account)})

@@ -19,6 +19,7 @@ from watcher.cli.flags import (
     options_of,
     watcher_flags,
 )
+from watcher.cli.reconciler_access import reconciler_grants
 from watcher.cli.serve import allowed_kinds, check_allowed, lease_of, plan_of, trigger_flags
 from watcher.cli.targets import is_rules_file, specs_of
 from watcher.cluster.client import Cluster
@@ -135,6 +136,7 @@ def _for_run(targets: Sequence[str], flags: Flags, options: dict[str, Any], clus
                 grants += grants_for(find_kind(cluster, kind), subresource, verbs, each.namespaces)
             else:
                 grants.append(Grant("", None, what, verbs))
+    grants += (grant for spec in specs for grant in reconciler_grants(cluster, spec))
     return {}, grants, {each.journal for each in settings}, {n for each in settings for n in each.namespaces}
 
 

@@ -155,3 +155,8 @@ class Feeds:
             while not self._group.ended:
                 due = self._engine.tick()
                 self._bell.wait(None if due is None else due - clock.now())
+
+
+def has_engine(cls: type) -> bool:
+    """Whether a watcher's class is a Reconciler or has a `Related`."""
+    return getattr(cls, "_watcher_extension", None) is Feeds

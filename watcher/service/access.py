@@ -50,11 +50,14 @@ def grants_for(
     ]
 
 
+def watched_resources(cluster: Cluster, settings: Settings, warn: Callable[[str], None]) -> list[Resource]:
+    resources = [find_kind(cluster, name, settings.api_version) for name in settings.kinds.names]
+    return resources + (_matched(cluster, settings, warn) if settings.kinds.patterns else [])
+
+
 def watch_grants(cluster: Cluster, settings: Settings, warn: Callable[[str], None]) -> list[Grant]:
     """Return what reading the watcher's kinds and namespaces needs."""
-    resources = [find_kind(cluster, name, settings.api_version) for name in settings.kinds.names]
-    if settings.kinds.patterns:
-        resources += _matched(cluster, settings, warn)
+    resources = watched_resources(cluster, settings, warn)
     grants = [grant for each in resources for grant in grants_for(each, "", _WATCH, settings.namespaces)]
     if scope := settings.namespace_filter:
         # A pattern lists them once, to warn if nothing matches.

@@ -20,6 +20,7 @@ from watcher.model.events import EventType, decode
 from watcher.model.logs import describe
 from watcher.model.outcomes import checked_seconds
 from watcher.reconciler.engine import Engine
+from watcher.reconciler.feeds import has_engine
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.status import Status
@@ -108,7 +109,7 @@ class Harness(Generic[S]):
             own = cls.journal if isinstance(cls.journal, str | os.PathLike) else "harness"
             options.setdefault("journal", own)
         spec, objects = cls.child_spec(arg, restart=restart, **options), builtins.list(objects)
-        has_cluster = hasattr(cls, "_watcher_extension")
+        has_cluster = has_engine(cls)
         self._clock = _FakeClock()
         self._kinds = Kinds(obj for obj in objects if isinstance(obj, Mapping))
         self._storage = Storage(self._clock, has_lifecycle=has_cluster)

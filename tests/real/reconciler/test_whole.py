@@ -11,7 +11,7 @@ import pytest
 from tests.support.api import Api
 from tests.support.manual import ROOT, blocks
 from tests.support.objects import custom, manifest
-from tests.support.reconciling import conditions, named
+from tests.support.reconciling import conditions, least_rights, named
 from tests.support.waiting import wait_for
 from watcher.testing import local_cluster
 from watcher.testing.garbage_collector import collecting_garbage
@@ -54,20 +54,14 @@ def garbage_collector(cluster, definition):
         yield
 
 
-def test_the_manuals_example_works_as_written_with_the_permissions_it_lists(
-    api, definition, garbage_collector, python, tmp_path
+def test_the_manuals_example_works_as_written_with_the_rights_that_manifests_gives(
+    api, definition, garbage_collector, cluster, python, tmp_path
 ):
-    namespace, group = api.create_namespace(), definition["spec"]["group"]
-    rules = [
-        {"apiGroups": [group], "resources": ["websites"], "verbs": ["list", "watch", "patch"]},
-        {"apiGroups": [group], "resources": ["websites/status"], "verbs": ["patch"]},
-        {"apiGroups": ["apps"], "resources": ["deployments"], "verbs": ["list", "watch", "create", "patch"]},
-        {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["list", "watch"]},
-    ]
-    env = {"KUBECONFIG": api.create_account(namespace, rules, cluster_wide=True).kubeconfig}
+    namespace = api.create_namespace()
     (program := tmp_path / "websites.py").write_text(
         blocks(ROOT / "docs/reconcilers.md", "python")[0] + HELPERS
     )
+    env = {"KUBECONFIG": least_rights(python, api, cluster, program)}
     first = python("-m", "watcher", "run", program, env=env)
     site = api.create(custom(definition, namespace, "a", spec={"settings": "later", "host": "a.example.com"}))
     child = manifest("apps/v1", "Deployment", namespace, "a")

@@ -1,0 +1,51 @@
+"""The access that `Related`, `Owned` and a reconciler's own writes need."""
+
+from collections.abc import Iterator
+
+from watcher.behaviour.spec import ChildSpec, overrides
+from watcher.cluster.client import Cluster
+from watcher.model.kinds import built_in
+from watcher.model.settings import ALL_NAMESPACES
+from watcher.reconciler.feeds import cache_spec, has_engine
+from watcher.reconciler.reconciler import Reconciler
+from watcher.reconciler.runtime import declarations
+from watcher.reconciler.usage import names_used
+from watcher.service.access import Grant, find_kind, grants_for, watch_grants, watched_resources
+
+
+def reconciler_grants(cluster: Cluster, spec: ChildSpec) -> Iterator[Grant]:
+    """Yield what is needed beyond watching the watcher's own kinds."""
+    if not has_engine(spec.cls):
+        return
+    scopes = spec.settings.namespaces
+    # Whatever there is to warn of has been said when those kinds were granted.
+    owners = watched_resources(cluster, spec.settings, lambda text: None)
+    deletes_orphans = False
+    for name, declaration in declarations(spec.cls).items():
+        settings = cache_spec(spec, name, declaration).settings
+        yield from watch_grants(cluster, settings, lambda text: None)
+        if declaration.owned:
+            child = find_kind(cluster, declaration.kind, declaration.api_version)
+            # Such a child can have no owner reference, so the garbage collector would leave it.
+            is_far = "namespace" in declaration.options or not child.namespaced
+            is_far &= any(owner.namespaced for owner in owners)
+            deletes_orphans |= is_far
+            verbs = ("create", "patch", *(("delete",) if declaration.prune or is_far else ()))
+            yield from grants_for(child, "", verbs, settings.namespaces)
+    if not issubclass(spec.cls, Reconciler):
+        return
+    used, finalizer = names_used(spec.cls), spec.options["finalizer"]
+    # With a finalizer, only an object whose finalizer was forced off can outlast its CRD. That is no reason
+    # for a reconciler of a few namespaces to need a ClusterRole.
+    outlasts_crd = scopes == (ALL_NAMESPACES,) if finalizer else overrides(spec.cls, "finalize")
+    for owner in owners:
+        if finalizer:
+            yield from grants_for(owner, "", ("patch",), scopes)
+        if used & {"set_condition", "set_status"}:
+            yield from grants_for(owner, "status", ("patch",), scopes)
+        if "record" in used:
+            homes = scopes if owner.namespaced else ("default",)
+            yield from (Grant(home, "", "events", ("create", "patch")) for home in homes)
+        if (outlasts_crd or deletes_orphans) and "." in owner.group and not built_in(str(owner), None):
+            only = None if owner.plural == "*" else str(owner)
+            yield Grant("", "apiextensions.k8s.io", "customresourcedefinitions", ("list",), only)

@@ -1,0 +1,36 @@
+"""Copies each annotated Secret and ConfigMap into the namespaces that the annotation's selector picks."""
+
+import re
+from typing import Any
+
+from watcher import ConfigError, Owned, Reconciler, Related, WatcherError
+
+SELECTOR, COPY = "k8s-watcher/replicate-to", "k8s-watcher/copy"
+
+
+class Replicator(Reconciler[None]):
+    kind = ["Secret", "ConfigMap"]
+    name = "replicator"
+    namespaces = Related("Namespace", metadata_only=True)
+    secrets = Owned("Secret", prune=True, namespace=None)
+    maps = Owned("ConfigMap", prune=True, namespace=None)
+
+    def init(self, arg: Any) -> None:
+        if not self.namespace or re.search(r"[*?!=]", str(self.namespace)):
+            raise ConfigError("the replicator copies only from namespaces that you trust. Name each with -n.")
+
+    def reconcile(self, source: dict[str, Any]) -> None:
+        meta, is_token = source["metadata"], source.get("type") == "kubernetes.io/service-account-token"
+        selector = meta.get("annotations", {}).get(SELECTOR, "").strip()
+        if not selector or is_token or COPY in meta.get("labels", {}):
+            return
+        copies = self.secrets if source["kind"] == "Secret" else self.maps
+        content = {field: source.get(field) for field in ("type", "data", "binaryData")}
+        for target in (each["metadata"] for each in self.namespaces.list(labels=selector)):
+            if target["name"] != meta["namespace"] and "deletionTimestamp" not in target:
+                place = {"name": meta["name"], "namespace": target["name"], "labels": {COPY: "true"}}
+                try:
+                    copies.apply({"metadata": place, **content})
+                except WatcherError as error:
+                    self.record("NotCopied", str(error), warning=True)
+                    self.event.revisit(30)

@@ -3,10 +3,10 @@ import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
+from tests.support.process import processes_using
 from tests.support.receiver import Receiver
 from tests.support.waiting import wait_for
 from watcher.cluster.client import Cluster
@@ -15,11 +15,6 @@ from watcher.testing import api_server, etcd, local_cluster
 from watcher.testing.server import free_port
 
 pytestmark = pytest.mark.usefixtures("control_plane_programs")
-
-
-def processes_using(directory: Path) -> list[str]:
-    listing = subprocess.run(["ps", "axww"], capture_output=True, text=True, check=True).stdout
-    return [line for line in listing.splitlines() if str(directory) in line]
 
 
 @pytest.fixture

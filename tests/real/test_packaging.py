@@ -17,6 +17,11 @@ def call(*command, cwd):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def files_in(root):
+    paths = (path for name in ("watcher", "handlers") for path in (root / name).rglob("[!.]*"))
+    return {path.relative_to(root) for path in paths if path.is_file() and path.suffix != ".pyc"}
+
+
 def from_wheel(source):
     call(sys.executable, "-m", "build", "--no-isolation", cwd=source)
     (wheel,) = (source / "dist").glob("*.whl")
@@ -40,6 +45,7 @@ def test_installed_pod_logger_runs_anywhere(python, cluster, api, namespace, tmp
     install = [sys.executable, "-m", "pip", "install", "--use-pep517", *OFFLINE, "--target", site]
     call(*install, requirement(source), cwd=tmp_path)
     shutil.rmtree(source)
+    assert files_in(site) == files_in(ROOT), "name each data file under options.package_data in setup.cfg"
     empty.mkdir()
     (own / "handlers").mkdir(parents=True)
     (own / "handlers" / "__init__.py").touch()
@@ -64,5 +70,4 @@ def test_installed_pod_logger_runs_anywhere(python, cluster, api, namespace, tmp
         assert [(line["change"], line["name"]) for line in process.json_lines()] == [("created", "web")]
     installed = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
     assert installed == {"bin", "handlers", "watcher"}
-    assert (site / "watcher" / "py.typed").exists()
     assert not (site / "handlers" / "__init__.py").exists()

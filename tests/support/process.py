@@ -112,6 +112,11 @@ class Process:
         return matching()
 
 
+def processes_using(directory: Path) -> list[str]:
+    listing = subprocess.run(["ps", "axww"], capture_output=True, text=True, check=True).stdout
+    return [line for line in listing.splitlines() if str(directory) in line]
+
+
 def _collect(pipe: IO[bytes], lines: list[str]) -> None:
     with pipe:
         for line in pipe:

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.receiver import Reply
 from watcher.model.errors import ConfigError
-from watcher.testing import envtest
+from watcher.testing import conda, envtest
 from watcher.testing.cache import InstallFailed
 from watcher.testing.envtest import archive_for_this_machine
 from watcher.testing.programs import PROGRAMS, find_program
@@ -75,6 +75,30 @@ def test_conda_forge_comes_before_the_archive_and_reports_on_stderr(tool, tmp_pa
     assert printed.out == ""
     assert "Installing" in printed.err
     assert "solving" in printed.err
+
+
+def test_silent_installer_is_reported_on_while_it_runs(tmp_path, monkeypatch):
+    go_on, reports = tmp_path / "go-on", []
+    script(tmp_path / "bin" / "micromamba", f"until [ -e {go_on} ]; do /bin/sleep 0.01; done{INSTALLER}")
+
+    def report(line):
+        reports.append(line)
+        if len(reports) == 3:
+            go_on.touch()
+
+    monkeypatch.setattr(conda, "PROGRESS_INTERVAL", 0.01)
+    monkeypatch.setattr(conda, "report", report)
+    assert find_program("kubectl").read_text() == "conda\n"
+    assert all("still installing" in line for line in reports[1:3])
+
+
+def test_download_says_how_much_has_come(monkeypatch, publish, capfd):
+    publish(archive_of(PROGRAMS).ljust(2**20, b"\0"))
+    monkeypatch.setattr(envtest, "PROGRESS_INTERVAL", 0)
+    find_program("etcd")
+    progress = [line for line in capfd.readouterr().err.splitlines() if line.endswith(" of 1.0 MiB")]
+    assert len(set(progress)) > 1
+    assert progress[-1] == "  1.0 of 1.0 MiB"
 
 
 def test_callers_at_the_same_time_share_one_install(tmp_path):

@@ -17,6 +17,7 @@ from watcher.model.logs import format_traceback, logger, printable_lines
 from watcher.model.options import declared
 
 _COMMANDS = (
+    "playground",
     "run",
     "rules",
     "serve",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from watcher.model.errors import WatcherError
 
+PROGRESS_INTERVAL = 3.0
 _COMPLETE = ".complete"
 
 

@@ -5,6 +5,7 @@ import platform
 import shutil
 import tarfile
 import tempfile
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import IO
 
 import httpx
 
-from watcher.testing.cache import InstallFailed, report
+from watcher.testing.cache import PROGRESS_INTERVAL, InstallFailed, report
 
 _RELEASE = "envtest-v1.34.1"
 _RELEASES = "https://github.com/kubernetes-sigs/controller-tools/releases/download"
@@ -64,18 +65,19 @@ def install(directory: Path, programs: Iterable[str]) -> None:
 def _download(url: str, file: IO[bytes]) -> str:
     report(f"Downloading {url}")
     digest = hashlib.sha512()
-    step = 10 * 2**20
-    next_report = step
+    reported = time.monotonic()
     try:
         with httpx.stream("GET", url, follow_redirects=True, timeout=60) as reply:
             if not reply.is_success:
                 raise InstallFailed(f"{url} gave HTTP {reply.status_code}")
+            length = reply.headers.get("Content-Length")
+            whole = f" of {int(length) / 2**20:.1f}" if length else ""
             for chunk in reply.iter_raw():
                 digest.update(chunk)
                 file.write(chunk)
-                if file.tell() >= next_report:
-                    report(f"  {file.tell() // 2**20} MiB")
-                    next_report += step
+                if time.monotonic() - reported >= PROGRESS_INTERVAL:
+                    report(f"  {file.tell() / 2**20:.1f}{whole} MiB")
+                    reported = time.monotonic()
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise InstallFailed(f"{url} could not be downloaded ({error})") from error
     return digest.hexdigest()

@@ -26,7 +26,9 @@ def find_program(name: str) -> Path:
     except (InstallFailed, OSError) as error:
         raise ConfigError(
             f"{name} was not found, and could not be installed: {error}.\n"
-            f"Set KUBEBUILDER_ASSETS to a directory with {', '.join(PROGRAMS)}, or install micromamba."
+            "Installing needs a cache directory that can be written (XDG_CACHE_HOME), and a connection to "
+            "conda-forge (with micromamba on PATH) or to github.com. Behind a proxy, set HTTPS_PROXY.\n"
+            f"With no network, set KUBEBUILDER_ASSETS to a directory that has {', '.join(PROGRAMS)}."
         ) from None
     program = directory / "bin" / name
     if not program.is_file():

@@ -10,7 +10,7 @@ from tests.support.invoking import Invoker, calls, name_in
 from tests.support.receiver import Reply
 from tests.support.script import Gate, Script, Scripted
 from tests.support.waiting import TIMEOUT, wait_for
-from watcher import Pool, Request
+from watcher import Pool, Request, WatcherError
 
 NAMES = [f"o{number}" for number in range(12)]
 
@@ -208,3 +208,49 @@ def test_invoker_gives_up_its_idle_threads_and_takes_new_ones_for_later_events(
             wait_for(lambda: not worker_threads(ref))
             assert (ref.status.phase, ref.status.pending, ref.status.restarts) == ("running", 0, 0)
     assert sorted(calls(receiver.requests)) == [(t, n) for t in ("ADDED", "DELETED") for n in NAMES[:8]]
+
+
+def roles(ref):
+    """What each of a watcher's threads is for. The run's own has no role."""
+    names = (thread.name.partition(f"watcher {ref.name}") for thread in threading.enumerate())
+    return [role.split()[0] if role else "run" for _, ours, role in names if ours]
+
+
+def test_idle_invoker_keeps_only_its_reader_and_wakes_for_an_event_a_retry_a_message_and_a_stop(
+    start, api, namespace, receiver, short_idle
+):
+    answers = iter([503])
+    receiver.default = lambda request: next(answers, 200)
+    with start(Invoker, url=receiver.url) as ref:
+        wait_for(lambda: roles(ref) == ["reader"], lambda: roles(ref))
+        api.create_configmap(namespace, "a")
+        assert calls(receiver.wait_for(2)) == [("ADDED", "a")] * 2
+        wait_for(lambda: roles(ref) == ["reader"], lambda: roles(ref))
+        ref.send("to every worker")
+        wait_for(lambda: len(ref._child.run.group._instances) == 8)
+        wait_for(lambda: roles(ref) == ["reader"], lambda: roles(ref))
+    assert (ref.status.phase, roles(ref)) == ("stopped", [])
+
+
+@pytest.mark.parametrize("ending", ["recovers", "fails", "is stopped"])
+def test_idle_invoker_that_gets_no_thread_says_so_and_can_still_end(
+    start, api, namespace, receiver, short_idle, monkeypatch, ending
+):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with start(Invoker, url=receiver.url) as ref:
+        wait_for(lambda: roles(ref) == ["reader"])
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            api.create_configmap(namespace, "a")
+            wait_for(lambda: "can't start new thread" in (ref.status.error or ""))
+            if ending == "fails":
+                patch.setattr("watcher.supervision.run.THREAD_PATIENCE", 0)
+                with pytest.raises(WatcherError, match="Raise the limit"):
+                    ref.wait(TIMEOUT)
+            elif ending == "is stopped":
+                ref.stop(TIMEOUT)
+        if ending == "recovers":
+            receiver.wait_for(1)
+            assert ref.status.error is None

@@ -26,12 +26,12 @@ from watcher.supervision.watchdog import Watchdog
 
 # How long a worker may go without a thread, as under a limit on processes, before the watcher fails.
 THREAD_PATIENCE = 30.0
-_THREAD_RETRY = 0.2
+THREAD_RETRY = 0.2
 _SHORTEST_WAIT = 0.05
 
 
 class Run:
-    """`run` has a thread of its own, which owns all the others. No other method blocks.
+    """`run` and `run_until_idle` have a thread of their own, which owns all the others. Nothing else blocks.
 
     `on_progress` is called when the start has moved on.
     """
@@ -47,6 +47,8 @@ class Run:
         self._log = logger(watcher=spec.name)
         self._clock = Clock()
         self._bell = Bell()
+        self._on_wake: list[Callable[[], None]] = []
+        """Has one item while the run has no thread. Whoever pops it makes the call."""
         self._connecting_since: float | None = None
         self._earlier_logins = site_of(spec.cluster).login_seconds
         self._worker_threads: dict[Worker, threading.Thread] = {}
@@ -57,10 +59,8 @@ class Run:
         self._has_warned_of_loop = False
         stop = threading.Event()
         self._cluster = sibling(spec.cluster, stop, self._warn_of_loop if policy.caller_loop else None)
-        self._streams = Streams(spec, policy, self._clock, stop, self._bell.ring)
-        self.group = WorkerGroup(
-            spec, policy, self._cluster, self._clock, self._bell.ring, self._streams.abort
-        )
+        self._streams = Streams(spec, policy, self._clock, stop, self._notify)
+        self.group = WorkerGroup(spec, policy, self._cluster, self._clock, self._notify, self._streams.abort)
         self._watchdog = Watchdog(self.group.dependencies)
         self._extension: Extension | None = None
 
@@ -74,14 +74,42 @@ class Run:
 
     def run(self) -> Ending:
         """Return once every other thread has been joined."""
+        return self.run_until_idle(may_leave=lambda: False) or SHUTDOWN
+
+    def run_until_idle(self, may_leave: Callable[[], bool]) -> Ending | None:
+        """Like `run`, but return None once no worker has a thread and nothing is timed, if `may_leave()`.
+
+        The readers go on. Call `when_woken` then, and this again on any thread.
+        """
         with waits.working_for(self._owner):
             try:
                 with contextlib.suppress(Interrupted):
-                    self._serve()
+                    if not self.started:
+                        self._start()
+                    while not self.group.ended:
+                        due = self._tend(self.group.dispatcher.tick())
+                        if due is None and not (self._worker_threads or self._bell.rung) and may_leave():
+                            return None
+                        self._wait(due)
             except BaseException as error:
                 self.group.fail(error)
             self._wind_down()
         return self.group.ending or SHUTDOWN
+
+    def when_woken(self, callback: Callable[[], None]) -> None:
+        """Call back once, as soon as the idle run has something to do. The callback may take no lock."""
+        self._on_wake.append(callback)
+        if self._bell.rung:
+            self._notify()
+
+    def lacks_thread(self, error: WatcherError) -> None:
+        """Show in the status that a thread could not be started, and fail if that has lasted."""
+        now = self._clock.now()
+        if self._no_thread is None:
+            self._no_thread = (now, describe(error))
+            self._log.error("cannot start a worker; its events wait", error=describe(error))
+        if now - self._no_thread[0] >= THREAD_PATIENCE or not self.group.initialised:
+            self.group.fail(error)
 
     def enforce_start_timeout(self) -> float | None:
         """Return the seconds after which to call this again."""
@@ -125,9 +153,9 @@ class Run:
             kinds=self._streams.kinds(),
         )
 
-    def _serve(self) -> None:
+    def _start(self) -> None:
         group, dispatcher = self.group, self.group.dispatcher
-        self._extension = extension_for(group, self._streams, self.policy, self._owner, self._bell.ring)
+        self._extension = extension_for(group, self._streams, self.policy, self._owner, self._notify)
         group.begin()
         self._until(lambda: group.initialised)
         self._connecting_since = self._clock.now()
@@ -160,8 +188,6 @@ class Run:
         dispatcher.deliver()
         self.started = True
         self._on_progress()
-        while not group.ended:
-            self._sleep(dispatcher.tick())
 
     def _until(self, condition: Callable[[], bool]) -> None:
         while not self.group.ended:
@@ -170,14 +196,26 @@ class Run:
             self._sleep(None)
         raise Interrupted("the watcher is stopping")
 
+    def _notify(self) -> None:
+        self._bell.ring()
+        if self._on_wake:
+            with contextlib.suppress(IndexError):
+                self._on_wake.pop()()
+
     def _sleep(self, until: float | None) -> None:
+        self._wait(self._tend(until))
+
+    def _tend(self, until: float | None) -> float | None:
+        """Do what the other threads have asked for. Return when to look again: `until` at the latest."""
         self.group.run_callbacks()
         self._join_exited()
         while self._streams.jobs:
             role, job = self._streams.jobs.popleft()
             self._start_thread(role, partial(_until_interrupted, job))
         times = (until, self._start_workers(), self._watchdog.check(self._worker_threads))
-        until = min((time for time in times if time is not None), default=None)
+        return min((time for time in times if time is not None), default=None)
+
+    def _wait(self, until: float | None) -> None:
         self._bell.wait(None if until is None else until - self._clock.now())
 
     # Threads.
@@ -192,12 +230,8 @@ class Run:
             try:
                 self._worker_threads[worker] = self._start_thread(f"worker {worker.index}", worker.run)
             except WatcherError as error:
-                if self._no_thread is None:
-                    self._no_thread = (now, describe(error))
-                    self._log.error("cannot start a worker; its events wait", error=describe(error))
-                if now - self._no_thread[0] >= THREAD_PATIENCE or not group.initialised:
-                    group.fail(error)
-                return now + _THREAD_RETRY
+                self.lacks_thread(error)
+                return now + THREAD_RETRY
         self._no_thread = None
         return None
 
@@ -210,7 +244,7 @@ class Run:
                 self.group.fail(error)
             finally:
                 self._exited.add(threading.current_thread())
-                self._bell.ring()
+                self._notify()
 
         thread = start_thread(f"watcher {self._spec.name} {role}", run)
         self._threads.add(thread)
@@ -242,8 +276,7 @@ class Run:
         self._join_exited()
         while self._threads:
             group.run_callbacks()
-            due = self._watchdog.check(self._worker_threads)
-            self._bell.wait(None if due is None else due - self._clock.now())
+            self._wait(self._watchdog.check(self._worker_threads))
             self._join_exited()
         group.run_callbacks()
         for worker in group.workers.copy().values():

@@ -43,6 +43,7 @@ from watcher.supervision.lifecycle import (
 from watcher.supervision.run import Run, start_thread
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.status import Phase, SupervisorStatus
+from watcher.supervision.waker import Waker
 
 _RETAKE_DELAY = 1.0
 
@@ -63,6 +64,7 @@ class Tree:
         self._elector: Elector | None = None
         self._term: Term | None = None
         self._thread: threading.Thread | None = None
+        self._waker = Waker()
         self._emptied: Ending | None = None
         """How the last child ended by itself, while there is no other."""
 
@@ -229,6 +231,7 @@ class Tree:
                     self._apply_to(child, Dismissed(failure(error)))
                     self._apply_to(child, RunEnded(failure(error)))
         finally:
+            self._waker.stop()
             if self._elector and check:
                 self._elector.stop()
                 check.stop()
@@ -375,14 +378,38 @@ class Tree:
         child.run = Run(child.spec, policy, child, self.notify)
         self._apply_to(child, Launched())
         try:
-            child.thread = start_thread(f"watcher {child.spec.name}", partial(self._host, child, child.run))
+            self._give_thread(child, child.run)
         except WatcherError as error:
             self._exited.append((child, failure(error)))
+
+    def _give_thread(self, child: Child, run: Run) -> None:
+        child.thread = start_thread(f"watcher {child.spec.name}", partial(self._host, child, run))
+
+    # Other threads.
+
+    def _resume(self, child: Child, run: Run) -> bool:
+        """On the waker's thread, for an idle run that has been woken. Return False to be called again."""
+        with self._changed:
+            left, child.thread = child.thread, None
+        if left:
+            left.join()
+        try:
+            with self._changed:
+                self._give_thread(child, run)
+        except WatcherError as error:
+            run.lacks_thread(error)
+            if not run.group.ended:
+                return False
+            # No hook is running, so this is brief.
+            self._host(child, run)
+        return True
 
     def _host(self, child: Child, run: Run) -> None:
         """The thread of one run, which holds the lock only to say that it has ended."""
         try:
-            ending = run.run()
+            if (ending := run.run_until_idle(may_leave=self._waker.start)) is None:
+                run.when_woken(partial(self._waker.call, partial(self._resume, child, run)))
+                return
             child.last_status = run.status()
         except BaseException as error:
             ending = failure(error)

@@ -22,7 +22,7 @@ class Watchdog:
     def check(self, threads: Mapping[Worker, threading.Thread]) -> float | None:
         """Return when the next hook can have run for too long."""
         now = self._dependencies.clock.now()
-        deadlines = [now + limit for limit, _ in self._limits]
+        deadlines = [now + limit for limit, _ in self._limits if threads]
         for worker, thread in threads.items():
             if (instance := worker.instance) is None or (since := instance.busy_since) is None:
                 continue

@@ -13,7 +13,7 @@ destinations:
   ops: {webhook: "http://127.0.0.1:9/", signing_secret: {file: /run/secrets/hook}}
 rules:
   - {name: down, kind: cm, namespace: a, when: "object.data.up == 'no'", for: 5m, to: [chat, ops],
-     message: "${object.metadata.name} is down", resolved: back}
+     message: "${object.metadata.name} is down", resolved: back, keep_firing_for: 1h}
   - {name: policy, kind: networkpolicies.networking.k8s.io, events: modified, field_selector: metadata.name=p}
 """
 

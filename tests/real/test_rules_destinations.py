@@ -136,7 +136,7 @@ def test_a_real_alertmanager_shows_the_alert_keeps_it_past_its_timeout_and_sees_
     start, api, namespace, receiver, tmp_path, monkeypatch
 ):
     if (program := find_alertmanager()) is None:
-        pytest.skip("NOT TESTED AGAINST A REAL ALERTMANAGER: it is not on PATH, and there is no apt-get")
+        pytest.skip("NOT TESTED AGAINST A REAL ALERTMANAGER: it is not on PATH, and apt-get has none")
     monkeypatch.setattr("watcher.rules.destinations.alertmanager.REFRESH_INTERVAL", 0.2)
     monkeypatch.setattr("watcher.rules.destinations.alertmanager.LIFETIME", 3)
     with Alertmanager(program, tmp_path, receiver.url, resolve_timeout="1s") as server:

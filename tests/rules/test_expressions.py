@@ -65,6 +65,31 @@ def test_a_template_shows_values_as_people_read_them(source, text):
     assert render(source) == text
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "['ab']" + ".map(a, a + a + a + a)" * 8,
+        "[1]" + ".map(a, [a, a, a, a])" * 8,
+        "optional.of(object.text)" + ".optMap(a, a + a + a + a + a)" * 6 + ".value()",
+        "'aaaa'" + ".replace('a', 'aaaaaaaaaa')" * 6,
+        "'aaaa'" + ".split('').join('aaaaaaaaaa')" * 6,
+        "[object.text]" + ".map(a, a.replace('', a))" * 2,
+        "[object.text].all(a, " + "[a + a + a + a + a].all(a, " * 6 + "true" + ")" * 7,
+    ],
+)
+def test_an_expression_that_multiplies_a_value_is_refused_before_it_runs(source):
+    with pytest.raises(ExpressionError, match="limit of 10,000 times its size"):
+        Condition(f"size([{source}]) > 0", has_old=False)
+
+
+def test_long_ordinary_expressions_are_within_the_limit_on_growth():
+    names = str([f"name-{number}" for number in range(200)])
+    escaped = "object.text.replace('&', '&amp;').replace('<', '&lt;').replace('>', '&gt;')"
+    assert holds(" || ".join(["object.many.exists(m, m == 1 || m + 1 == 2 || m == 0)"] * 20))
+    assert holds(f"['a', 'b', 'c'].filter(n, !(n in {names})).map(n, n + '/' + n).join(', ') != ''")
+    assert holds(f"{escaped} != '' && object.text.replace(object.text, object.text + '-') != ''")
+
+
 def test_a_template_that_fails_in_part_still_gives_its_text():
     failures = []
     assert render("${object.missing} is ${object.n}", failures) == "[unknown] is 2"

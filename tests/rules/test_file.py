@@ -98,8 +98,8 @@ def test_a_slip_is_named(problems, text, problem):
 
 
 def test_an_expression_that_is_costly_on_any_object_is_refused(problems):
-    loops = "[0,1,2,3,4,5,6,7,8,9].all(x, " * 5 + "true" + ")" * 5
-    (found,) = problems(f"rules: [{{name: a, kind: Pod, when: '{loops}'}}]")
+    many = f"'{'x' * 200}'.split('')"
+    (found,) = problems(f'rules: [{{name: a, kind: Pod, when: "{many}.all(a, {many}.all(b, true))"}}]')
     assert "the limit of 10,000 loop steps" in found
 
 

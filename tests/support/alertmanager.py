@@ -1,44 +1,39 @@
 """A real Alertmanager on loopback."""
 
 import shutil
-import subprocess
 from pathlib import Path
 from typing import Any, Self
 
 import httpx
 
-from tests.support.environment import as_installer
+from tests.support.debian import unpacked
 from tests.support.process import Process
 from tests.support.waiting import TIMEOUT, wait_for
-from watcher.testing.cache import InstallFailed, cached, report
 from watcher.testing.server import LOOPBACK, free_port
 
 _PACKAGE = "prometheus-alertmanager"
+_TEMPLATES = "/usr/share/prometheus/alertmanager"
 
 
 def find_alertmanager() -> Path | None:
-    """Look on `PATH`, or else unpack Debian's package into the cache. Return None where there is no apt."""
+    """Look on `PATH`, or else unpack Debian's package into the cache. Return None if apt-get cannot."""
     if found := shutil.which("alertmanager") or shutil.which(_PACKAGE):
         return Path(found)
-    if not shutil.which("apt-get"):
-        return None
-    with as_installer():
-        return cached("alertmanager", _install) / "usr" / "bin" / _PACKAGE
+    return (root := unpacked(_PACKAGE)) and root / "usr/bin" / _PACKAGE
 
 
-def _install(directory: Path) -> None:
-    report(f"Unpacking {_PACKAGE} from Debian into {directory}")
-    # With lists of its own, apt needs no root and changes nothing on the machine.
-    lists = directory / "lists"
-    (lists / "partial").mkdir(parents=True)
-    apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={lists}", "-o", f"Dir::Cache={lists}"]
-    subprocess.run([*apt, "update"], check=False)
-    if subprocess.run([*apt, "download", _PACKAGE], cwd=directory, check=False).returncode:
-        raise InstallFailed(f"apt-get could not download {_PACKAGE}")
-    (package,) = directory.glob("*.deb")
-    subprocess.run(["dpkg-deb", "--extract", package, directory], check=True)
-    package.unlink()
-    shutil.rmtree(lists)
+def _relocated(program: Path, directory: Path) -> Path:
+    """Debian's build has the path of its templates compiled in. Return a copy that looks in `directory`."""
+    templates = Path(f"{program.parent}/../..{_TEMPLATES}")
+    if Path(_TEMPLATES).exists() or not templates.exists():
+        return program
+    # A path of the same length, so that nothing else in the program moves.
+    link = "templates".ljust(len(_TEMPLATES), "_")
+    (directory / link).symlink_to(templates)
+    copy = directory / program.name
+    copy.write_bytes(program.read_bytes().replace(_TEMPLATES.encode(), link.encode()))
+    copy.chmod(0o755)
+    return copy
 
 
 class Alertmanager:
@@ -54,8 +49,8 @@ class Alertmanager:
             f"receivers: [{{name: test, webhook_configs: [{{url: '{receiver}'}}]}}]\n"
         )
         flags = [f"--config.file={config}", f"--storage.path={directory}", f"--web.listen-address={address}"]
-        # Debian's build reads its templates from a fixed place, unless it has none to read.
-        self._process = Process([program, *flags, "--cluster.listen-address="])
+        command = [_relocated(program, directory), *flags, "--cluster.listen-address="]
+        self._process = Process(command, cwd=directory)
         self._client = httpx.Client(base_url=self.url, trust_env=False, verify=False, timeout=TIMEOUT)
 
     def alerts(self) -> list[Any]:

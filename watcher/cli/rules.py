@@ -60,7 +60,7 @@ def check(path: Path, no_secrets: bool) -> None:
 def test(path: Path, objects: tuple[str, ...], output: str, **flags: Any) -> None:
     """Show what would fire, and send nothing. The exit status is 1 if an expression fails.
 
-    Each object counts as just created, and every `for` as run out. In a file, an object that comes a second
+    Each object counts as just created, and every timer as run out. In a file, an object that comes a second
     time counts as modified.
     """
     from watcher.rules import rehearsal

@@ -45,6 +45,9 @@ class Rule:
     """None for a rule that describes a state."""
     when: Condition | None
     wait: float
+    """`for`, in seconds."""
+    keep: float
+    """`keep_firing_for`, in seconds."""
     message: Template | None
     resolved: Template | None
     to: tuple[str, ...]

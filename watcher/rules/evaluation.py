@@ -1,4 +1,4 @@
-"""What the rules of one watch make of one event. Pure: the memo is changed in place, and nothing else is."""
+"""What the rules of one watch make of one event. Pure: it takes the states and the time."""
 
 import math
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Verdict:
     """Each with the key whose expression has failed."""
     alerts: dict[str, Alert] = field(default_factory=dict)
     due: float = math.inf
-    """When the first pending rule is to fire."""
+    """When the first pending rule is to fire, or one that is kept firing is to resolve."""
 
 
 class Evaluation:
@@ -64,10 +64,12 @@ class Evaluation:
 
     def _state(self, rule: Rule, before: Alert | None) -> None:
         event, verdict = self._event, self._verdict
-        holds = event.type is not DELETED and rule.selects(event.obj, self._by_field) and self._holds(rule)
+        inside = event.type is not DELETED and rule.selects(event.obj, self._by_field)
+        holds = inside and self._holds(rule)
         if not (holds or before):
             return
-        after = step(before, Seen(holds, event.origin, self._now), rule.wait, self._token)
+        keep = rule.keep if inside else 0.0
+        after = step(before, Seen(holds, event.origin, self._now), rule.wait, self._token, keep)
         if after:
             verdict.alerts[rule.name] = after
         was, is_ = before and before.token, after and after.token
@@ -79,6 +81,8 @@ class Evaluation:
             verdict.still_firing.append(self.notification(rule, "firing", is_))
         elif after and not is_:
             verdict.due = min(verdict.due, after.since + rule.wait)
+        if after and after.ended is not None:
+            verdict.due = min(verdict.due, after.ended + keep)
 
     def _change(self, rule: Rule) -> EventType | None:
         """The change as a watch with this rule's selectors would show it."""

@@ -87,7 +87,7 @@ class Evaluator(Watcher[None]):
         if due < timed:
             event.revisit(max(0.0, due - now))
             memo["due"] = due
-            if not any(alert.since == now < due for alert in verdict.alerts.values()) or due <= now:
+            if not any(now in (alert.since, alert.ended) for alert in verdict.alerts.values()) or due <= now:
                 # An edit has brought it forward, so the stream may have had no time to catch up.
                 event._open_notes().unconfirmed.add(event.obj["metadata"]["uid"])
         elif due == math.inf and memo.pop("due", None) is not None:

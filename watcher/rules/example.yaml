@@ -9,7 +9,7 @@
 #   ops: {webhook: "http://127.0.0.1:8888/", signing_secret: {file: /run/secrets/hook}}
 #   pager: {alertmanager: "http://127.0.0.1:9093"}
 rules:
-  # A container that loops is also briefly running, so this holds until it is ready.
+  # A container that loops can be ready between its crashes, which must not resolve the alert.
   - name: crash-loop
     kind: Pod
     when: >-
@@ -18,6 +18,7 @@ rules:
       .exists(c, c.?state.?waiting.?reason.orValue('') == 'CrashLoopBackOff' ||
       (!c.ready && c.restartCount >= 3 && c.?state.?terminated.?exitCode.orValue(1) != 0))
     for: 2m
+    keep_firing_for: 10m
     message: "Pod ${object.metadata.namespace}/${object.metadata.name} keeps crashing"
     resolved: "Pod ${object.metadata.namespace}/${object.metadata.name} is no longer crashing"
 

@@ -11,6 +11,7 @@ import msgspec
 from watcher.model.errors import ConfigError
 from watcher.model.logs import printable
 from watcher.rules import quantity
+from watcher.rules.cel_text import closing_brace, growth
 
 try:
     from cel_expr_python import cel
@@ -22,16 +23,12 @@ except ImportError:
     ) from None
 
 LONGEST_EXPRESSION = 4096
+LARGEST_GROWTH = 10_000
 LONGEST_MESSAGE = 2000
 UNKNOWN = "[unknown]"
 
 _BOOL, _DYN, _ERROR = cel.Type.BOOL, cel.Type.DYN, cel.Type.ERROR
 _TOO_COSTLY = "it needs more than the limit of 10,000 loop steps. Loop over less, or nest fewer loops"
-_STRING_OR_BRACE = re.compile(
-    r"""[rR](?:'''.*?'''|\"\"\".*?\"\"\"|'[^']*'|"[^"]*")"""
-    r"""|'''(?:\\.|[^\\])*?'''|\"\"\"(?:\\.|[^\\])*?\"\"\"|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[{}]""",
-    re.DOTALL,
-)
 
 
 class ExpressionError(Exception):
@@ -58,6 +55,11 @@ class Expression:
         self.type = self._program.return_type()
         if self.type.name().startswith("optional"):
             raise ExpressionError("it gives an optional value. End it with .orValue(...) or .hasValue()")
+        if growth(source) > LARGEST_GROWTH:
+            raise ExpressionError(
+                f"it could grow a value past the limit of {LARGEST_GROWTH:,} times its size. "
+                "Nest fewer loops, or chain fewer calls of map, replace and join"
+            )
         try:
             self._program.eval(Variables({}).activation)
         except RuntimeError as error:
@@ -125,15 +127,10 @@ def _split(source: str) -> Iterator[tuple[str, bool]]:
         if opening[0] == "$${":
             yield "${", False
             continue
-        depth = 1
-        for token in _STRING_OR_BRACE.finditer(source, at):
-            depth += {"{": 1, "}": -1}.get(token[0], 0)
-            if not depth:
-                yield source[at : token.start()], True
-                at = token.end()
-                break
-        else:
+        if (end := closing_brace(source, at)) is None:
             raise ExpressionError("a ${ has no closing }. Add it, or write $${ for the text ${")
+        yield source[at:end], True
+        at = end + 1
     yield source[at:], False
 
 

@@ -30,7 +30,7 @@ DESTINATION_TYPES = ("slack", "webhook", "alertmanager")
 DESTINATION_KEYS = (*DESTINATION_TYPES, "signing_secret")
 RULE_KEYS = (
     *("name", "kind", "namespace", "label_selector", "field_selector"),
-    *("events", "when", "for", "message", "resolved", "to"),
+    *("events", "when", "for", "keep_firing_for", "message", "resolved", "to"),
 )
 MOST_RULES = 1000
 MOST_DESTINATIONS = 100
@@ -176,7 +176,7 @@ class _Reader:
                 self._report(node, f"`{key}` is missing. Add it, as in `{key}: {example}`")
         if "when" not in values and not is_change:
             self._report(node, "it needs `when` to describe a state, or `events` to describe a change")
-        for key in ("for", "resolved"):
+        for key in ("for", "keep_firing_for", "resolved"):
             if key in values and is_change:
                 self._report(values[key], f"`{key}` is for a state. Remove either `{key}` or `events`")
         get = partial(self._get, values)
@@ -194,6 +194,7 @@ class _Reader:
             self._get(values, "events", _events),
             self._get(values, "when", lambda n: Condition(_text(n), is_change)),
             self._get(values, "for", _duration) or 0.0,
+            self._get(values, "keep_firing_for", _duration) or 0.0,
             self._get(values, "message", lambda n: Template(_text(n), is_change)),
             self._get(values, "resolved", lambda n: Template(_text(n), is_change)),
             self._get(values, "to", partial(self._to, named)) or (STDOUT,),

@@ -38,7 +38,7 @@ class Finding:
 
 
 def rehearse(watch: Watch, objects: Iterable[Object], cluster: str | None) -> Iterator[Finding]:
-    """Each object is taken as created, or as modified if it has come before. Every `for` has run out."""
+    """Each object is taken as created, or as modified if it has come before. Every timer has run out."""
     states: dict[str, tuple[bytes, dict[str, Alert]]] = {}
     for obj in objects:
         about, raw, now = Reference.to(obj), msgspec.json.encode(obj), time.time()
@@ -50,6 +50,9 @@ def rehearse(watch: Watch, objects: Iterable[Object], cluster: str | None) -> It
             if (alert := verdict.alerts.get(rule.name)) and not alert.token:
                 verdict.alerts[rule.name] = Alert(alert.since, event.id)
                 verdict.notifications.append(evaluation.notification(rule, "firing", event.id))
+            elif alert and alert.ended is not None:
+                del verdict.alerts[rule.name]
+                verdict.notifications.append(evaluation.notification(rule, "resolved", alert.token))
         states[str(about)] = (raw, verdict.alerts)
         for rule, note in verdict.notifications:
             yield Finding(rule, about, note.status, note.message)

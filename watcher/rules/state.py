@@ -3,6 +3,8 @@
 inactive ──holds──▶ pending ──has held for `for`──▶ firing
     ▲                  │                               │
     └──stops holding───┴───────────resolves────────────┘
+
+With `keep_firing_for`, it resolves only when the condition has stayed false for that long.
 """
 
 from typing import NamedTuple
@@ -15,6 +17,8 @@ class Alert(NamedTuple):
     """The Unix time at which the condition was first seen to hold."""
     token: str = ""
     """Once it fires, what tells this firing from any other."""
+    ended: float | None = None
+    """Since when the condition has been false, while it is kept firing."""
 
 
 class Seen(NamedTuple):
@@ -26,10 +30,17 @@ class Seen(NamedTuple):
     now: float
 
 
-def step(alert: Alert | None, seen: Seen, wait: float, token: str) -> Alert | None:
-    """Return the next state. `wait` is the rule's `for`, and `token` is for a firing that begins now."""
+def step(alert: Alert | None, seen: Seen, wait: float, token: str, keep: float = 0.0) -> Alert | None:
+    """Return the next state. `token` is for a firing that begins now.
+
+    `wait` is the rule's `for`, and `keep` its `keep_firing_for`.
+    """
     if alert and alert.token:
-        return None if seen.holds is False else alert
+        if seen.holds is not False:
+            return alert._replace(ended=None)
+        ended = seen.now if alert.ended is None else alert.ended
+        is_over = not keep or (seen.origin == "revisit" and seen.now >= ended + keep)
+        return None if is_over else alert._replace(ended=ended)
     if not seen.holds:
         return None
     alert = alert or Alert(seen.now)

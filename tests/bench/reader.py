@@ -9,12 +9,12 @@ import time
 from dataclasses import replace
 
 from tests.bench.probe import Probe, in_background
-from tests.bench.readers import READERS, RULES, SENDERS, WARM_UP, WITH_A_DATABASE, Job, linger
+from tests.bench.readers import READERS, RULES, SENDERS, SINKS, WARM_UP, WITH_A_DATABASE, Job, linger
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.bench.reader", description=__doc__)
-    parser.add_argument("reader", choices=[*READERS, *WITH_A_DATABASE, *SENDERS, *RULES])
+    parser.add_argument("reader", choices=[*READERS, *WITH_A_DATABASE, *SENDERS, *RULES, *SINKS])
     parser.add_argument("--kubeconfig", required=True)
     parser.add_argument("--namespace", required=True)
     parser.add_argument("--since", help="a resource version to start from, instead of the first list")
@@ -44,7 +44,7 @@ def print_cost(span):
 def main():
     arguments = parse_arguments()
     prepare = pkgutil.resolve_name(
-        f"tests.bench.readers.{(READERS | WITH_A_DATABASE | SENDERS | RULES)[arguments.reader]}"
+        f"tests.bench.readers.{(READERS | WITH_A_DATABASE | SENDERS | RULES | SINKS)[arguments.reader]}"
     )
     job = Job(arguments.kubeconfig, arguments.namespace, arguments.since, arguments.url)
     warm_up(prepare, job, arguments.reader)

@@ -33,6 +33,8 @@ SENDERS = {
 
 RULES = {"rules-1": "with_rules:one", "rules-20": "with_rules:twenty"}
 
+SINKS = {"one at a time": "with_watcher:into_a_slow_sink", "batches": "with_watcher:in_batches"}
+
 WARM_UP = "warm-up"
 
 

@@ -1,6 +1,7 @@
 """The experiments. Each takes the settings and returns a `Result` for each row that it measured."""
 
 from tests.bench.rows import (
+    batches,
     importing,
     invoker,
     journal,
@@ -19,6 +20,7 @@ EXPERIMENTS = {
     "latency": latency.measure,
     "journal": journal.measure,
     "postgres": postgres.measure,
+    "batches": batches.measure,
     "memory": reading.measure,
     "scale": scale.measure,
     "invoker": invoker.measure_cost,

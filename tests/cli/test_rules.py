@@ -77,6 +77,13 @@ def test_test_names_what_is_wrong_with_the_objects(watcher, tmp_path, text, prob
     assert (status, problem in error) == (2, True)
 
 
+def test_test_says_which_kinds_it_could_not_try_and_which_file_it_could_not_read(watcher, tmp_path):
+    trial = ("rules", "test", "rules.yaml", "--objects", "objects.yaml")
+    assert "cannot read objects.yaml" in watcher(*trial)[2]
+    (tmp_path / "objects.yaml").write_text(json.dumps(configmap("a", "x", {"up": "yes"})))
+    assert "no object is of the kind networkpolicies.networking.k8s.io" in watcher(*trial)[2]
+
+
 def test_manifests_have_the_file_its_secrets_and_the_least_access(watcher, tmp_path):
     text = RULES.replace("networkpolicies.networking.k8s.io", "Job, namespace: a")
     (tmp_path / "rules.yaml").write_text(text)

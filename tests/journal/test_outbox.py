@@ -1,5 +1,6 @@
 """Items go from one watcher's finished event to another's backlog, each step in one commit."""
 
+from tests.support.journal_commands import as_json, command
 from tests.support.journals import flush, rows, seen, watch
 from watcher.journal.records import Finished
 from watcher.model.notes import Notes
@@ -35,6 +36,20 @@ def test_items_commit_with_their_event_and_outlive_their_sender(durable):
         (b'{"id":"1"}', None),
         (b'{"id":"2"}', b'{"id":"1"}'),
     ]
+
+
+def test_the_commands_see_what_a_stopped_receiver_has_not_taken(durable):
+    durable.shut(durable.start(name="out"))
+    sender, location = durable.start(), durable.location
+    send(sender, Outbox("out"), 11, item("1"), item("2", "deleted"))
+    flush(sender)
+    (waiting,) = as_json(location, "pending", "list")
+    assert [waiting[field] for field in ("watcher", "name", "type", "events")] == ["out", "x", "created", 2]
+    assert 0 <= waiting["age"] < 60
+    assert as_json(location, "pending", "show", "a/x")["object"] == {"id": "1"}
+    assert "has not yet taken a/x" in command(location, "pending", "skip", "--all").err
+    assert "2 pending events" in command(location, "journal", "reset", "out").out
+    assert durable.start(name="out").store.outbox(10) == {}
 
 
 def test_a_slot_is_filled_once_and_emptied_once_and_no_body_is_left(durable):

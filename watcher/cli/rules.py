@@ -84,6 +84,10 @@ def test(path: Path, objects: tuple[str, ...], output: str, **flags: Any) -> Non
                 found = [obj for obj in given if rehearsal.is_of_kind(obj, KindScope.parse(watch.kind))]
             else:
                 found = list(rehearsal.live_objects(cluster, watch, scope_of(watch, options)))
+            if not found:
+                click.echo(
+                    printable(f"no object is of the kind {watch.kind}, so its rules were not tried"), err=True
+                )
             seen += len(found)
             for finding in rehearsal.rehearse(watch, found, cluster.name):
                 click.echo(_as_json(finding) if output == "json" else _as_text(finding))

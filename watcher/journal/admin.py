@@ -3,13 +3,14 @@
 import heapq
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import msgspec
 
 from watcher.journal.database import FORCED_REPLAY, KEPT, REPLAY, Damaged, escape, slot, unescape
 from watcher.journal.letters import Filed, read_letters, with_bodies
+from watcher.journal.outbox import body_not_taken, erase_outbox, not_taken
 from watcher.journal.records import Entry, Progress
 from watcher.journal.schema import read_format, watcher_tables
 from watcher.journal.shared import Shared
@@ -79,8 +80,15 @@ class Admin:
             f"SELECT name, progress, {', '.join(totals)} FROM watcher_names n ORDER BY name"
         )
         return [
-            Summary(name, self._database.in_use(name), _progress(text), *rest) for name, text, *rest in rows
+            self._with_outbox(Summary(name, self._database.in_use(name), _progress(text), *rest))
+            for name, text, *rest in rows
         ]
+
+    def _with_outbox(self, summary: Summary) -> Summary:
+        if read_format(self._database) == 1 or not (entries := not_taken(self._database, summary.name)):
+            return summary
+        oldest = summary.oldest_pending or entries[0].arrived
+        return replace(summary, pending=summary.pending + len(entries), oldest_pending=oldest)
 
     def reset(self, name: str) -> tuple[int, int]:
         """Remove a name's rows, and count its events and dead letters. It must not be in use."""
@@ -95,6 +103,7 @@ class Admin:
                     ((events,),) = self._database.query(count.format("events"), watcher)
                     ((letters,),) = self._database.query(count.format("letters"), watcher)
                     self._database.erase(watcher, watcher_tables(read_format(self._database)))
+                    events += erase_outbox(self._database, name) if read_format(self._database) > 1 else 0
         finally:
             self._database.release(name)
         return events, letters
@@ -130,13 +139,14 @@ class Admin:
                 # A start tries every event at once.
                 entry.due, entry.error = due if runs else 0.0, error or ""
                 asks[entry.seq] = Ask(ask) if ask else None
+            entries += not_taken(database, name) if newer else ()
             now = time.time()
             return [
                 Pending(
                     name,
                     waiting_object(name, first, count, first.seq in running, now),
                     first,
-                    asks[first.seq],
+                    asks.get(first.seq),
                     runs,
                 )
                 for first, count in by_object(entries)
@@ -146,6 +156,8 @@ class Admin:
 
     def bodies(self, pending: Pending) -> tuple[bytes | None, bytes | None]:
         """Return the first event's object and the state before it. They go once the event is done."""
+        if pending.first.seq < 0:
+            return body_not_taken(self._database, pending.first), None
         sql = f"SELECT json FROM watcher_bodies {_ONE.format('id')}"
         body, old = (
             next((raw for (raw,) in self._database.query(sql, id or 0, pending.watcher)), None)
@@ -193,6 +205,11 @@ class Admin:
 
     def _skip(self, watcher: int, pending: Pending, newer: bool) -> None:
         query, entry, (body, old) = self._database.query, pending.first, self.bodies(pending)
+        if entry.seq < 0:
+            raise ConfigError(
+                f"{pending.watcher} has not yet taken {entry.key} from its outbox, so nothing was skipped.\n"
+                f"Start it first, or remove all that it has with `watcher journal reset {pending.watcher}`."
+            )
         if body is None:
             raise self._database.corrupt(pending.watcher)
         about = (

@@ -4,6 +4,7 @@ A sender inserts rows in the commit that finishes its event. The receiver delete
 them to its backlog. A row belongs to neither, so many senders, in any process, can feed one receiver.
 """
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from watcher.journal.database import Database, escape, unescape
@@ -17,8 +18,8 @@ _COLUMNS = "key, uid, version, type, slot, body"
 
 def write_outbox(database: Database, batch: Batch) -> None:
     """If a commit is sent twice, its items come twice, with their ids and in their order."""
-    rows = [(to.receiver, escape(to.item.key), *to.item[1:]) for to in batch.outgoing]
-    database.insert(f"watcher_outbox (receiver, {_COLUMNS})", rows, "")
+    rows = [(to.receiver, escape(to.item.key), *to.item[1:], time.time()) for to in batch.outgoing]
+    database.insert(f"watcher_outbox (receiver, {_COLUMNS}, arrived)", rows, "")
     if batch.received:
         database.query(f"DELETE FROM watcher_outbox WHERE id IN ({', '.join(map(str, batch.received))})")
 
@@ -29,6 +30,24 @@ def read_outbox(database: Database, receiver: str, most: int) -> dict[int, Item]
         row: Item(unescape(key), uid, id, type, slot, bytes(body))
         for row, key, uid, id, type, slot, body in database.query(sql, receiver, most)
     }
+
+
+def not_taken(database: Database, receiver: str) -> list[Entry]:
+    """Return the events that the rows will become. Their `seq` and `body` are the row's id, negated."""
+    sql = "SELECT id, key, uid, version, type, arrived FROM watcher_outbox WHERE receiver = ? ORDER BY id"
+    return [
+        Entry(-row, unescape(key), uid, id, EventType(type), "outbox", -row, None, 0, arrived)
+        for row, key, uid, id, type, arrived in database.query(sql, receiver)
+    ]
+
+
+def body_not_taken(database: Database, entry: Entry) -> bytes | None:
+    rows = database.query("SELECT body FROM watcher_outbox WHERE id = ?", -entry.seq)
+    return next((bytes(body) for (body,) in rows), None)
+
+
+def erase_outbox(database: Database, receiver: str) -> int:
+    return len(database.query("DELETE FROM watcher_outbox WHERE receiver = ? RETURNING id", receiver))
 
 
 def stage(

@@ -62,7 +62,7 @@ CREATE TABLE watcher_positions (
 ) {narrow};
 CREATE TABLE watcher_outbox (
     id {serial}, receiver TEXT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL, version TEXT NOT NULL,
-    type TEXT NOT NULL, slot TEXT NOT NULL, body {bytes} NOT NULL
+    type TEXT NOT NULL, slot TEXT NOT NULL, body {bytes} NOT NULL, arrived DOUBLE PRECISION NOT NULL
 );
 CREATE INDEX watcher_outbox_receiver ON watcher_outbox (receiver, id);
 CREATE TABLE watcher_memos (

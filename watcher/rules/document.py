@@ -4,6 +4,7 @@ So `on`, `no` and `1:30` stay what was written, and a repeated key is seen.
 """
 
 import codecs
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,11 @@ DEEPEST = 20
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _QUOTE = "Check the indentation, and put quotes around a value that has `: ` or begins with one of ! * & { ["
+_PASTED = {
+    rb"^```": "is a Markdown fence. Remove it",
+    rb"^\s*//": "is a comment with //. Begin it with #, or remove it",
+    rb"(^\s*-?|:)\xc2\xa0": "has a no-break space. Type a plain one",
+}
 
 
 @dataclass
@@ -67,12 +73,21 @@ def parse(data: bytes) -> Node:
         since = (
             f" in what begins on line {began.line + 1}" if began and mark and began.line < mark.line else ""
         )
-        cure = "Indent with spaces" if "'\\t'" in str(error.problem) else _QUOTE
+        cure = _cure(data, mark.line + 1 if mark else 1, str(error.problem))
         problem = f"this is not YAML: {printable(str(error.problem))}{since}. {cure}"
         raise Unreadable(mark.line + 1 if mark else 1, problem) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise Unreadable(line, f"this is not plain text: {error.reason}. Save the file as UTF-8") from None
+
+
+def _cure(data: bytes, line: int, problem: str) -> str:
+    """A slip in pasted text often shows only a line or two later."""
+    for number, text in list(enumerate(data.split(b"\n")[:line], 1))[:-4:-1]:
+        for slip, cure in _PASTED.items():
+            if re.search(slip, text):
+                return f"Line {number} {cure}"
+    return "Indent with spaces" if "'\\t'" in problem else _QUOTE
 
 
 def _build(data: bytes) -> Node:

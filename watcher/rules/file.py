@@ -39,6 +39,7 @@ MOST_STATE_RULES_FOR_A_KIND = 100
 
 # No dot, since a name is part of an id, and Standard Webhooks allows none there.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+_KIND = re.compile(r"[A-Za-z0-9./-]+")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _LARGEST_SECRET = 8192
 
@@ -180,7 +181,7 @@ class _Reader:
             if key in values and is_change:
                 self._report(values[key], f"`{key}` is for a state. Remove either `{key}` or `events`")
         get = partial(self._get, values)
-        name, kinds = get("name", _name), self._get(values, "kind", lambda n: KindScope.parse(_texts(n)))
+        name, kinds = get("name", _name), self._get(values, "kind", _kinds)
         if name in lines:
             self._report(values["name"], f"the rule on line {lines[name]} has this name too. Rename one")
         elif name:
@@ -260,6 +261,14 @@ def _name(node: Node) -> str:
     if not _NAME.fullmatch(name := _text(node)):
         raise _Wrong("must be up to 63 letters, digits, `-` and `_`, as in pod-pending")
     return name
+
+
+def _kinds(node: Node) -> KindScope:
+    kinds = KindScope.parse(_texts(node))
+    for name in kinds.names:
+        if not _KIND.fullmatch(name):
+            raise _Wrong(f"must be a name in ASCII letters, such as Pod or jobs.batch; got {_quote(name)}")
+    return kinds
 
 
 def _namespaces(node: Node) -> NamespaceScope:

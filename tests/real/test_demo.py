@@ -2,11 +2,17 @@
 
 import re
 
+from tests.support.environment import ROOT
 from tests.support.kubeconfig import write_kubeconfig
 
 
-def test_demo_shows_each_event_and_the_call_and_ignores_the_users_settings(
-    control_plane_programs, python, receiver, home
+def drawn(picture):
+    """Without the ports and times, which differ in each run."""
+    return re.sub(r"127\.0\.0\.1:\d+|\d\d:\d\d:\d\d", "", picture.read_text(encoding="utf-8"))
+
+
+def test_demo_passes_prints_what_its_picture_shows_and_ignores_the_users_settings(
+    control_plane_programs, python, receiver, home, tmp_path
 ):
     (home / ".kube").mkdir()
     own = write_kubeconfig(home / ".kube/config", receiver.url, None, {"token": "the user's"})
@@ -19,20 +25,23 @@ def test_demo_shows_each_event_and_the_call_and_ignores_the_users_settings(
         "HTTPS_PROXY": receiver.url,
     }
     before = set(home.rglob("*"))
-    demo = python("-m", "tests.demo", env=settings)
+    demo = python("-m", "tests.demo", "--svg", tmp_path / "demo.svg", env=settings)
     assert demo.wait(150) == 0
 
-    assert re.findall(r"logger \| (\w+) +default/web  Pending", demo.output) == [
-        "created",
-        "modified",
-        "modified",
-        "deleted",
+    assert re.findall(r"^  (\w+) +default/(\w+)  Pending", demo.output.partition("kill -9")[2], re.M) == [
+        ("modified", "web"),
+        ("modified", "db"),
+        ("deleted", "db"),
+        ("created", "api"),
     ]
-    assert (
-        "$ watcher watch create --name podwatch --function pod-logger --type pod --ns default" in demo.stdout
+    assert drawn(tmp_path / "demo.svg") == drawn(ROOT / "docs" / "demo.svg"), (
+        'draw it again: make demo ARGS="--svg docs/demo.svg"'
     )
-    assert re.findall(r"echo \| (POST .*)", demo.output) == [
-        "POST /fission-function/pod-logger  ADDED  Pod default/api",
-        "POST /fission-function/pod-logger  MODIFIED  Pod default/api",
-    ]
     assert (demo.stderr, receiver.connections, set(home.rglob("*"))) == ([], 0, before)
+
+
+def test_demo_fails_when_the_watcher_misses_changes(control_plane_programs, python):
+    demo = python("-m", "tests.demo", "--no-journal")
+    assert demo.wait(150) == 1
+    assert "should have printed 'modified  default/web  Pending', but printed 'created" in demo.stderr[-1]
+    assert "OK" not in demo.output

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -37,6 +37,13 @@ class _Unsplit(click.types.StringParamType):
         return [rv]
 
 
+class _Namespaces(click.types.StringParamType):
+    """Names may have spaces between them, but a selector's spaces are its own."""
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return [rv] if "selector=" in rv else rv.split()
+
+
 def flag(*names: str, **settings: Any) -> Callable[[F], F]:
     """A flag that also has a WATCHER_* variable."""
     long = next(name for name in names if name.startswith("--")).partition("/")[0]
@@ -58,7 +65,14 @@ def version(function: F) -> F:
 
 
 scope_flags = together(
-    flag("-n", "--namespace", multiple=True, metavar="NAME", help="A namespace to watch. Repeatable."),
+    flag(
+        "-n",
+        "--namespace",
+        multiple=True,
+        type=_Namespaces(),
+        metavar="NAME",
+        help="A namespace to watch, or a pattern such as 'team-*'. Repeatable.",
+    ),
     flag("-A", "--all-namespaces", is_flag=True, help="Watch all namespaces."),
 )
 option_flags = together(
@@ -140,6 +154,10 @@ def was_typed(name: str) -> bool:
 def options_of(flags: Flags, environment: bool = True) -> dict[str, Any]:
     """Return the options that were given. Later wins: variables, WATCHER_SET_*, flags, --set."""
     typed = set(filter(was_typed, flags))
+    # These two narrow each other, so typing one must not cancel the other's variable.
+    halves = flags.keys() & {"namespace", "namespace_selector"}
+    if environment and typed & halves and "all_namespaces" not in typed:
+        typed |= halves
     options = (
         _named({name: value for name, value in flags.items() if name not in typed}) if environment else {}
     )

@@ -16,13 +16,16 @@ class ChangeLog(Watcher[None]):
         if event_type == "modified" and not changes:
             return None
         namespace, name = obj["metadata"].get("namespace"), obj["metadata"]["name"]
+        cluster = self.cluster.name
         if sys.stdout.isatty():
-            lines = [f"{event_type} {obj['kind']} {'/'.join(filter(None, (namespace, name)))}"]
+            where = "/".join(filter(None, (namespace, name))) + (f" on {cluster}" if cluster else "")
+            lines = [f"{event_type} {obj['kind']} {where}"]
             lines += [f"  {path}: {json.dumps(old)} -> {json.dumps(new)}" for path, old, new in changes]
             # A key or a name can hold characters that steer a terminal.
             text = "\n".join(line if line.isprintable() else ascii(line) for line in lines)
         else:
             about = {"change": event_type, "kind": obj["kind"], "namespace": namespace, "name": name}
+            about |= {"cluster": cluster} if cluster else {}
             text = json.dumps({**about, "changes": [change._asdict() for change in changes]})
         try:
             print(f"{text}\n", end="", flush=True)

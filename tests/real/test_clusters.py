@@ -133,6 +133,21 @@ def test_slip_that_every_cluster_refuses_is_an_error_at_the_start(run):
     assert "ConfigMop" in refusal(run("--kind=ConfigMop", WATCHER_CONTEXT="eu,us"))
 
 
+def test_start_that_fails_on_every_cluster_ends_the_process_however_far_apart(run, us):
+    us.refuse()
+    process = run("--kind=ConfigMop", "--set=start_timeout=2.5", WATCHER_CONTEXT="eu,us")
+    assert process.wait() != 0
+    assert "ConfigMop" in process.output and "cannot reach" in process.output
+
+
+def test_change_log_names_the_cluster(run, us_api, namespace):
+    process = run("--all-contexts", "--kind=cm", "--kind=pods", target="handlers.change_log")
+    logged(process, "watching", 2)
+    us_api.create_pod(namespace, "a")
+    process.wait_for_stdout("created")
+    assert [(line["cluster"], line["kind"]) for line in process.json_lines()] == [("us", "Pod")]
+
+
 def test_invoker_names_the_cluster_in_a_header(run, api, us_api, namespace, receiver):
     flags = ("--all-contexts", "--kind=ConfigMap", f"--set=url={receiver.url}")
     logged(run(*flags, target="handlers.function_invoker"), "watching", 2)

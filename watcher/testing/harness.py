@@ -74,6 +74,8 @@ class _KeepingStore(MemoryStore):
 
 
 class _NoCluster:
+    name = None
+
     def __getattr__(self, name: str) -> Any:
         raise WatcherError(f"a hook used self.cluster.{name}. Give the Harness a stand-in, as cluster=...")
 

@@ -107,4 +107,6 @@ def test_manifests_grant_secrets_only_where_they_are_named():
         ("example.com", "*"),
         ("", "secrets"),
         ("", "namespaces"),
+        ("apiextensions.k8s.io", "customresourcedefinitions"),
     }
+    assert granted("--kind=*.example.com", "--kind=pods", "-n", "a") == set()

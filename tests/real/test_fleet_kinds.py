@@ -1,17 +1,21 @@
 """Lists and patterns of kinds."""
 
 import threading
+import time
 from contextlib import closing
 
 import pytest
 from structlog.testing import capture_logs
 
 from tests.support.api import Api, unique
+from tests.support.journal_commands import as_json
 from tests.support.objects import crd, custom, manifest, rule
 from tests.support.recorder import Record, Recorder
 from tests.support.waiting import wait_for
-from watcher import Cluster, ConfigError, Retry, WatcherError, connect
+from watcher import Cluster, ConfigError, FunctionInvoker, Metrics, Namespaces, Retry, WatcherError, connect
+from watcher.model.observations import Opened
 from watcher.supervision import follower
+from watcher.supervision.group import WorkerGroup
 from watcher.testing import local_cluster
 
 
@@ -61,6 +65,16 @@ def test_connect_takes_a_list(api, namespace, cluster):
         api.create_pod(namespace, "a")
         api.create_configmap(namespace, "a")
         assert {next(events).obj["kind"] for _ in range(2)} == {"Pod", "ConfigMap"}
+
+
+def test_an_invoker_sends_each_objects_own_kind(api, namespace, cluster, receiver):
+    options = {"kind": ["pods", "cm"], "namespace": f"{namespace}*", "url": receiver.url}
+    with FunctionInvoker.start_link(cluster=Cluster(cluster.kubeconfig), **options):
+        api.create_pod(namespace, "a")
+        api.create_configmap(namespace, "a")
+        calls = receiver.wait_for(2)
+    assert {call.headers["X-Kubernetes-Object-Type"] for call in calls} == {"Pod", "ConfigMap"}
+    assert not any("X-Watcher-Cluster" in call.headers for call in calls)
 
 
 def test_a_named_kind_that_does_not_exist_fails_the_start(start):
@@ -156,6 +170,9 @@ def test_a_kind_whose_api_is_down_holds_up_no_other_and_deletes_nothing(
             api.create(custom(up, namespace, "g"))
             record.wait_for(1)
             wait_for(lambda: getattr(ref.status.kinds.get(f"widgets.down.{group}"), "error", None))
+            with start(Record(), kind=f"*.down.{group}") as fresh:
+                wait_for(lambda: "does not answer" in (fresh.status.stream_error or ""))
+                assert list(fresh.status.kinds) == [f"*.down.{group}"]
             api.patch(service, {"spec": dict.fromkeys(nowhere)})
             wait_for(lambda: api.http.get(f"/apis/down.{group}/v1/widgets").is_success)
             api.create(custom(down, namespace, "back"))
@@ -163,6 +180,22 @@ def test_a_kind_whose_api_is_down_holds_up_no_other_and_deletes_nothing(
     finally:
         api.delete(service)
     assert changes(record) == [("created", "Gadget", "g"), ("created", "Widget", "back")]
+
+
+def test_an_outage_deletes_nothing_and_what_came_meanwhile_enters(api, namespace, group, start, proxy):
+    api.create(custom(api.create_crd("Widget", group), namespace, "kept"))
+    api.label(manifest("v1", "Namespace", None, namespace), home=namespace)
+    scope = {"kind": f"*.{group}", "namespace": Namespaces(selector=f"home={namespace}")}
+    with start(record := Record(), kubeconfig=proxy.kubeconfig, **scope) as ref:
+        proxy.refuse()
+        proxy.reset()
+        wait_for(lambda: ref.status.stream_error)
+        api.create(custom(api.create_crd("Gadget", group), namespace, "new"))
+        proxy.heal()
+        record.wait_for(1)
+        wait_for(lambda: ref.status.error is None)
+        assert ref.status.objects == 2
+    assert record.seen == [("created", "new", "scope")]
 
 
 def test_a_new_version_or_none_served_emits_nothing(api, namespace, group, start):
@@ -178,6 +211,54 @@ def test_a_new_version_or_none_served_emits_nothing(api, namespace, group, start
         api.create(manifest(f"{group}/v2", "Widget", namespace, "new"))
         record.wait_for(1)
     assert changes(record) == [("created", "Widget", "new")]
+
+
+def test_a_named_version_that_is_no_longer_served_shows_as_failing(api, namespace, group, start):
+    definition = api.create_crd(group=group)
+    api.create(custom(definition, namespace, "kept"))
+    (v1,) = definition["spec"]["versions"]
+    with start(record := Record(), kind=[f"widgets.v1.{group}", "cm"], namespace=namespace) as ref:
+        versions = [{**v1, "served": False}, {**v1, "name": "v2", "storage": False}]
+        api.patch(definition, {"spec": {"versions": versions}})
+        wait_for(lambda: ref.status.reconnects >= 3)
+        assert f"does not serve widgets.{group}" in ref.status.stream_error
+    assert record.events == []
+
+
+def test_the_commands_and_the_metrics_tell_kinds_apart(api, namespace, start, tmp_path):
+    class Refusing(Recorder):
+        def handle_event(self, event_type, obj, record):
+            raise Retry("later", after=60)
+
+    def kinds(*words):
+        return sorted((each["resource"], each["name"]) for each in as_json(tmp_path / "db", *words))
+
+    options = {"namespace": namespace, "journal": tmp_path / "db", "adopt_journal": True}
+    start(Record(), Refusing, kind="cm", **options).stop()
+    api.create_configmap(namespace, "a")
+    for name in "ab":
+        api.create_pod(namespace, name)
+    with start(Record(), Refusing, kind=["cm", "pods"], **options) as ref:
+        wait_for(lambda: ref.status.pending == 3)
+        (objects,) = (each for each in Metrics(ref).collect() if each.name == "watcher_kind_objects")
+        assert {each.labels["kind"]: each.value for each in objects.samples} == {"configmaps": 1, "pods": 2}
+    assert kinds("pending", "list") == [("configmaps", "a"), ("pods", "a"), ("pods", "b")]
+    skipped = kinds("pending", "skip", f"{namespace}/a", f"{namespace}/b")
+    assert skipped == kinds("dead-letters", "list") == [("configmaps", "a"), ("pods", "b")]
+
+
+def test_a_start_fails_however_slowly_a_forbidden_kinds_error_arrives(api, namespace, start, monkeypatch):
+    account = api.create_account(namespace, [rule("configmaps")])
+    fail = WorkerGroup.fail
+
+    def fail_late(group, error):
+        group.dispatcher.consume([Opened()])
+        time.sleep(0.3)
+        fail(group, error)
+
+    monkeypatch.setattr(WorkerGroup, "fail", fail_late)
+    with pytest.raises(ConfigError, match="may not list pods"):
+        start(Record(), kubeconfig=account.kubeconfig, kind=["cm", "pods"], namespace=namespace)
 
 
 def test_adopting_other_kinds_keeps_the_backlog_and_the_position(api, namespace, start, tmp_path):

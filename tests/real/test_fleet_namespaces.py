@@ -75,7 +75,9 @@ def test_objects_of_a_deleted_namespace_are_real_deletions(api, team, start):
     )
 
 
-def test_namespaces_enter_leave_and_go_while_the_process_is_killed(api, team, cluster, python, tmp_path):
+def test_namespaces_enter_leave_go_and_come_again_while_the_process_is_killed(
+    api, team, cluster, python, tmp_path
+):
     script = tmp_path / "feed.py"
     script.write_text(
         "import json\nfrom watcher import Watcher\n"
@@ -91,12 +93,15 @@ def test_namespaces_enter_leave_and_go_while_the_process_is_killed(api, team, cl
             "-m", "watcher", "run", script, "--kubeconfig", cluster.kubeconfig, *flags, env=variables
         )
 
-    homes = {name: create(api, f"{team}-{name}", team=team) for name in ("leaves", "goes", "stays")}
+    homes = {
+        name: create(api, f"{team}-{name}", team=team)
+        for name in ("leaves", "goes", "stays", "returns", "differs")
+    }
     homes["enters"] = create(api, f"{team}-enters")
     objs = {name: api.create_configmap(f"{team}-{name}", name) for name in homes}
     doomed = api.create_configmap(f"{team}-leaves", "doomed")
     first = run()
-    first.wait_for_stdout(count=4)
+    first.wait_for_stdout(count=6)
     first.kill()
     api.label(objs["leaves"], last="change")
     api.delete(doomed)
@@ -105,21 +110,29 @@ def test_namespaces_enter_leave_and_go_while_the_process_is_killed(api, team, cl
     api.delete(api.create_configmap(f"{team}-goes", "brief"))
     api.delete(objs["goes"])
     remove(api, homes["goes"])
+    for name, labels in (("returns", {"team": team}), ("differs", {})):
+        api.delete(objs[name])
+        remove(api, homes[name])
+        create(api, f"{team}-{name}", **labels)
+        api.create_configmap(f"{team}-{name}", name)
     second, known = run(), {line[0] for line in first.json_lines()}
 
     def after():
         return [tuple(line[1:]) for line in second.json_lines() if line[0] not in known]
 
-    wait_for(lambda: len(after()) >= 7, after)
+    wait_for(lambda: len(after()) >= 10, after)
     assert second.stop() == 0
     assert sorted(after(), key=lambda event: event[0]) == [
         ("brief", "created", "watch"),
         ("brief", "deleted", "watch"),
+        ("differs", "deleted", "watch"),
         ("doomed", "deleted", "watch"),
         ("enters", "created", "scope"),
         ("goes", "deleted", "watch"),
         ("leaves", "modified", "watch"),
         ("leaves", "deleted", "scope"),
+        ("returns", "deleted", "watch"),
+        ("returns", "created", "watch"),
     ]
 
 

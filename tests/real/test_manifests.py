@@ -89,6 +89,18 @@ def test_watcher_of_all_namespaces_runs_with_a_journal_on_its_volume(deploy, nam
     assert (tmp_path / "journal.db").exists()
 
 
+def test_patterns_and_a_selector_are_granted_all_that_they_need(deploy, api, cluster, namespace):
+    api.label(manifest("v1", "Namespace", None, namespace), home=namespace)
+    scope = ["--kind=*", "--kind=!cm", f"--namespace-selector=home in ({namespace})", "--existing"]
+    flags = [f"--deploy-namespace={namespace}", f"--kubeconfig={cluster.kubeconfig}"]
+    user, process, _ = deploy(REPORTER, *scope, *flags)
+    process.wait_for_stdout("replica")
+
+    assert process.stop() == 0
+    assert "may not" not in process.output
+    assert not api.allows(user, namespace, rule("configmaps"))
+
+
 def test_serve_delivers_and_writes_status(deploy, api, namespace, receiver, postgres):
     api.create(crd())
     created = api.create(trigger(namespace, "hello"))

@@ -124,7 +124,7 @@ def _plain(filed: Filed) -> dict[str, Any]:
         "id": letter.id,
         "watcher": filed.watcher,
         "type": letter.type,
-        **object_fields(letter.key),
+        **object_fields(filed.resource, letter.key),
         "uid": letter.uid,
         "resource_version": letter.version,
         "origin": letter.origin,

@@ -10,7 +10,7 @@ import click
 import yaml
 
 from watcher.cli.flags import together
-from watcher.model.events import decode, split_key, split_resource
+from watcher.model.events import decode, split_key
 from watcher.model.logs import printable
 from watcher.model.secrets import without_values
 
@@ -34,9 +34,9 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def object_fields(key: str) -> dict[str, str | None]:
-    """Name an object in JSON. Only the keys of a watcher with several kinds have a resource."""
-    resource, (namespace, name) = split_resource(key)[0], split_key(key)
+def object_fields(resource: str, key: str) -> dict[str, str | None]:
+    """Name an object in JSON. A watcher that has only ever had one kind gives no resource."""
+    namespace, name = split_key(key)
     return {**({"resource": resource} if resource else {}), "namespace": namespace, "name": name}
 
 

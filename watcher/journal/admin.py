@@ -16,7 +16,7 @@ from watcher.journal.schema import read_format, watcher_tables
 from watcher.journal.shared import Shared
 from watcher.journal.waiting import Ask, WaitingObject, by_object, skip_reason, waiting_object
 from watcher.model.errors import ConfigError
-from watcher.model.events import DELETED, EventType
+from watcher.model.events import DELETED, EventType, split_resource
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Pending:
     """Its times are Unix times."""
     asked: Ask | None
     watcher_runs: bool
+    resource: str
+    """Such as `deployments.apps`. Empty if the watcher has only ever had one."""
 
 
 class Admin:
@@ -69,6 +71,13 @@ class Admin:
 
     def names(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT name FROM watcher_names ORDER BY name")]
+
+    def _bare_kind(self, watcher: int) -> str:
+        """Return the kind of the keys that have no resource, unless it is the watcher's only kind."""
+        for (text,) in self._database.query("SELECT progress FROM watcher_names WHERE id = ?", watcher):
+            if (progress := _progress(text)) and progress.subject.kind != progress.bare_kind:
+                return progress.bare_kind
+        return ""
 
     def summaries(self) -> list[Summary]:
         def total(what: str, table: str) -> str:
@@ -140,7 +149,7 @@ class Admin:
                 entry.due, entry.error = due if runs else 0.0, error or ""
                 asks[entry.seq] = Ask(ask) if ask else None
             entries += not_taken(database, name) if newer else ()
-            now = time.time()
+            now, bare = time.time(), self._bare_kind(watcher)
             return [
                 Pending(
                     name,
@@ -148,6 +157,7 @@ class Admin:
                     first,
                     asks.get(first.seq),
                     runs,
+                    split_resource(first.key)[0] or bare,
                 )
                 for first, count in by_object(entries)
             ]
@@ -259,7 +269,10 @@ class Admin:
                 letters = with_bodies(
                     database, watcher, [filed for filed in letters if filed.letter.id == id]
                 )
-            each_watcher.append(letters)
+            bare = self._bare_kind(watcher)
+            each_watcher.append(
+                [replace(f, resource=split_resource(f.letter.key)[0] or bare) for f in letters]
+            )
         return list(heapq.merge(*each_watcher, key=lambda filed: filed.letter.time))
 
     def replay(self, letters: Collection[Filed], force: bool) -> None:

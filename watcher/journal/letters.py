@@ -50,6 +50,8 @@ class Filed:
     outdated: bool
     replaying: bool
     forced: bool
+    resource: str = ""
+    """As in `Pending`. Only `Admin` fills it in."""
 
 
 class CurrentLetters:

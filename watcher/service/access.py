@@ -62,6 +62,10 @@ def watch_grants(cluster: Cluster, settings: Settings, warn: Callable[[str], Non
     if scope := settings.namespace_filter:
         # A pattern lists them once, to warn if nothing matches.
         grants.append(Grant("", "", "namespaces", _WATCH if scope.selector else ("list",)))
+    may_go = settings.kinds.patterns or (settings.kinds.several and set(resources) - BUILT_IN.keys())
+    # It tells a CRD that serves no version from a deleted one, but is not worth a ClusterRole of its own.
+    if may_go and not all(grant.namespace for grant in grants):
+        grants.append(Grant("", "apiextensions.k8s.io", "customresourcedefinitions", ("get",)))
     return grants
 
 

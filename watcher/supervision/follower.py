@@ -16,7 +16,7 @@ from watcher.model.events import split_resource, with_resource
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Resource
 from watcher.model.settings import ALL_NAMESPACES, Settings
-from watcher.supervision.kinds import is_defined, matched_kinds
+from watcher.supervision.kinds import failed_groups, is_defined, matched_kinds
 from watcher.supervision.stream import Intake, Stream, pages
 
 POLL = 2.0
@@ -41,7 +41,10 @@ class Follower:
         self.streams: dict[str, Stream] = {}
         """By id. It is replaced, and never changed."""
         self.absent: dict[str, str] = {}
-        """Why each kind that is named, or that has objects in the journal, has no stream."""
+        """Why each kind that is named, or that has objects in the journal, has no stream.
+
+        `*.GROUP` stands for the kinds of a group that has never answered.
+        """
         self.error: str | None = None
         self.ended_reconnects = self.ended_repairs = 0
         self._intake = intake
@@ -107,9 +110,14 @@ class Follower:
             except _FAULTS as error:
                 absent |= {kind: describe(error) for kind in self._strays_in(group)}
         watched = {str(stream.resource) for stream in self.streams.values()}
-        self.absent = {
-            kind: f"the server no longer has {kind}" for kind in self._named.keys() - watched
-        } | absent
+        for kind in self._named.keys() - watched:
+            absent.setdefault(kind, f"the server no longer has {kind}")
+        known_groups = {kind.partition(".")[2] for kind in (*watched, *absent)}
+        for group in failed_groups(self._settings.kinds, catalog) - known_groups:
+            absent[f"*.{group}"] = f"the API group {group} does not answer; see kubectl get apiservices"
+        for kind in sorted(absent.keys() - self.absent.keys()):
+            self._log.warning("cannot watch a kind; waiting for it", kind=kind, error=absent[kind])
+        self.absent = absent
 
     def _follow(self, catalog: Catalog) -> None:
         served = {str(resource): resource for resource in catalog.resources}

@@ -40,6 +40,15 @@ def matched_kinds(settings: Settings, catalog: Catalog) -> list[Resource]:
     ]
 
 
+def failed_groups(scope: KindScope, catalog: Catalog) -> set[str]:
+    """Return the groups whose discovery has failed, and of which a pattern may match a kind."""
+    # A pattern's first part matches itself, so it stands in for the kinds that are not known.
+    words = {pattern.partition(".")[0] for pattern in scope.patterns}
+    return {
+        g for g in catalog.failed if any(scope.matches(Resource(g, "", w, w, True), False) for w in words)
+    }
+
+
 def idle_patterns(scope: KindScope, matched: Iterable[Resource]) -> list[str]:
     resources = list(matched)
     return [p for p in scope.patterns if not any(is_called(resource, p) for resource in resources)]

@@ -48,11 +48,15 @@ class _KindSource(Source):
         self._stream = stream
 
     def rediscover(self) -> None:
-        try:
+        with contextlib.suppress(UnknownKind):
             super().rediscover()
-        except UnknownKind:
-            self._stream.kind_is_missing()
-        self._stream.resource = self._resource
+        stream = self._stream
+        stream.resource = self._resource
+        # If only the version that was asked for has gone, the stream stays, and shows the error.
+        if stream.follows and str(stream.resource) not in map(
+            str, self._site.catalog(self.session).resources
+        ):
+            stream.end()
 
     def explain(self, error: Exception) -> Exception:
         status, resource = getattr(error, "status", None), self._resource
@@ -86,6 +90,7 @@ class Stream:
         self.resource = resource
         self.namespace = namespace
         self.named = named
+        self.follows = follows
         self.is_filtered = scope is not None
         self.finished = False
         self.has_failed = False
@@ -95,7 +100,6 @@ class Stream:
         self._intake = intake
         self._journal = journal
         self._settings = settings
-        self._follows = follows
         self._namespaces = intake.namespaces if scope else None
         self._is_inside: Callable[[str], bool] = lambda name: True
         if self._namespaces:
@@ -139,15 +143,15 @@ class Stream:
                 return self.opened or not strict
             return isinstance(error, ApiError | Unreachable | Unreadable)
 
-        try:
-            if not (self._prefix or self.is_filtered or self._unswept):
+        with contextlib.suppress(Interrupted):
+            if self._prefix or self.is_filtered or self._unswept:
+                while not self._ended.is_set():
+                    retrying(self._ended, should_retry, self._report)(self._read, strict)
+            else:
                 with contextlib.closing(self.reader.batches(strict)) as items:
                     self._intake.dispatcher.consume(items)
-                return
-            while not self._ended.is_set():
-                retrying(self._ended, should_retry, self._report)(self._read, strict)
-        finally:
-            self.finished = True
+        # Not after an error: the start waits for no finished stream, and could succeed before it is told.
+        self.finished = True
 
     def end(self) -> None:
         self._ended.set()
@@ -160,10 +164,6 @@ class Stream:
     def scope_changed(self, namespace: str) -> None:
         if self._is_watching and self._coverage.is_stale(namespace):
             self._interrupt()
-
-    def kind_is_missing(self) -> None:
-        if self._follows:
-            self.end()
 
     def failed(self, throttled: bool) -> None:
         if not throttled and not self.has_failed:
@@ -180,7 +180,7 @@ class Stream:
         source = _KindSource(self, intake.site, self._settings)
         exact = None if self._journal.started else self._settings.resource_version
         self._current = (stop, source.session)
-        state, kind = first_state(position, exact), str(self.resource) if self._follows else None
+        state, kind = first_state(position, exact), str(self.resource) if self.follows else None
         self.reader = Reader(self._settings.name, source, state, stop, intake.clock, kind)
         if self._ended.is_set():
             self._interrupt()

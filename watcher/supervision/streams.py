@@ -91,7 +91,7 @@ class Streams:
             errors += (stream.error for stream in streams if stream.named)
             errors += (follower.absent.get(str(resource)) for resource in self._named.values())
             if all(stream.error for stream in streams):
-                errors += (streams[0].error if streams else follower.error,)
+                errors += (streams[0].error if streams else follower.error, *follower.absent.values())
         return next(filter(None, errors), None)
 
     @property
@@ -205,11 +205,9 @@ class Streams:
         strict = self._policy.strict and stream.named and not (self._follower and self._follower.has_begun)
 
         def read() -> None:
-            try:
-                stream.run(strict)
-            finally:
-                if self._follower:
-                    self._follower.wake()
+            stream.run(strict)
+            if self._follower:
+                self._follower.wake()
 
         self.jobs.append((f"reader {stream.id.replace('//', ' ')}".strip(), read))
         self._wake()

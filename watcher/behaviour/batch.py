@@ -26,8 +26,9 @@ class BatchWatcher(Watcher[S]):
     def handle_batch(self, events: list[Event], state: S, /) -> HookResult[S]:
         """Handle the events, which are all done when this returns. One object's events are in order.
 
-        `Retry` brings the whole batch back. After a crash or `Reject`, the batch is halved until the event at
-        fault is alone, and only that one counts attempts or becomes a dead letter.
+        It runs on the instance's thread. `Retry` brings the whole batch back. After `Reject` or any other
+        exception, the batch is halved until the event at fault is alone, and only that event counts attempts
+        or becomes a dead letter.
         """
         raise NotImplementedError
 

@@ -46,6 +46,7 @@ class ChildSpec:
 
     @property
     def name(self) -> str:
+        """The watcher's name, which is unique within a supervisor."""
         return self.settings.name
 
     @property

@@ -42,34 +42,69 @@ class _Log:
 class Watcher(Generic[S]):
     """Reacts to the changes of one kind, or several. Set `kind`, and write the hooks that you need.
 
-    One instance's hooks run on one thread, one at a time, and any of them may be `async def`. An exception
-    in a hook is a crash: `terminate` gets it, and a fresh instance runs `init`.
+        class PodEvents(Watcher):
+            kind = "Pod"
+
+            def handle_event(self, event_type, pod, state):
+                print(event_type, pod["metadata"]["name"])
+
+    One instance's hooks run on one thread, one at a time, so its state needs no lock. Any hook may be
+    `async def`; under `start_async`, those run on the caller's event loop. An exception in a hook is a
+    crash: `terminate` gets it, and a fresh instance runs `init`.
     """
 
     kind: str | Sequence[str] = option()
+    """What to watch, as `kubectl get` takes it: "Pod". Also a list, or a pattern such as "*.example.com"."""
     api_version: str | None = option(None)
+    """The group and version, such as "apps/v1". By default it is the one that the server prefers."""
     namespace: str | Sequence[str] | Namespaces | None = option(None)
+    """A name, a list, a pattern such as "team-*", or `Namespaces(selector=...)`. None watches them all."""
     label_selector: str | Mapping[str, str] | None = option(None)
+    """Watch only objects with these labels, as in "app=web" or {"app": "web"}."""
     field_selector: str | Mapping[str, str] | None = option(None)
+    """Watch only objects with these field values, as in "status.phase=Failed"."""
     metadata_only: bool = option(False)
+    """Ask the server for each object's metadata alone, which saves memory and traffic."""
     existing: bool = option(False)
+    """Begin with a `created` event for each object that exists at the first start."""
     resource_version: str | int | None = option(None)
+    """Begin at this resourceVersion. A version that has expired or lies in the future is an error."""
     name: str = option(None)
+    """The watcher's identity in logs, metrics and the journal. By default it is the class's dotted name."""
     journal: str | os.PathLike[str] | None = option(None)
+    """A SQLite file or a postgresql:// URL. Without it, changes made during downtime are missed."""
     adopt_journal: bool = option(False)
+    """Accept a journal that was written for other settings, such as another selector."""
     workers: int = option(1)
+    """How many instances run side by side, each on its own thread and with its own state.
+
+    With a number, an object always goes to the same instance. With `Pool(8)`, any free instance takes it.
+    Either way, each object's events stay in order.
+    """
     max_attempts: int = option(3)
+    """How many times an event may crash its hook before it becomes a dead letter."""
     retry_for: Duration | None = option(3600)
+    """How long `Retry` may hold an object before its event becomes a dead letter. None is for ever."""
     max_pending: int | None = option(None)
+    """Reading pauses while this many events wait. The default is 10,000, or 100,000 with a journal."""
     max_pending_bytes: int | None = option(None)
+    """Reading pauses while this many bytes wait. The default is 64 MiB, or 1 GiB with a journal."""
     events: Sequence[str] | None = option(None)
+    """Which of "created", "modified" and "deleted" reach the hook. By default all do."""
     fields: Sequence[str] | None = option(None)
+    """Deliver a `modified` event only if one of these paths differs, as in ["spec.replicas"]."""
     debounce: Duration | None = option(None)
+    """Hold an object's `modified` events until it has rested this long, and deliver them as one."""
     debounce_max: Duration | None = option(None)
+    """The longest that `debounce` holds an event. By default it is ten times `debounce`."""
     resync: Duration | None = option(None)
+    """Deliver every known object again at this interval, even if it has not changed."""
     start_timeout: Duration | None = option(30)
+    """How long a first start tries a failing server. None is for ever, and also waits for a missing CRD."""
     stuck_after: Duration | None = option(600)
+    """A hook that runs for longer has its stack logged, and fails /healthz. None turns that off."""
     permissions: Mapping[str, Sequence[str]] | None = option(None)
+    """What the hooks may do in the cluster, for `watcher manifests`, as in {"pods/log": ["get"]}."""
 
     event: Event
     """The event in hand, also during a `Continue` from it. None in any other hook."""
@@ -86,35 +121,62 @@ class Watcher(Generic[S]):
     """The seconds after which an event that is still running is logged."""
 
     def init(self, arg: Any, /) -> HookResult[S]:
-        """Return the first state; by default `arg`. If the first `init` raises, the start fails."""
+        """Set up an instance, and return its first state, which by default is `arg`.
+
+        It runs on the instance's thread before any other hook, and again on the fresh instance after a crash.
+        An exception from the first `init` fails the start. After a later one, `init` is tried again, up to
+        the supervisor's `max_restarts`.
+        """
         return NoReply(arg)
 
     def handle_event(self, event_type: EventType, obj: dict[str, Any], state: S, /) -> HookResult[S]:
-        """Handle one change. After a crash or a `Retry` it comes again; `Reject` makes it a dead letter."""
+        """Handle one change, and return the new state, or None to keep it. `self.event` has the details.
+
+        It runs on the instance's thread. The event is done when it returns; if the process dies before the
+        journal has recorded that, the event comes again with the same `id`.
+
+        Raise `Retry` to get the event again later, or `Reject` to make it a dead letter. Any other exception
+        is a crash: a fresh instance gets the event again, up to `max_attempts` times in all.
+        """
         return None
 
     def handle_info(self, message: Any, state: S, /) -> HookResult[S]:
-        """Handle a message, TIMEOUT or SYNCED. One that crashes this hook does not come again."""
+        """Handle a message from `send` or `send_after`, or TIMEOUT or SYNCED. Return the new state, or None.
+
+        It runs on the instance's thread, between events. An exception is a crash: a fresh instance takes
+        over, and the message does not come again.
+        """
         if not isinstance(message, Signal):
             self.log.warning("a message was ignored: there is no handle_info", type=type(message).__name__)
         return None
 
     def handle_continue(self, arg: Any, state: S, /) -> HookResult[S]:
-        """Go on after `Continue`. An exception counts as one in the hook that began the chain."""
+        """Go on after a hook returned `Continue(arg, state)`. Return the new state, or None.
+
+        It runs straight after that hook, on the same thread. An exception counts as one in that hook.
+        """
         raise NotImplementedError(
             f"a hook returned Continue, but {type(self).__name__} has no handle_continue"
         )
 
     def terminate(self, reason: Any, state: S, /) -> object:
-        """Clean up, once for each `init` that returned. An exception here is only logged."""
+        """Clean up. `reason` is "shutdown", what `Stop` gave, or the exception of a crash.
+
+        It runs on the instance's thread, once for each `init` that returned. An exception is only logged.
+        """
         return None
 
     @cached_property
     def cache(self) -> Cache:
+        """Copies of the newest watched objects: `get`, iterate or `len`. It can be ahead of `self.event`."""
         return self._watcher_instance.dependencies.cache
 
     @cached_property
     def cluster(self) -> Cluster:
+        """The watched cluster, for calls such as `get` and `patch`.
+
+        In an event's hook, an outage is a `Retry`.
+        """
         return self._watcher_instance.dependencies.cluster
 
     @cached_property

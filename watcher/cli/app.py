@@ -48,7 +48,14 @@ class _Commands(click.Group):
 @click.group(cls=_Commands)
 @version
 def commands() -> None:
-    """React to changes in a Kubernetes cluster without losing any."""
+    """React to changes in a Kubernetes cluster without losing any.
+
+    \b
+    Examples:
+      watcher playground
+      watcher run handlers.pod_logger --journal state.db
+      watcher run --help
+    """
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -23,13 +23,24 @@ _choice = together(
 
 @click.group("dead-letters")
 def command() -> None:
-    """Events that could not be handled. The start of an ID will do."""
+    """Events that could not be handled. The start of an ID will do.
+
+    \b
+    Examples:
+      watcher dead-letters list --journal state.db
+      watcher dead-letters replay 5f0c2a9d --journal state.db
+    """
 
 
 @command.command("list")
 @_flags
 def list_(name: str | None, journal: str, output: str) -> None:
-    """List dead letters, oldest first."""
+    """List dead letters, oldest first.
+
+    \b
+    Example:
+      watcher dead-letters list --journal state.db
+    """
     with Admin(journal) as admin:
         letters = _choose(admin, name, (), True)
     if output == "json":
@@ -44,7 +55,12 @@ def list_(name: str | None, journal: str, output: str) -> None:
 @click.argument("id")
 @_flags
 def show(id: str, name: str | None, journal: str, output: str) -> None:
-    """Show one with its object. A Secret's values are hidden."""
+    """Show one with its object. A Secret's values are hidden.
+
+    \b
+    Example:
+      watcher dead-letters show 5f0c2a9d --journal state.db
+    """
     with Admin(journal) as admin:
         (found,) = _choose(admin, name, (id,), False)
         filed = next(iter(admin.letters(found.watcher, found.letter.id)), found)
@@ -60,6 +76,11 @@ def replay(
     """Deliver them again: within seconds if their watcher runs, else when it starts.
 
     Exits 1 if one that was named by its ID is skipped.
+
+    \b
+    Examples:
+      watcher dead-letters replay 5f0c2a9d --journal state.db
+      watcher dead-letters replay --all --journal state.db
     """
     with Admin(journal) as admin:
         letters = _choose(admin, name, ids, everything)
@@ -73,7 +94,12 @@ def replay(
 @command.command()
 @_choice
 def drop(ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str) -> None:
-    """Remove them for good."""
+    """Remove them for good.
+
+    \b
+    Example:
+      watcher dead-letters drop 5f0c2a9d --journal state.db
+    """
     with Admin(journal) as admin:
         letters = _choose(admin, name, ids, everything)
         admin.drop(letters)

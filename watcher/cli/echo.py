@@ -54,6 +54,10 @@ def command(port: int) -> None:
     """Print each POST that arrives on loopback, to try triggers out.
 
     One line on a terminal; path, headers and body as JSON in a pipe.
+
+    \b
+    Example:
+      watcher echo --port 8888
     """
     with listening(f"127.0.0.1:{port}", _Echo) as url, signal_pipe() as (reading, _):
         click.echo(f"listening on {url}", err=True)

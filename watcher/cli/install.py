@@ -24,7 +24,13 @@ _PATIENCE = 30.0
 @click.option("--dry-run", is_flag=True, help="Print the objects, and touch no cluster.")
 @cluster_flags
 def command(dry_run: bool, **flags: Any) -> None:
-    """Add the trigger CRD, unless there is one, and a policy that keeps triggers in their namespace."""
+    """Add the trigger CRD, unless there is one, and a policy that keeps triggers in their namespace.
+
+    \b
+    Examples:
+      watcher install
+      watcher install --dry-run > triggers.yaml
+    """
     if dry_run:
         click.echo(yaml.safe_dump_all([crd(), *policy()], sort_keys=False), nl=False)
         return

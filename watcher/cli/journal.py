@@ -25,13 +25,23 @@ def check_name(admin: Admin, name: str | None) -> None:
 
 @click.group("journal")
 def command() -> None:
-    """Look into a journal, or make a watcher start afresh."""
+    """Look into a journal, or make a watcher start afresh.
+
+    \b
+    Example:
+      watcher journal status --journal state.db
+    """
 
 
 @command.command()
 @journal_flags
 def status(journal: str, output: str) -> None:
-    """Show each watcher in the journal, and what it has left to do."""
+    """Show each watcher in the journal, and what it has left to do.
+
+    \b
+    Example:
+      watcher journal status --journal state.db
+    """
     with Admin(journal) as admin:
         summaries = admin.summaries()
     if output == "json":
@@ -46,7 +56,12 @@ def status(journal: str, output: str) -> None:
 @click.option("--all", "everything", is_flag=True, help="Every watcher in the journal.")
 @journal_flags
 def reset(names: tuple[str, ...], everything: bool, journal: str, output: str) -> None:
-    """Remove a stopped watcher's position, known objects, backlog and dead letters."""
+    """Remove a stopped watcher's position, known objects, backlog and dead letters.
+
+    \b
+    Example:
+      watcher journal reset handlers.pod_logger.PodLogger --journal state.db
+    """
     with Admin(journal) as admin:
         if bool(names) == everything:
             raise ConfigError(

@@ -66,6 +66,10 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
     """Print a ServiceAccount, the least RBAC, and a Deployment that runs the targets, or `serve`.
 
     Give the flags that `run` or `serve` would get. A cluster is asked only about kinds that are not built in.
+
+    \b
+    Example:
+      watcher manifests handlers.pod_logger --image example.com/logger:1 | kubectl apply -f -
     """
     options, serving = options_of(flags), targets == ("serve",)
     name = flags["name"] or _name_for(targets[0])

@@ -38,13 +38,23 @@ def command() -> None:
 
     An ID is that of an object's first event. Its first six characters will do, and so will the object's
     NAME or NAMESPACE/NAME.
+
+    \b
+    Examples:
+      watcher pending list --journal state.db
+      watcher pending retry default/web --journal state.db
     """
 
 
 @command.command("list")
 @_flags
 def list_(name: str | None, journal: str, output: str) -> None:
-    """List waiting objects, the longest waiting first."""
+    """List waiting objects, the longest waiting first.
+
+    \b
+    Example:
+      watcher pending list --journal state.db
+    """
     with Admin(journal) as admin:
         chosen = _choose(admin, name, (), True)
     if output == "json":
@@ -60,7 +70,12 @@ def list_(name: str | None, journal: str, output: str) -> None:
 @click.argument("id")
 @_flags
 def show(id: str, name: str | None, journal: str, output: str) -> None:
-    """Show one with its object. A Secret's values are hidden."""
+    """Show one with its object. A Secret's values are hidden.
+
+    \b
+    Example:
+      watcher pending show default/web --journal state.db
+    """
     with Admin(journal) as admin:
         (pending,) = _choose(admin, name, (id,), False)
         bodies = admin.bodies(pending)
@@ -70,7 +85,13 @@ def show(id: str, name: str | None, journal: str, output: str) -> None:
 @command.command()
 @_choice
 def retry(ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str) -> None:
-    """Try them now: within seconds if their watcher runs, else when it starts."""
+    """Try them now: within seconds if their watcher runs, else when it starts.
+
+    \b
+    Examples:
+      watcher pending retry default/web --journal state.db
+      watcher pending retry --all --journal state.db
+    """
     with Admin(journal) as admin:
         chosen = _choose(admin, name, ids, everything)
         admin.ask([pending for pending in chosen if pending.watcher_runs], Ask.RETRY)
@@ -80,7 +101,12 @@ def retry(ids: tuple[str, ...], everything: bool, name: str | None, journal: str
 @command.command()
 @_choice
 def skip(ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str) -> None:
-    """Make dead letters of them, so that their objects' later events go on."""
+    """Make dead letters of them, so that their objects' later events go on.
+
+    \b
+    Example:
+      watcher pending skip default/web --journal state.db
+    """
     with Admin(journal) as admin:
         chosen = _choose(admin, name, ids, everything)
         admin.ask([pending for pending in chosen if pending.watcher_runs], Ask.SKIP)

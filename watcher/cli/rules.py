@@ -19,18 +19,34 @@ if TYPE_CHECKING:
 
 @click.group("rules")
 def command() -> None:
-    """Check and try a rules file. `watcher run FILE` runs one."""
+    """Check and try a rules file. `watcher run FILE` runs one.
+
+    \b
+    Examples:
+      watcher rules example > rules.yaml
+      watcher rules test rules.yaml
+    """
 
 
 @command.command()
 def example() -> None:
-    """Print starter rules that are useful as they are."""
+    """Print starter rules that are useful as they are.
+
+    \b
+    Example:
+      watcher rules example > rules.yaml
+    """
     click.echo(files("watcher.rules").joinpath("example.yaml").read_text(), nl=False)
 
 
 @command.command()
 def schema() -> None:
-    """Print the JSON Schema of a rules file, for editors."""
+    """Print the JSON Schema of a rules file, for editors.
+
+    \b
+    Example:
+      watcher rules schema > rules.schema.json
+    """
     click.echo(files("watcher.rules").joinpath("schema.json").read_text(), nl=False)
 
 
@@ -38,7 +54,12 @@ def schema() -> None:
 @click.argument("path", type=Path, metavar="FILE")
 @click.option("--no-secrets", is_flag=True, help="Read no {env: ...} or {file: ...}, as in CI.")
 def check(path: Path, no_secrets: bool) -> None:
-    """Report every error in a rules file. This needs no cluster."""
+    """Report every error in a rules file. This needs no cluster.
+
+    \b
+    Example:
+      watcher rules check rules.yaml --no-secrets
+    """
     from watcher.rules.file import load
 
     file = load(path, secrets=not no_secrets)
@@ -62,6 +83,11 @@ def test(path: Path, objects: tuple[str, ...], output: str, **flags: Any) -> Non
 
     Each object counts as just created, and every timer as run out. In a file, an object that comes a second
     time counts as modified.
+
+    \b
+    Examples:
+      watcher rules test rules.yaml -n default
+      kubectl get pods -o yaml | watcher rules test rules.yaml --objects -
     """
     from watcher.rules import rehearsal
     from watcher.rules.definitions import Watch

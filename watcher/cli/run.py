@@ -21,6 +21,12 @@ def command(targets: tuple[str, ...], **flags: Any) -> None:
     """Run watchers until SIGTERM or Ctrl-C.
 
     A TARGET is a module, module:Class, a .py file or a rules file. Try handlers.pod_logger.
+
+    \b
+    Examples:
+      watcher run handlers.pod_logger -n default
+      watcher run my_watcher.py --journal state.db --set max_attempts=5
+      watcher run rules.yaml --journal rules.db
     """
     exit_on_signal()
     configure_logs(flags["log_level"], flags["log_format"])

@@ -64,6 +64,10 @@ def command(**flags: Any) -> None:
     Without -n or -A, triggers are read from FISSION_DEFAULT_NAMESPACE (or default) and
     FISSION_RESOURCE_NAMESPACES, or from all namespaces if FISSION_TENANCY_MODE is dynamic or cluster.
     --set gives an option to every trigger's FunctionInvoker.
+
+    \b
+    Example:
+      watcher serve --router http://127.0.0.1:8888 -n default --journal state.db
     """
     exit_on_signal()
     configure_logs(flags["log_level"], flags["log_format"])

@@ -48,7 +48,13 @@ _name = together(click.option("--name", required=True, help="The trigger's name.
 
 @click.group("watch")
 def command() -> None:
-    """Manage watch triggers."""
+    """Manage watch triggers.
+
+    \b
+    Examples:
+      watcher watch create --name pods --function notify
+      watcher watch list
+    """
 
 
 @command.command()
@@ -66,7 +72,12 @@ def command() -> None:
 def create(
     name: str | None, function: str, type: str, labels: tuple[str, ...], dry: bool, spec: bool, **flags: Any
 ) -> None:
-    """Create a trigger. It watches the namespace that it is in."""
+    """Create a trigger. It watches the namespace that it is in.
+
+    \b
+    Example:
+      watcher watch create --name pods --function notify --type pod --labels app=web
+    """
     if not DNS_LABEL.fullmatch(function):
         raise ConfigError(f"--function must be lower-case letters, digits and '-'; got {function!r}.")
     pairs = [pair.strip().partition("=") for text in labels for pair in text.split(",")]
@@ -114,7 +125,12 @@ def create(
 @click.option("-o", "--output", type=click.Choice(["table", "wide", "json", "yaml"]), default="table")
 @_flags
 def list_(all_namespaces: bool, output: str, **flags: Any) -> None:
-    """List triggers. `-o wide` adds what their conditions say."""
+    """List triggers. `-o wide` adds what their conditions say.
+
+    \b
+    Example:
+      watcher watch list -A -o wide
+    """
     with _opened(flags, "list") as (cluster, namespace):
         triggers = cluster.list(RESOURCE, None if all_namespaces else namespace)
     if output == "json":
@@ -133,7 +149,12 @@ def list_(all_namespaces: bool, output: str, **flags: Any) -> None:
 @click.option("--function", expose_value=False, help="Ignored, as Fission ignores it.")
 @_flags
 def delete(name: str, ignorenotfound: bool, **flags: Any) -> None:
-    """Delete a trigger."""
+    """Delete a trigger.
+
+    \b
+    Example:
+      watcher watch delete --name pods
+    """
     with _opened(flags, "delete", name) as (cluster, namespace):
         try:
             cluster.request("DELETE", resource_path(TRIGGERS, namespace, name))
@@ -154,7 +175,12 @@ def delete(name: str, ignorenotfound: bool, **flags: Any) -> None:
 @click.option("--timeout", default="60s", metavar="DURATION", show_default=True)
 @_flags
 def wait(name: str, wanted: str, timeout: str, **flags: Any) -> None:
-    """Wait until a trigger's condition holds for its present spec. Exits 1 if the time runs out."""
+    """Wait until a trigger's condition holds for its present spec. Exits 1 if the time runs out.
+
+    \b
+    Example:
+      watcher watch wait --name pods --for condition=Ready --timeout 30s
+    """
     word, type, status, *rest = [*wanted.split("="), "True", "True"]
     if word != "condition" or "=" not in wanted or not type or len(rest) > 2:
         raise ConfigError("--for takes condition=TYPE or condition=TYPE=STATUS, as in condition=Ready.")

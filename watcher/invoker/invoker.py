@@ -59,17 +59,29 @@ class FunctionInvoker(Watcher[S]):
     """
 
     url: str | None = option(None)
+    """Where to POST each change. Give either this, or `router` and `function`."""
     router: str | None = option(None)
+    """The URL of Fission's router. By default it is ROUTER_INTERNAL_URL."""
     function: str | None = option(None)
+    """The name of the function to call through `router`."""
     function_namespace: str = option("default")
+    """The namespace that the function is in."""
     function_alias: str | None = option(None)
+    """Call this alias of the function. It cannot be given with `function_version`."""
     function_version: str | None = option(None)
+    """Call this version of the function. It cannot be given with `function_alias`."""
     format: Literal["fission", "cloudevents"] = option("fission")
+    """The form of each request: the object with Fission's headers, or a CloudEvent."""
     timeout: Duration = option(60)
+    """How long one call may take. A call that takes longer is tried again."""
     token_file: str | os.PathLike[str] | None = option(None)
+    """A file with a bearer token to send with each call."""
     ca_file: str | os.PathLike[str] | None = option(None)
+    """A PEM file with the certificate authorities to trust."""
     hmac_secret: str | None = option(None)
+    """The secret for Fission's signature. With `router`, the default is FISSION_INTERNAL_AUTH_SECRET."""
     send_secret_values: bool = option(False)
+    """Send a Secret with its values. By default they are emptied."""
 
     workers: int = StatelessPool(8)
     # `timeout` ends a call that hangs, and a restart would not cure the function.
@@ -79,11 +91,18 @@ class FunctionInvoker(Watcher[S]):
     _watcher_methods = {"build_request": ("event",), "after_call": ("status", "delivered")}
 
     def build_request(self, event: Event) -> Request | None:
-        """Return what to send for an event, or None to send nothing. It is called for each attempt."""
+        """Return what to send for an event, or None to send nothing.
+
+        It runs on a worker's thread, for each attempt. An exception means what it does in `handle_event`.
+        """
         return formats.fission(event) if self.format == "fission" else formats.cloudevents(event, self.name)
 
     def after_call(self, status: str, delivered: bool) -> None:
-        """Called after each call, with its status code or the class of its error."""
+        """Learn how a call went: `status` is its status code, or the class of its error.
+
+        It runs on the worker's thread, after each call. An exception means what it does in `handle_event`, so
+        a call that was delivered may then be made again.
+        """
 
     def init(self, arg: Any, /) -> HookResult[S]:
         _ = self._sender

@@ -39,10 +39,12 @@ class WaitingObject:
 
     @property
     def namespace(self) -> str | None:
+        """The object's namespace, or None if its kind has none."""
         return split_key(self.key)[0]
 
     @property
     def name(self) -> str:
+        """The object's name."""
         return split_key(self.key)[1]
 
 

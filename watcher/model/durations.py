@@ -5,6 +5,7 @@ import re
 from datetime import timedelta
 
 Duration = float | timedelta
+"""A length of time: seconds, or a `timedelta`."""
 
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d)"

@@ -20,6 +20,8 @@ decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class EventType(StrEnum):
+    """What happened to an object. Each member equals its text, so `event_type == "created"` works."""
+
     CREATED = "created"
     MODIFIED = "modified"
     DELETED = "deleted"
@@ -55,10 +57,11 @@ def event_id(parts: tuple[str, ...]) -> str:
 
 
 class Event:
-    """One attempt to deliver one change.
+    """One attempt to deliver one change. A hook finds it in `self.event`.
 
-    `obj` is the hook's own to change. `raw` is the object as JSON, whatever happens to `obj`.
-    `attempt` counts from 1.
+    `type` says what happened, and `obj` is the object, which the hook may change. `raw` is the object as
+    JSON, whatever happens to `obj`. `attempt` counts from 1. `origin` says where the event came from, such as
+    "initial" for the first list, "watch" or "relist".
     """
 
     def __init__(

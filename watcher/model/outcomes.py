@@ -20,7 +20,9 @@ class Signal(Enum):
 
 
 TIMEOUT = Signal.TIMEOUT
+"""The message that `handle_info` gets when nothing came within the `timeout` of a `NoReply`."""
 SYNCED = Signal.SYNCED
+"""The message that `handle_info` gets once after every `init`, when `self.cache` has been filled."""
 
 
 def checked_seconds(name: str, value: Duration) -> float:

@@ -49,11 +49,22 @@ class Reconciler(Watcher[S]):
     _watcher_extension = Feeds
 
     def reconcile(self, obj: dict[str, Any], /) -> object:
-        """Make the cluster agree with the object. It runs again when that, or anything it read, changes."""
+        """Make the cluster agree with the object, which is given in its newest state.
+
+        It runs on a worker's thread, for every object at each start, and again when the object or anything
+        that it read changes. Two passes of one object never overlap.
+
+        An exception keeps the instance, and means another try within five minutes, for ever. `Reject` parks
+        the object until it, or something that it read, changes.
+        """
         raise NotImplementedError
 
     def finalize(self, obj: dict[str, Any], /) -> object:
-        """Clean up after a deleted object. It can run more than once for one object."""
+        """Clean up after a deleted object. It can run more than once for one object.
+
+        It runs on a worker's thread. With `finalizer`, the object stays until this returns; without, it runs
+        after the deletion, from the journal. An exception means another try, as in `reconcile`.
+        """
         return None
 
     def set_condition(

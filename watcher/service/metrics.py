@@ -50,6 +50,7 @@ class Metrics:
 
     def collect(self) -> Iterator["Metric"]:
         # Imported late, since most programs that import the package want no metrics.
+        """Give the present value of every metric. The registry calls this at each scrape."""
         from prometheus_client.metrics_core import Metric
 
         families: dict[str, Metric] = {}

@@ -36,6 +36,7 @@ class Events:
 
     @property
     def status(self) -> Status:
+        """A snapshot of the watch's phase, backlog, errors and counts."""
         return self._ref.status
 
     def stop(self) -> None:

@@ -14,7 +14,10 @@ from watcher.supervision.tree import Tree
 
 
 class WatcherRef:
-    """Safe from any thread and from a hook. As a context manager, it stops the watcher at the end."""
+    """A handle on a running watcher, as `start_link` returns it.
+
+    It is safe from any thread and from a hook. As a context manager, it stops the watcher at the end.
+    """
 
     def __init__(self, tree: Tree, child: Child) -> None:
         self._tree = tree
@@ -22,10 +25,12 @@ class WatcherRef:
 
     @property
     def name(self) -> str:
+        """The watcher's identity in logs, metrics and the journal."""
         return self._child.spec.name
 
     @property
     def status(self) -> Status:
+        """A snapshot of the watcher's phase, backlog, errors and counts."""
         return self._child.status()
 
     def waiting(self) -> list[WaitingObject]:

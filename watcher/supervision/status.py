@@ -65,6 +65,8 @@ class Status:
 
 @dataclass(frozen=True)
 class SupervisorStatus:
+    """A supervisor at one moment, with the `Status` of each of its watchers."""
+
     phase: Phase
     watchers: tuple[Status, ...]
     leader: bool | None

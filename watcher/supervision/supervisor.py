@@ -44,6 +44,7 @@ class Supervisor:
 
     @property
     def status(self) -> SupervisorStatus:
+        """A snapshot of the supervisor's phase, its hold on the Lease, and each watcher's status."""
         return self._tree.status()
 
     def start(self) -> Self:

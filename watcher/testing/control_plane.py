@@ -34,6 +34,7 @@ class LocalCluster(Cluster):
 
     @property
     def cluster(self) -> Self:
+        """This same object, which can be passed wherever a `Cluster` is wanted."""
         return self
 
     def program(self, name: str) -> Path:

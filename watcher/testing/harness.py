@@ -38,6 +38,8 @@ _TURNS_FOR_TASKS = 100
 
 @dataclass(frozen=True)
 class DeadLetter:
+    """An event that the watcher gave up on, with the reason and the number of tries."""
+
     id: str
     type: EventType
     obj: Object
@@ -163,10 +165,12 @@ class Harness(Generic[S]):
 
     @property
     def dead_letters(self) -> builtins.list[DeadLetter]:
+        """The events that were given up on, oldest first."""
         return builtins.list(self._store.letters)
 
     @property
     def status(self) -> Status:
+        """The watcher's phase, backlog, errors and counts, as a `WatcherRef` gives them."""
         status, ending = self._group.status(), self._group.ending
         if ending:
             failure = describe(ending.error) if ending.error else None
@@ -204,9 +208,11 @@ class Harness(Generic[S]):
         return self._write(self._objects.modify, obj, patch)
 
     def delete(self, obj: Mapping[str, Any] | str, /, *, kind: str | None = None) -> Object:
+        """Delete an object, given as a dict, a name or "namespace/name". `kind` tells namesakes apart."""
         return self._write(self._objects.delete, obj, {"kind": kind} if kind else {})
 
     def send(self, message: Any) -> None:
+        """Give a message to every worker's `handle_info`, and return when it has been handled."""
         self._group.send(message)
         self._settle()
 
@@ -219,6 +225,7 @@ class Harness(Generic[S]):
         self._settle()
 
     def stop(self) -> None:
+        """Stop the watcher, which runs `terminate`. Leaving the `with` block does the same."""
         running = not self._group.ended
         self._group.stop()
         if running:

@@ -1,0 +1,23 @@
+"""What `--help` prints."""
+
+import re
+
+import click
+import pytest
+
+from tests.support.shell_lines import all_commands, check_script
+
+COMMANDS = dict(all_commands())
+each_command = pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+
+
+@each_command
+def test_help_has_an_example_of_the_command_that_parses(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    command = COMMANDS[words]
+    text = command.get_help(click.Context(command))
+    examples = re.search(r"^  Examples?:\n((?:    .*\n)+)", text, re.MULTILINE)
+    assert examples, "end the docstring with a line of \\b, `Example:` and an indented command"
+    assert " ".join(words) in examples[1]
+    check_script(examples[1])

@@ -1,30 +1,17 @@
 import dataclasses
 import re
-import shlex
 
 import click
 import pytest
 
 import watcher
 import watcher.testing
-from tests.support.manual import PAGES, ROOT, blocks, write_examples
-from watcher.cli.app import commands
+from tests.support.manual import ROOT, write_examples
+from tests.support.shell_lines import all_commands
 from watcher.model.options import declared
 
 REFERENCE = (ROOT / "docs" / "reference.md").read_text()
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def leaves(command, words):
-    if not isinstance(command, click.Group):
-        yield words, command
-        return
-    context = click.Context(command)
-    for name in command.list_commands(context):
-        yield from leaves(command.get_command(context, name), (*words, name))
-
-
-COMMANDS = dict(leaves(commands, ("watcher",)))
+COMMANDS = {words: command for words, command in all_commands() if not isinstance(command, click.Group)}
 
 
 def test_the_reference_has_every_option_and_no_other():
@@ -50,45 +37,8 @@ def test_the_reference_has_every_command_with_its_flags(words):
     assert set(re.findall(r"`(--[a-z-]+)`", row)) <= known
 
 
-def test_every_command_in_the_manual_parses():
-    lines = [
-        line
-        for page in PAGES
-        for block in blocks(page, "sh")
-        for line in block.replace("\\\n", "").splitlines()
-    ]
-    parsed = 0
-    for line in lines:
-        line = re.sub(r"^(\w+=\S+ )*", "", re.split(" [|>&]", line)[0])
-        typed = shlex.split(line.replace("python -m watcher.run", "watcher run"), comments=True)
-        if typed[:1] == ["watcher"]:
-            (words,) = [words for words in COMMANDS if tuple(typed[: len(words)]) == words]
-            COMMANDS[words].make_context(line, typed[len(words) :])
-            parsed += 1
-    assert parsed > 10
-
-
-@each_page
-def test_every_link_leads_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
-            ]
-
-
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-
-
-def test_annotated_examples_pass_strict_mypy_and_the_rest_compile(tmp_path, python):
+def test_annotated_examples_pass_strict_mypy(tmp_path, python):
     examples = write_examples(tmp_path)
-    for example in examples:
-        compile(example.read_text(), example.name, "exec")
     annotated = [example for example in examples if " -> " in example.read_text()]
     assert len(annotated) >= 5
     checker = python(

@@ -6,7 +6,7 @@ NEWEST := .venv-newest
 OLDEST := .venv-oldest
 OLDEST_KUBERNETES := 1.29
 
-.PHONY: test test-newest test-oldest lint demo simulate soak bench
+.PHONY: test test-newest test-oldest lint demo simulate soak converge bench
 
 # The programs are installed first, where progress shows and no test's time limit applies. If that
 # fails, the tests that need them say so.
@@ -38,6 +38,9 @@ simulate: $(VENV)/.installed-test
 
 soak: $(VENV)/.installed-test
 	$(BIN)/python -m tests.soak $(ARGS)
+
+converge: $(VENV)/.installed-test
+	$(BIN)/python -m tests.convergence $(ARGS)
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m tests.bench $(ARGS)

@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.convergence import Trial
 from tests.support.api import Api
 from tests.support.manual import ROOT, blocks
 from tests.support.objects import custom, manifest
@@ -92,6 +93,13 @@ def test_the_manuals_example_works_as_written_with_the_rights_that_manifests_giv
     api.delete(definition)
     second.wait_for_stdout("removed b.example.com")
     assert second.stop() == 0
+
+
+def test_the_cluster_converges_after_random_edits_deletions_outages_and_kills(
+    api, proxy, definition, garbage_collector, tmp_path
+):
+    """`make converge` runs more seeds, and more steps."""
+    Trial(api, proxy, definition, tmp_path, seed=0).run(steps=60)
 
 
 def test_a_restart_over_a_thousand_settled_objects_makes_no_write(sites, cluster):

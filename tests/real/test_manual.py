@@ -82,7 +82,7 @@ def test_the_example_tests_pass(example, control_plane_programs):
     assets = str(control_plane_programs["kube-apiserver"].parent)
     process = example("-m", "pytest", "-q", "-p", "no:cacheprovider", KUBEBUILDER_ASSETS=assets)
     assert process.wait(120) == 0
-    assert "2 passed" in process.stdout[-1]
+    assert "5 passed" in process.stdout[-1]
 
 
 def test_the_example_trigger_is_one_that_the_controller_runs():

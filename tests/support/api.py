@@ -76,6 +76,14 @@ class Api:
             wait_for(lambda: self._serves(created), "the CRD to be served")
         return created
 
+    def adopt(self, *made: Object) -> None:
+        """Have `clean_up` also remove objects that something else has created."""
+        for obj in made:
+            if obj["kind"] == "Namespace":
+                self._namespaces.append(obj["metadata"]["name"])
+            else:
+                self._others[self.path(obj)] = obj
+
     def get(self, obj: Object) -> Object:
         return self.request("GET", self.path(obj))
 

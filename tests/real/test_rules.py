@@ -10,7 +10,7 @@ import pytest
 from tests.support.api import unique
 from tests.support.objects import crd, custom
 from tests.support.quantities import TRUE_IN_KUBERNETES
-from tests.support.receiver import Reply
+from tests.support.receiver import Receiver, Reply
 from tests.support.rules import DOWN, heard, hears, started, write_rules
 from tests.support.service import LISTEN, Probes, lease, logged
 from tests.support.waiting import wait_for
@@ -125,6 +125,38 @@ def test_an_edit_keeps_the_state_of_each_rule_that_stays_and_resolves_the_others
     wait_for(lambda: len(messages()) >= len(expected), messages)
     assert process.stop() == 0
     assert sorted(request.json()["message"] for request in receiver.requests) == sorted(expected)
+
+
+def test_a_slack_message_that_a_kill_cuts_off_comes_again_as_one_and_a_removed_destination_is_reported(
+    run, api, namespace, receiver, tmp_path
+):
+    def start(**destinations):
+        rule = {**DOWN, "namespace": namespace, "to": list(destinations)}
+        return run(write_rules(tmp_path, [rule], **destinations), "--journal", tmp_path / "rules.db")
+
+    def lines(request):
+        return request.json()["text"].splitlines()
+
+    def kill_during_a_group(request):
+        if len(lines(request)) > 1:
+            first.kill()
+        return 200
+
+    for number in range(10):
+        api.create_configmap(namespace, f"n{number}", {"up": "no"})
+    receiver.default = kill_during_a_group
+    with Receiver() as broken:
+        broken.default = 503
+        first = start(chat={"slack": receiver.url}, old={"webhook": broken.url})
+        first.wait()
+    receiver.default, sent = 200, len(receiver.requests)
+    second = start(chat={"slack": receiver.url})
+    cut_off, again = receiver.wait_for(sent + 1)[sent - 1 : sent + 1]
+    assert set(lines(cut_off)) <= set(lines(again))
+    second.wait_for_stderr("is no longer in the file")
+    (warning,) = (json.loads(line) for line in second.stderr if "is no longer in the file" in line)
+    assert warning["unused"] == "rules/to/old"
+    assert warning["pending"] >= len(lines(cut_off))
 
 
 def test_standard_output_gets_json_and_a_start_with_no_journal_warns(run, api, namespace, tmp_path):

@@ -79,7 +79,9 @@ class Dispatcher:
     def attach(self, journal: Journal, freshness: Freshness) -> None:
         self.journal, self.freshness = journal, freshness
         self._revisits = Revisits(journal, self._clock, freshness)
-        self._quarantine = Quarantine(journal.suspects, self._settings.max_attempts)
+        # An outbox holds nothing that could kill a process, and a batch of it must not be sent one by one.
+        suspects = () if self._settings.outbox else journal.suspects
+        self._quarantine = Quarantine(suspects, self._settings.max_attempts)
         recovered, journal.recovered = journal.recovered, []
         self._add(recovered)
         self._obey(self._clock.now())

@@ -35,7 +35,7 @@ def specs_for(file: RulesFile, options: Mapping[str, Any], cluster: Cluster | No
         return {name: options[name] for name in names if name in options}
 
     base, watches = options.get("name") or file.path.stem, Watch.all_of(file.rules)
-    outboxes, specs = {}, []
+    outboxes, specs, names = {}, [], set[str]()
     # Standard output is there even if no rule uses it, since one that did may have left alerts to resolve.
     for destination in (None, *file.destinations):
         name = destination.name if destination else STDOUT
@@ -46,7 +46,7 @@ def specs_for(file: RulesFile, options: Mapping[str, Any], cluster: Cluster | No
             for rule in watch.rules
             if rule.events is None and name in rule.to
         }
-        route = Route(outbox, destination, sources, CircuitBreaker())
+        route = Route(outbox, destination, sources, CircuitBreaker(), names)
         sink = _SINKS[destination.type] if destination else StandardOutput
         spec = sink.child_spec(
             route, cluster=cluster, name=outbox.name, **given(_FOR_HTTP if destination else _FOR_SINKS)
@@ -56,6 +56,7 @@ def specs_for(file: RulesFile, options: Mapping[str, Any], cluster: Cluster | No
         own = {**given(_FOR_WATCHES), **scope_of(watch, options), "adopt_journal": True}
         name, assignment = f"{base}/watch/{watch.kind}", Assignment(watch, outboxes)
         specs.append(Evaluator.child_spec(assignment, cluster=cluster, name=name, kind=watch.kind, **own))
+    names.update(spec.settings.name for spec in specs)
     if cluster and not all(spec.settings.journal for spec in specs):
         logger(watcher=base).warning(
             "without a durable journal, alerts will repeat at each start and `for` will begin again. "

@@ -35,6 +35,8 @@ class Route:
     sources: Collection[tuple[str, str]]
     """The name and the watch of each state rule that sends here."""
     breaker: CircuitBreaker
+    names: Collection[str]
+    """Those of all watchers of the file."""
 
 
 def notification_in(event: Event) -> Notification:

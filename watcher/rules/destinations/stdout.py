@@ -1,14 +1,17 @@
 """Notifications as lines on standard output."""
 
+import contextlib
 import sys
 import threading
 import time
+from typing import Any
 
 from watcher.behaviour.batch import BatchWatcher
+from watcher.journal.admin import Admin
 from watcher.model.errors import WatcherError
 from watcher.model.events import Event
 from watcher.model.logs import printable
-from watcher.model.outcomes import Retry
+from watcher.model.outcomes import SYNCED, Retry
 from watcher.rules.destinations.base import Sink, is_for_people, notification_in
 from watcher.rules.notification import Notification
 
@@ -37,6 +40,34 @@ class StandardOutput(Sink, BatchWatcher[None]):
                 self._watcher_instance.dependencies.fail(_closed(error))
                 raise Retry(why="standard output cannot be written", counted=False) from None
         self._count_sent(notes)
+
+    def handle_info(self, message: Any, state: None) -> None:
+        super().handle_info(message, state)
+        if message is SYNCED:
+            with contextlib.suppress(WatcherError):
+                self._warn_of_removed_parts()
+
+    def _warn_of_removed_parts(self) -> None:
+        """It falls to this watcher, since every file has it."""
+        if not (journal := self._watcher_instance.dependencies.spec.settings.journal):
+            return
+        base = self._route.outbox.name.removesuffix("stdout")
+        context = self.name.removeprefix(self._route.outbox.name)
+        with Admin(journal) as admin:
+            summaries = admin.summaries()
+        for each in summaries:
+            is_ours = each.name.startswith((f"{base}to/", f"{base}watch/")) and each.name.endswith(context)
+            if is_ours and each.pending and _without_context(each.name, base) not in self._route.names:
+                self.log.warning(
+                    "a destination or kind is no longer in the file, but has a backlog. Put it back to "
+                    "finish that, or drop it with `watcher journal reset`",
+                    unused=each.name,
+                    pending=each.pending,
+                )
+
+
+def _without_context(name: str, base: str) -> str:
+    return base + name.removeprefix(base).partition("@")[0]
 
 
 def _closed(error: OSError) -> WatcherError:

@@ -10,7 +10,7 @@ import click
 import pytest
 from structlog.testing import capture_logs
 
-from watcher import BatchWatcher, ConfigError, FunctionInvoker, Pool, Supervisor, Watcher, option
+from watcher import BatchWatcher, ConfigError, FunctionInvoker, Namespaces, Pool, Supervisor, Watcher, option
 from watcher.cli import main
 from watcher.cli.flags import options_of, warn_of_unread_variables, watcher_flags
 from watcher.model.options import Text, declared
@@ -29,9 +29,20 @@ def text(*values):
 
 #: What is typed, and the value in a class that must mean the same.
 FORMS = {
-    "kind": {kind: kind for kind in ("Pod", "po", "deployments.apps")},
+    "kind": {
+        **{kind: kind for kind in ("Pod", "po", "deployments.apps", "*", "*.example.com")},
+        "Pod, Job": ["Pod", "Job"],
+        "*,!configmaps": ["*", "!configmaps"],
+        '["Pod", "Job"]': ["Pod", "Job"],
+    },
     "api_version": text("apps/v1"),
-    "namespace": {"a": "a", "a,b": ["a", "b"], "a, b": ["a", "b"], '["a", "b"]': ["a", "b"], "none": None},
+    "namespace": {
+        **{typed: ["a", "b"] for typed in ("a,b", "a, b", '["a", "b"]')},
+        "team-*,!team-x": ["team-*", "!team-x"],
+        "selector=env=prod": Namespaces(selector="env=prod"),
+        "team-*,selector=env=prod,a in (b,c)": Namespaces("team-*", selector="env=prod,a in (b,c)"),
+        **text("a", "team-*"),
+    },
     "label_selector": {**SELECTORS, **text("a in (b,c),!d")},
     "field_selector": {**SELECTORS, "none": None},
     "metadata_only": TRUTHS,

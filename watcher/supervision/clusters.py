@@ -44,7 +44,7 @@ class Clusters:
         self._supervisors = {context: Supervisor(its, lease=lease) for context, its in specs.items()}
         self._lock = threading.Lock()
         self._stopping = threading.Event()
-        self._failed_starts: set[str] = set()
+        self._not_started: dict[str, Exception] = {}
         self._failure: BaseException | None = None
         self._threads: list[threading.Thread] = []
 
@@ -86,7 +86,7 @@ class Clusters:
             supervisor = self._supervisors[context]
             children = supervisor._tree.children()
             try:
-                self._run(supervisor)
+                self._run(context, supervisor)
             except (ConfigError, Unreachable, ApiError) as error:
                 if all(child.state.start is Start.REPEATED for child in children):
                     raise
@@ -96,9 +96,11 @@ class Clusters:
                 self._failure = self._failure or error
             self.ask_to_stop()
 
-    def _run(self, supervisor: Supervisor) -> None:
+    def _run(self, context: str, supervisor: Supervisor) -> None:
         try:
             with supervisor:
+                with self._lock:
+                    self._not_started.pop(context, None)
                 supervisor.wait()
         except Exception:
             # A stop that came before the start makes the start itself an error.
@@ -109,12 +111,11 @@ class Clusters:
         supervisor = _PatientSupervisor(self._specs[context], self._lease)
         with self._lock:
             self._supervisors[context] = supervisor
-            self._failed_starts.add(context)
-            everywhere = len(self._failed_starts) == len(self._specs)
-        # One that failed earlier may have been mended since.
-        if everywhere and not any(w.phase == "running" for s in self.supervisors for w in s.status.watchers):
+            self._not_started[context] = error
+            everywhere = len(self._not_started) == len(self._specs)
+        if everywhere:
             raise error
         log = logger(cluster=context)
         log.error("cannot start on this cluster; trying again while the others run", error=describe(error))
         if not self._stopping.wait(_PAUSE):
-            self._run(supervisor)
+            self._run(context, supervisor)

@@ -44,6 +44,7 @@ def parse(arguments):
     add("--apart", action="store_true", help="give each reader a stream of its own")
     add("--samples", **at_least(10, 200), help="writes in a latency run (%(default)s)")
     add("--triggers", **at_least(2, 500), help="triggers in one process (%(default)s)")
+    add("--sites", **at_least(10, 1000), help="objects that an operator takes on (%(default)s)")
     add("--idle", **at_least(1, 120), help="seconds for which the triggers idle (%(default)s)")
     add("--publish", action="store_true", help="replace these rows in the figures and the chart in docs/")
     add(

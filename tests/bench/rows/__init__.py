@@ -6,6 +6,7 @@ from tests.bench.rows import (
     invoker,
     journal,
     latency,
+    operators,
     postgres,
     reading,
     rules,
@@ -27,5 +28,6 @@ EXPERIMENTS = {
     "workers": invoker.measure_rate,
     "triggers": triggers.measure,
     "rules": rules.measure,
+    "operator": operators.measure,
     "import": importing.measure,
 }

@@ -1,7 +1,9 @@
 """The catalog of a server's kinds: what it holds, and what it costs."""
 
+import json
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -10,6 +12,7 @@ import pytest
 from tests.support.api import unique
 from tests.support.gateway import Canned, gateway_to
 from tests.support.objects import custom, manifest
+from tests.support.recorder import Record, Recorder
 from tests.support.script import captured_logs
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import ApiError, Cluster, ConfigError
@@ -57,6 +60,36 @@ def test_lookups_share_one_fetch_but_a_new_kind_is_found_at_once(cluster, api, m
         assert str(resource_of(gateway.cluster, name)) == name
 
 
+def test_watchers_of_a_bare_kind_start_among_220_distant_groups_with_one_discovery(cluster, api, monkeypatch):
+    monkeypatch.setattr(site, "RECENT", TIMEOUT)
+    group = api.create_crd("Distant")["spec"]["group"]
+
+    def real_groups():
+        aggregated = "application/json;g=apidiscovery.k8s.io;v={};as=APIGroupDiscoveryList"
+        accept = ",".join(map(aggregated.format, ("v2", "v2beta1")))
+        reply = api.http.get("/apis", headers={"Accept": accept})
+        return group in reply.text and reply.json()
+
+    groups = wait_for(real_groups)
+    # 220 real CRDs would take the server a minute.
+    groups["items"][:0] = (
+        {"metadata": {"name": f"g{n}.example.org"}, "versions": [{"version": "v1"}]} for n in range(220)
+    )
+
+    def distant(asked):
+        time.sleep(0.15)
+        return Canned(200, [json.dumps(groups).encode()]) if asked.path == "/apis" else None
+
+    with gateway_to(cluster) as gateway, ExitStack() as stack:
+        gateway.intercept = distant
+        for name in "ab":
+            ref = Recorder.start_link(Record(), cluster=gateway.cluster, kind="Distant", name=name)
+            stack.callback(ref.stop)
+        assert [path for path in paths(gateway) if path.startswith("/apis") and group not in path] == [
+            "/apis"
+        ]
+
+
 def test_abort_ends_only_its_own_wait_for_a_shared_fetch(cluster):
     with gateway_to(cluster) as gateway, ThreadPoolExecutor(3) as pool:
         hangs = threading.Event()
@@ -99,6 +132,19 @@ def test_bare_kind_that_two_groups_have_is_warned_of(cluster, api):
     kubectl = [cluster.program("kubectl"), "--kubeconfig", cluster.kubeconfig, "get", "Twin", "-v=6"]
     asked = subprocess.run(kubectl, capture_output=True, text=True, check=True).stderr
     assert f"/apis/{chosen.partition('.')[2]}/v1/namespaces/default/twins" in asked
+
+
+def test_bare_kind_whose_definition_goes_does_not_drift_to_another_group(cluster, api, namespace):
+    first = api.create_crd("Drifter")
+    with Cluster(cluster.kubeconfig) as client:
+        assert client.list("Drifter", namespace) == []
+        other = api.create_crd("Drifter")
+        kept = api.create(custom(other, namespace, "a"))
+        api.delete(first)
+        wait_for(lambda: api.http.get(f"/apis/{first['spec']['group']}/v1/drifters").status_code == 404)
+        wait_for(lambda: len(catalog_of(cluster, True).find("Drifter", None)) == 1)
+        assert [client.delete("Drifter", "a", namespace) for _ in range(2)] == [False, False]
+    assert api.http.get(api.path(kept)).status_code == 200
 
 
 def test_calls_follow_a_kind_whose_version_is_no_longer_served(cluster, api, namespace):

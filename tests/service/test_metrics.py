@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from tests.support.environment import ROOT
 from tests.support.service import documented
 from watcher import Metrics, Status, SupervisorStatus
+from watcher.supervision.status import KindStatus
 
 BUSY = Status(
     "a",
@@ -108,7 +109,7 @@ def test_tally_ends_in_total_once_however_it_is_spelled():
 
 def test_guide_lists_every_metric_and_alerts_only_on_those():
     guide = (ROOT / "docs" / "production.md").read_text()
-    served = set(re.findall(r"# TYPE (\w+)", scrape(BUSY)))
+    served = set(re.findall(r"# TYPE (\w+)", scrape(replace(BUSY, kinds={"pods": KindStatus(1)}))))
     alerted = set(re.findall(r"watcher_\w+", documented("- alert:")))
 
     assert set(re.findall(r"^\| `(watcher_\w+)`", guide, re.M)) == served

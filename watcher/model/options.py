@@ -7,7 +7,7 @@ import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -60,9 +60,11 @@ class Text(str):
     """A value from the command line or the environment, which the option's annotation gives a type."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Declared:
     default: Any
+    hints: dict[tuple[type, str], Any] = field(default_factory=dict)
+    """Its annotation once that has been evaluated, which is slow, by class and name."""
 
     def __get__(self, instance: object, owner: type) -> Any:
         return None if self.default is _REQUIRED else self.default
@@ -152,7 +154,11 @@ def _is_declared_none(cls: type, name: str) -> bool:
 
 
 def _annotation(owner: type, name: str, inherited: Any) -> Any:
-    annotation = get_annotations(owner, format=Format.FORWARDREF).get(name, inherited)
+    hints = vars(owner)[name].hints
+    if (owner, name) in hints:
+        return hints[owner, name]
+    own = get_annotations(owner, format=Format.FORWARDREF)
+    annotation = own.get(name, inherited)
     if annotation is Any and vars(owner)[name].default not in (None, _REQUIRED):
         return type(vars(owner)[name].default)
     # One at a time, since another annotation in the class may name a type that only checkers import.
@@ -160,9 +166,12 @@ def _annotation(owner: type, name: str, inherited: Any) -> Any:
     module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     nested = {key: value for key, value in vars(owner).items() if isinstance(value, type)}
     try:
-        return typing.get_type_hints(holder, module, nested)[name]
+        hint = typing.get_type_hints(holder, module, nested)[name]
     except (NameError, AttributeError):
         return annotation
+    if name in own:
+        hints[owner, name] = hint
+    return hint
 
 
 def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 from watcher.journal.body_cache import BodyCache
@@ -21,8 +21,8 @@ POLL_INTERVAL = 1.0
 class Tenant(Protocol):
     def stopping(self) -> bool: ...
 
-    def flush(self) -> None:
-        """Write what has been put off."""
+    def flush(self) -> bool:
+        """Write what has been put off. Return False to be called again within about a second."""
 
     def polled(self, letters: dict[int, tuple[int, bool]]) -> None:
         """Take the number of dead letters, and whether a replay, retry or skip is asked for, by watcher."""
@@ -75,6 +75,7 @@ class Shared:
         self._inherited = False
         self._lock = threading.Lock()
         self._tenants: list[Tenant] = []
+        self._unflushed: set[Tenant] = set()
         self._flush_wanted = threading.Event()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
@@ -130,6 +131,7 @@ class Shared:
     def add(self, tenant: Tenant) -> None:
         with self._lock:
             self._tenants = [*self._tenants, tenant]
+            self._unflushed.add(tenant)
 
     def leave(self, tenant: Tenant | None = None) -> None:
         if self._inherited:
@@ -150,7 +152,8 @@ class Shared:
                 if not self._users:
                     self._registry.pop(self._location, None)
 
-    def flush_soon(self) -> None:
+    def flush_soon(self, tenant: Tenant) -> None:
+        self._unflushed.add(tenant)
         if not self._flush_wanted.is_set():
             self._flush_wanted.set()
 
@@ -158,19 +161,32 @@ class Shared:
         return any(tenant.stopping() for tenant in self._tenants)
 
     def _run(self) -> None:
-        poll_at = time.monotonic()
+        poll_at, reconnects = time.monotonic(), self.database.reconnects
         while True:
             self._flush_wanted.wait(POLL_INTERVAL)
             if self._closing.wait(FLUSH_DELAY):
                 return
             self._flush_wanted.clear()
-            for tenant in self._tenants:
-                with _reporting_to(tenant):
-                    tenant.flush()
+            if reconnects != self.database.reconnects:
+                # Each must learn whether a failover has lost its commits.
+                reconnects = self.database.reconnects
+                self._unflushed.update(self._tenants)
+            self._flush()
             if time.monotonic() >= poll_at and self._tenants:
                 poll_at = time.monotonic() + POLL_INTERVAL
-                with _reporting_to(*self._tenants):
+                try:
                     self._poll()
+                except BaseException as error:
+                    _report(error, *self._tenants)
+
+    def _flush(self) -> None:
+        for tenant in self._unflushed.copy():
+            self._unflushed.discard(tenant)
+            try:
+                if not tenant.flush():
+                    self._unflushed.add(tenant)
+            except BaseException as error:
+                _report(error, tenant)
 
     def _poll(self) -> None:
         with contextlib.suppress(JournalUnavailable):
@@ -184,19 +200,17 @@ class Shared:
             ):
                 letters[watcher] = (letters.get(watcher, (0, False))[0], True)
             for tenant in self._tenants:
-                with _reporting_to(tenant):
+                try:
                     tenant.polled(letters)
+                except BaseException as error:
+                    _report(error, tenant)
 
 
-@contextlib.contextmanager
-def _reporting_to(*tenants: Tenant) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        for tenant in tenants:
-            # Its `wake` may be what raised, and the others still need this thread.
-            with contextlib.suppress(Exception):
-                tenant.failed(error)
+def _report(error: BaseException, *tenants: Tenant) -> None:
+    for tenant in tenants:
+        # Its `wake` may be what raised, and the others still need this thread.
+        with contextlib.suppress(Exception):
+            tenant.failed(error)
 
 
 os.register_at_fork(after_in_child=Shared._after_fork)

@@ -227,7 +227,7 @@ class SqlStore:
         with self._lock:
             self._note(entry)
             self._running.unmark(entry.seq)
-        self._shared.flush_soon()
+        self._shared.flush_soon(self)
 
     def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
         with self._lock:
@@ -236,7 +236,7 @@ class SqlStore:
             if absorbed is not None:
                 batch.finished.append(absorbed)
                 self._running.unmark(absorbed)
-        self._shared.flush_soon()
+        self._shared.flush_soon(self)
 
     def _note(self, entry: Entry) -> Batch:
         batch = self._open = self._open or Batch()
@@ -264,7 +264,7 @@ class SqlStore:
                 if done.letter:
                     batch.letters.append(done.letter)
                     self.dead_letters += 1
-        self._shared.flush_soon()
+        self._shared.flush_soon(self)
 
     def asks(self) -> dict[int, Ask]:
         return self._retry(lambda: take_asks(self._database, self._id)) if self._replays_wanted else {}
@@ -289,9 +289,9 @@ class SqlStore:
     def stopping(self) -> bool:
         return self._stop.is_set()
 
-    def flush(self) -> None:
-        if self._lost:
-            return
+    def flush(self) -> bool:
+        if self._lost or self._closed:
+            return True
         with self._lock:
             self._running.expire(self._clock.now())
             wanted = self._open or self._put_off or self._running.changed
@@ -303,18 +303,22 @@ class SqlStore:
                 self._expire_soon()
         except JournalUnavailable as error:
             self._report(error, 1.0)
+            return False
         except JournalTaken as error:
             self._lose(error)
+        return True
 
     def _expire_soon(self) -> None:
         if self._running.has_ahead:
-            self._shared.flush_soon()
+            self._shared.flush_soon(self)
 
     def failed(self, error: BaseException) -> None:
         self._failure = self._failure or error
         self._wake()
 
     def polled(self, letters: dict[int, tuple[int, bool]]) -> None:
+        if not (self.dead_letters or self._id in letters):
+            return
         count, replays = letters.get(self._id, (0, False))
         with self._lock:
             if not any(batch and batch.letters for batch in (self._open, *self._put_off)):

@@ -72,6 +72,11 @@ class Run:
     def stream_error(self) -> str | None:
         return self._streams.error or (self._extension.error if self._extension else None)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has given up its thread, and has not been woken since."""
+        return bool(self._on_wake)
+
     def run(self) -> Ending:
         """Return once every other thread has been joined."""
         return self.run_until_idle(may_leave=lambda: False) or SHUTDOWN

@@ -99,7 +99,8 @@ class Controller(Watcher[Fleet]):
             self._sweep_at = time.monotonic() + _SWEEP
             self._seek_orphans(fleet)
         for name, tracked in list(fleet.tracked.items()):
-            if (sweep or not tracked.runner.settled) and not self.stopping.is_set():
+            runner = tracked.runner
+            if (not runner.settled or (sweep and runner.may_have_news)) and not self.stopping.is_set():
                 self._step(fleet, name)
         self.send_after(_TICK, "tick")
 

@@ -61,6 +61,7 @@ class Runner:
         self._failures = 0
         self._start_at = 0.0
         self._failing_since: float | None = None
+        self._was_quiet = False
 
     def follow(self, trigger: dict[str, Any] | None) -> None:
         """Take the trigger as it is now. None says that it has been deleted."""
@@ -77,6 +78,12 @@ class Runner:
     def idle(self) -> bool:
         return self._ref is None
 
+    @property
+    def may_have_news(self) -> bool:
+        """Whether a step could tell anything new of a settled trigger. It costs far less than the step."""
+        run = self._ref._child.run if self._ref else None
+        return not (self._was_quiet and run and run.is_idle and not run.stream_error)
+
     def step(self) -> dict[str, Verdict] | None:
         """Move towards what is wanted. Return how things stand, or None while that is changing."""
         if self._ref:
@@ -88,6 +95,7 @@ class Runner:
             return not_watching(self._problem) if self._problem else None
         self.settled = self._running == self._wanted
         status = self._ref.status
+        self._was_quiet = not (status.pending or status.stream_error)
         if self._running != self._wanted or status.phase not in ("starting", "running", "restarting"):
             self.settled = False
             return None

@@ -1,8 +1,12 @@
-"""A function for senders to call: an HTTP/1.1 server that notes each path and name, and answers 200."""
+"""A function for senders to call: an HTTP/1.1 server that notes each path and name, and answers 200.
+
+SIGUSR1 makes it answer 503 and note nothing, until SIGUSR2.
+"""
 
 import argparse
 import asyncio
 import re
+import signal
 import socket
 
 import orjson
@@ -11,6 +15,7 @@ from tests.bench.probe import Probe, in_background
 
 CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 REPLY = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
+UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\r\n"
 
 
 def delivery(path, name):
@@ -18,6 +23,8 @@ def delivery(path, name):
 
 
 class Connection(asyncio.Protocol):
+    is_down = False
+
     def __init__(self, see, delay):
         self._see = see
         self._delay = delay
@@ -35,7 +42,9 @@ class Connection(asyncio.Protocol):
             return
         self._buffer = b""
         call = delivery(head.split(b" ", 2)[1].decode(), orjson.loads(body)["metadata"]["name"])
-        if self._delay:
+        if self.is_down:
+            self._transport.write(UNAVAILABLE)
+        elif self._delay:
             asyncio.get_running_loop().call_later(self._delay, self._answer, call)
         else:
             self._answer(call)
@@ -56,6 +65,8 @@ def main():
     parser.add_argument("--delay", type=float, default=0, help="seconds that the function takes")
     delay = parser.parse_args().delay
     probe = Probe(linger=0.1)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda number, _: setattr(Connection, "is_down", number == signal.SIGUSR1))
     listener = socket.create_server(("127.0.0.1", 0))
     in_background(lambda: asyncio.run(listen(listener, probe.see, delay)))
     probe.serve(greeting=f"http://127.0.0.1:{listener.getsockname()[1]}")

@@ -37,15 +37,16 @@ def parse(arguments):
     add(
         "--objects",
         **at_least(10, 10_000),
-        help="Pods; the scale row also takes ten times this (%(default)s)",
+        help="Pods; the scale row also takes ten times this, and recovery twice (%(default)s)",
     )
     add("--changes", **at_least(10, 1000), help="writes in a stream (%(default)s)")
     add("--rate", **at_least(1, 200), help="writes a second in a stream (%(default)s)")
     add("--apart", action="store_true", help="give each reader a stream of its own")
     add("--samples", **at_least(10, 200), help="writes in a latency run (%(default)s)")
-    add("--triggers", **at_least(2, 500), help="triggers in one process (%(default)s)")
+    add("--triggers", **at_least(2, 2000), help="triggers in one process (%(default)s)")
     add("--sites", **at_least(10, 1000), help="objects that an operator takes on (%(default)s)")
     add("--idle", **at_least(1, 120), help="seconds for which the triggers idle (%(default)s)")
+    add("--outage", **at_least(1, 30), help="seconds for which the function of a backlog fails (%(default)s)")
     add("--publish", action="store_true", help="replace these rows in the figures and the chart in docs/")
     add(
         "--hold", action="store_true", help="measure nothing; keep a loaded server up for readers run by hand"

@@ -1,8 +1,14 @@
-"""`FunctionInvoker` beside a hand-written loop: the CPU for a delivery, and the rate to a slow function."""
+"""`FunctionInvoker` beside a hand-written loop: the CPU for a delivery, and the rate to a slow function.
 
+Also how soon and how fast it drains a backlog once a function recovers.
+"""
+
+import signal
+import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 
+from tests.bench.api import wait_until
 from tests.bench.receiver import delivery
 from tests.bench.results import Check, Result, Table, median, ratio, spread
 from tests.bench.rig import fresh_rig, interleaved, progress
@@ -24,6 +30,17 @@ class Sending:
     def begin(self, names):
         self._function.begin([delivery(PATH, name) for name in names])
         self._sender.begin([])
+
+    def fail(self):
+        self._function.process.send_signal(signal.SIGUSR1)
+
+    def recover(self):
+        """Return when that was, on the clock of the function's span."""
+        self._function.process.send_signal(signal.SIGUSR2)
+        return time.monotonic()
+
+    def wait_for_a_failure(self):
+        wait_until(lambda: "the function is failing" in self._sender.log(), "the invoker's first calls")
 
     def end(self):
         """Return the function's span, and the sender's CPU per delivery in microseconds."""
@@ -106,6 +123,53 @@ def rate_result(rates, populations):
             [
                 [name, f"{len(populations[name].names):,}", spread(runs, float)]
                 for name, runs in rates.items()
+            ],
+        ),
+    )
+
+
+def measure_recovery(settings):
+    """Each backlog is a first list, which is all pending before the first call."""
+    rates, delays = defaultdict(list), []
+    with fresh_rig() as rig:
+        population = rig.populate("bench", 2 * settings.objects)
+        for order in interleaved(["fresh", "recovered"], settings.runs):
+            for backlog in order:
+                progress(f"backlog: {backlog}")
+                with sending(rig, "invoker", population) as sender:
+                    if backlog == "recovered":
+                        recovered_at = through_an_outage(sender, population.names, settings.outage)
+                    else:
+                        sender.begin(population.names)
+                    span = sender.end()[0]
+                rates[backlog].append(span.steady_rate)
+                if backlog == "recovered":
+                    delays.append(span.first - recovered_at)
+    return {"recovery": recovery_result(rates, delays, len(population.names), settings.outage)}
+
+
+def through_an_outage(sender, names, seconds):
+    sender.fail()
+    sender.begin(names)
+    sender.wait_for_a_failure()
+    time.sleep(seconds)
+    return sender.recover()
+
+
+def recovery_result(rates, delays, pending, outage):
+    medians = {backlog: median(runs, float) for backlog, runs in rates.items()}
+    about = f"{pending:,} pending events when a function recovers"
+    return Result(
+        [
+            Check(f"{about}: first delivery after", median(delays, float), "at most", 2, " s"),
+            *ratio(f"{about}: rate against a fresh backlog", medians, "recovered", "fresh", "at least", 0.8),
+        ],
+        Table(
+            f"A backlog of {pending:,} events",
+            ["Backlog", "Deliveries per second", "Seconds from the recovery to the first"],
+            [
+                ["fresh", spread(rates["fresh"], float), ""],
+                [f"after {outage} s of 503", spread(rates["recovered"], float), spread(delays, float, 2)],
             ],
         ),
     )

@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tests.bench.api import Api, wait_until
 from tests.bench.probe import memory
@@ -13,7 +14,8 @@ from tests.bench.rig import fresh_rig, progress
 
 NAMESPACE = "bench"
 TRIGGERS = f"/apis/fission.io/v1/namespaces/{NAMESPACE}/kuberneteswatchtriggers"
-SETTLE = 3
+# Longer than a worker keeps its idle thread.
+SETTLE = 7
 
 
 def trigger(pod):
@@ -42,12 +44,6 @@ def count_ready(api):
     )
 
 
-def cpu_time(pid):
-    # The command's name comes in brackets, and may hold spaces.
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def require_ready(rig, serve, total):
     deadline = time.monotonic() + 30 + total / 2
     with Api(rig.access) as api:
@@ -68,47 +64,99 @@ def add_triggers(rig, serve, router, pods, total):
     return span
 
 
+def count_threads(serve):
+    return len(os.listdir(f"/proc/{serve.process.pid}/task"))
+
+
+def count_lists(rig):
+    """How many lists of Pods in a namespace the API server has answered, by its own count."""
+    with Api(rig.access) as api:
+        lines = api.request("GET", "/metrics").decode().splitlines()
+    marks = ("apiserver_request_total{", 'resource="pods"', 'scope="namespace"', 'verb="LIST"')
+    return sum(int(float(line.split()[-1])) for line in lines if all(mark in line for mark in marks))
+
+
+def change_all(router, population, rate):
+    router.begin(deliveries(population.names))
+    population.patch(population.names, rate)
+    router.end()
+
+
 def measure(settings):
-    count = settings.triggers
-    with fresh_rig() as rig, rig.receiver("watcher serve") as router:
-        population = rig.populate(NAMESPACE, count)
+    with fresh_rig() as rig, rig.receiver("watcher serve") as router, TemporaryDirectory() as directory:
+        population = rig.populate(NAMESPACE, settings.triggers)
         cluster = ["--kubeconfig", rig.cluster.kubeconfig]
         with Python("watcher install", "-m", "watcher", "install", *cluster) as install:
             install.output()
         with Api(rig.access) as api:
             wait_until(lambda: api.get(TRIGGERS), "the trigger CRD")
 
-        command = ["-m", "watcher", "serve", "--router", router.greeting, "-n", NAMESPACE, *cluster]
-        with Python("watcher serve", *command) as serve:
-            pid = serve.process.pid
-            add_triggers(rig, serve, router, population.names[:1], 1)
-            with_one, _ = memory(pid)
-            progress(f"creating {count} triggers")
-            started = add_triggers(rig, serve, router, population.names[1:], count)
+        flags = ["--router", router.greeting, "-n", NAMESPACE, "--journal", Path(directory) / "journal.db"]
+        command = ["watcher serve", "-m", "watcher", "serve", *flags, *cluster]
+        with Python(*command) as serve:
+            idle = measure_idle(settings, rig, serve, router, population)
+            serve.process.terminate()
+            serve.output()
+        return {"triggers": idle, "restart": measure_restart(settings, rig, command, router, population)}
 
-            progress(f"idle for {settings.idle:g} s")
-            before = cpu_time(pid)
-            time.sleep(settings.idle)
-            idle = (cpu_time(pid) - before) / settings.idle * 100
 
-            router.begin(deliveries(population.names))
-            population.patch(population.names, settings.rate)
-            router.end()
-            require_ready(rig, serve, count)
-            with_all, peak = memory(pid)
-            threads = len(os.listdir(f"/proc/{pid}/task"))
+def measure_idle(settings, rig, serve, router, population):
+    count, pid = settings.triggers, serve.process.pid
+    add_triggers(rig, serve, router, population.names[:1], 1)
+    (with_one, _), threads_with_one = memory(pid), count_threads(serve)
+    progress(f"creating {count:,} triggers")
+    started = add_triggers(rig, serve, router, population.names[1:], count)
 
-    each = (with_all - with_one) / (count - 1) / 1e6
+    progress(f"idle for {settings.idle:g} s")
+    before = serve.cpu()
+    time.sleep(settings.idle)
+    idle = (serve.cpu() - before) / settings.idle * 100
+    (with_all, _), threads = memory(pid), count_threads(serve)
+
+    change_all(router, population, settings.rate)
+    require_ready(rig, serve, count)
+    time.sleep(SETTLE)
+    after_changes, peak = memory(pid)
+
+    about, added = f"{count:,} idle triggers", count - 1
     checks = [
-        Check(f"{count} triggers, all Ready and delivering: idle CPU", idle, "below", 3, "% of a core"),
-        Check(f"{count} triggers: memory for each", each, "at most", 0.5, " MB"),
+        Check(f"{about}: threads for each", (threads - threads_with_one) / added, "at most", 1.2, ""),
+        Check(f"{about}: memory for each", (with_all - with_one) / added / 1e6, "at most", 0.15, " MB"),
+        Check(f"{about}: CPU in all", idle, "at most", 5, "% of a core"),
     ]
     rows = [
         ["Seconds to create all and get a delivery from each", f"{started.wall:.1f}"],
         ["Seconds idle", f"{settings.idle:g}"],
         ["Resident with one trigger, MB", f"{with_one / 1e6:.1f}"],
         ["Resident with all, MB", f"{with_all / 1e6:.1f}"],
+        [f"Resident after a change for each, at {settings.rate} a second, MB", f"{after_changes / 1e6:.1f}"],
         ["Peak, MB", f"{peak / 1e6:.1f}"],
         ["Threads", f"{threads:,}"],
     ]
-    return {"triggers": Result(checks, Table(f"{count} triggers, one run", ["Figure", "Value"], rows))}
+    return Result(
+        checks, Table(f"{count:,} triggers with a SQLite journal, one run", ["Figure", "Value"], rows)
+    )
+
+
+def measure_restart(settings, rig, command, router, population):
+    """Each Pod changes while `serve` is down, so a delivery shows that its stream has resumed."""
+    count = settings.triggers
+    progress("restarting")
+    router.begin(deliveries(population.names))
+    population.patch(population.names, settings.rate)
+    before, began = count_lists(rig), time.monotonic()
+    with Python(*command) as serve:
+        span = router.end()
+        require_ready(rig, serve, count)
+        lists, cpu = count_lists(rig) - before, serve.cpu()
+        relists = serve.log().count("listing again")
+    rows = [
+        ["Lists of Pods, with the one-item checks", f"{lists:,}"],
+        ["Streams that could not resume", f"{relists:,}"],
+        ["Seconds until each had delivered what it missed", f"{span.last - began:.1f}"],
+        ["Seconds of CPU", f"{cpu:.1f}"],
+    ]
+    return Result(
+        [Check(f"Restarting {count:,} triggers: lists for each stream", lists / count, "at most", 1, "")],
+        Table(f"Restarting {count:,} triggers from their journal, one run", ["Figure", "Value"], rows),
+    )

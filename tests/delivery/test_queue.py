@@ -11,7 +11,7 @@ from watcher.behaviour.outcome import Retried
 from watcher.delivery.policy import Limits, RetryAt, decide
 from watcher.delivery.queue import CRASHED, RETRYING, Queue
 from watcher.journal.journal import Journal
-from watcher.journal.records import Finished, Subject
+from watcher.journal.records import Attempt, Finished, Subject
 from watcher.journal.store import MemoryStore
 from watcher.model.clock import Clock
 from watcher.model.observations import Observation
@@ -203,3 +203,20 @@ def test_any_history_keeps_order_loses_only_merges_and_holds_up_no_other_object(
         assert queue._lanes == {}
         assert queue._held.keys() <= world.uids.keys()
     assert reached.keys() == {"merged", "debounced", "ran out", "only retries wait"}
+
+
+@pytest.mark.parametrize("when", ["waiting", "still lent", "at a later attempt"])
+def test_hurry_ends_the_wait_after_that_attempt_and_no_other(when):
+    settings = Watcher.child_spec(kind="Pod").settings
+    journal = Journal(MemoryStore(), settings, Subject("", "pods", ("",), "", "", False), Clock())
+    queue = Queue(settings, 1, None)
+    queue.add(journal.watched("", [Observation("ns/a", "uid", "1", b"{}", False)], "1"))
+    entry = queue.borrow(0, now := Clock().now())
+    entry.attempts, attempt = 2 if when == "at a later attempt" else 1, Attempt(entry.key, entry.seq, 1)
+    if when != "waiting":
+        queue.hurry_after(attempt, now)
+    entry.due = now + 30
+    queue.put_back(entry, RETRYING)
+    if when != "still lent":
+        queue.hurry_after(attempt, now)
+    assert queue.borrow(0, now) is (None if when == "at a later attempt" else entry)

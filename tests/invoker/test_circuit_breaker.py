@@ -17,3 +17,15 @@ def test_answer_to_an_earlier_call_does_not_end_a_rest():
     breaker.failed("a", "429", "destination", rest_until=30)
     breaker.answered("b")
     assert (breaker.delay("c", 1, now=10), breaker.delay("c", 2, now=30)) == (20, None)
+
+
+def test_waiting_events_are_released_once_and_only_after_a_long_outage():
+    breaker = CircuitBreaker()
+    for event in "abc":
+        breaker.failed(event, "503", "destination", waiter=event)
+    assert breaker.delay("a", 2, now=1, waiter="a") is None
+    assert breaker.delay("b", 2, now=1, waiter="b again") > 0
+    assert breaker.recovered(now=2) == []
+    assert breaker.delay("c", 2, now=1.1, waiter="c again") > 0
+    assert breaker.recovered(now=4) == ["b again", "c again"]
+    assert breaker.recovered(now=9) == []

@@ -126,6 +126,23 @@ def test_destination_that_refuses_everything_gets_a_few_probes_a_second(harness,
     assert outcome(harness) == (0, [])
 
 
+@pytest.mark.parametrize("reply", [503, 500, Reply(drop=True)], ids=str)
+def test_backlog_comes_back_at_once_when_the_function_recovers_but_for_a_retry_after(
+    harness, receiver, reply
+):
+    receiver.reply_next(Reply(500, headers={"Retry-After": "600"}))
+    harness.create("told-to-wait")
+    receiver.default = reply
+    for number in range(30):
+        harness.create(f"o{number}")
+    harness.advance(40)
+    receiver.default = 200
+    while harness.status.pending == 31:
+        harness.advance(0.25)
+    assert harness.status.pending == 1
+    assert calls(receiver.requests).count(("ADDED", "told-to-wait")) == 1
+
+
 def test_objects_that_always_fail_do_not_starve_the_rest(harness, receiver):
     receiver.default = lambda request: 500 if name_in(request).startswith("bad") else 200
     for number in range(5):

@@ -1,6 +1,6 @@
 """What all instances of one running watcher use."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from watcher.behaviour.cache import Cache
@@ -9,7 +9,7 @@ from watcher.behaviour.loop import CallerLoop
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
-from watcher.journal.records import Entry
+from watcher.journal.records import Attempt, Entry
 from watcher.model.clock import Clock
 from watcher.model.events import split_key, split_resource
 from watcher.model.kinds import kind_name
@@ -24,6 +24,8 @@ class Dependencies:
     may_run: Callable[[], bool]
     """Asked before each hook but `terminate`. Once False, it stays so."""
     tally: Callable[[str, Mapping[str, str]], None]
+    hurry: Callable[[Iterable[Attempt]], None]
+    """Ends the waits that follow these attempts."""
     call_soon: Callable[[Callable[[], object]], None]
     """Has a thread that runs no hooks make a call."""
     fail: Callable[[BaseException], None]

@@ -19,7 +19,7 @@ from watcher.delivery.queue import CRASHED, RETRYING, SCHEDULED, Queue
 from watcher.delivery.revisits import Freshness, Revisits
 from watcher.delivery.roster import Roster
 from watcher.journal.journal import Journal
-from watcher.journal.records import Batch, Entry, Finished, Marks
+from watcher.journal.records import Attempt, Batch, Entry, Finished, Marks
 from watcher.journal.waiting import Ask, WaitingObject
 from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted
@@ -419,6 +419,14 @@ class Dispatcher:
             for entry in {entry.key: entry for entry in reversed(entries)}.values():
                 self._queue.put_back(entry, SCHEDULED)
             self._released(worker)
+
+    def hurry(self, attempts: Iterable[Attempt]) -> None:
+        """End the waits that follow these attempts, which have ended in Retry or are about to."""
+        with self._lock:
+            now = self._clock.now()
+            for attempt in attempts:
+                self._queue.hurry_after(attempt, now)
+            self._offer_all()
 
     def count_call(self, seconds: float) -> None:
         with self._lock:

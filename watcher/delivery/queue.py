@@ -24,7 +24,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from watcher.journal.records import Entry
+from watcher.journal.records import Attempt, Entry
 from watcher.model.events import DELETED, MODIFIED
 from watcher.model.settings import Settings
 
@@ -58,6 +58,8 @@ class _Lane:
     ticket: Ticket | None = None
     """Its place among the timers, which is never later than `due`."""
     spared: tuple[int, int] = (0, 0)
+    hurried: Attempt | None = None
+    """An attempt whose wait was ended while the key was still lent."""
 
 
 @dataclass(slots=True)
@@ -216,6 +218,20 @@ class Queue:
             for waiting in lane.entries:
                 self._stop_awaiting(partition, waiting)
         self._release(partition, lane, state)
+        if hurried := lane.hurried:
+            lane.hurried = None
+            self.hurry_after(hurried, entry.retried_at or entry.arrived)
+
+    def hurry_after(self, attempt: Attempt, now: float) -> None:
+        """End the wait on Retry that follows this attempt, and no other."""
+        lane = self._lanes.get(attempt.key)
+        if lane is None or (lane.entries[0].seq, lane.entries[0].attempts) != (attempt.seq, attempt.number):
+            return
+        if lane.state is LENT:
+            lane.hurried = attempt
+        elif lane.state is RETRYING:
+            lane.entries[0].due = min(lane.entries[0].due, now)
+            self.hurry(attempt.key, now)
 
     def hurry(self, key: str, now: float) -> None:
         """End a key's wait for its next try, or for the end of its burst."""

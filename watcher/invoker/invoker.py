@@ -21,6 +21,7 @@ from watcher.invoker.circuit_breaker import CircuitBreaker
 from watcher.invoker.replies import Failure, Reply, excerpt, failure_in, is_accepted
 from watcher.invoker.request import Request, function_path
 from watcher.invoker.sender import Sender, checked_url
+from watcher.journal.records import Attempt
 from watcher.model.backoff import parse_retry_after
 from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError
@@ -49,6 +50,11 @@ def sender_for(url: httpx.URL, options: Mapping[str, Any], secret: str | None = 
         Path(path) if path else None for path in (options["ca_file"], options["token_file"])
     )
     return Sender(url, timeout, ca_file, token_file, secret)
+
+
+def _attempt_of(invoker: Watcher[Any]) -> Attempt | None:
+    entry = invoker._watcher_instance.entry
+    return Attempt(entry.key, entry.seq, entry.attempts) if entry else None
 
 
 class FunctionInvoker(Watcher[S]):
@@ -128,7 +134,7 @@ class FunctionInvoker(Watcher[S]):
         url = self._sender.url if request.url is None else checked_url("a request's url", request.url)
         id, where = event.id, f"{url.scheme}://{url.netloc.decode()}"
         breaker, routed = self._breaker_for(where), request.url is None and not self.url
-        if (wait := breaker.delay(id, event.attempt, self.now())) is not None:
+        if (wait := breaker.delay(id, event.attempt, self.now(), _attempt_of(self))) is not None:
             raise HeldBack(wait, why=f"the function is failing: {breaker.fault}", counted=breaker.refuses(id))
 
         def accepted(reply: Reply) -> bool:
@@ -157,6 +163,8 @@ class FunctionInvoker(Watcher[S]):
             raise self._failed(id, where, status, passing, after)
         if breaker.answered(id):
             self.log.info("the function answers again")
+        if event.attempt > 1 and (waiting := breaker.recovered(self.now())):
+            self._watcher_instance.dependencies.hurry(waiting)
         self._note(status, delivered)
         if not delivered:
             raise Reject(f"the function answered {status}: {self._excerpt_of(reply, event)}")
@@ -166,7 +174,8 @@ class FunctionInvoker(Watcher[S]):
         # With these two, Retry-After speaks for the server and not for one request.
         rest_until = self.now() + after if after and status in ("429", "503") else 0.0
         error = status + failure.advice
-        if self._breaker_for(where).failed(id, status, failure.blame, rest_until):
+        waiter = None if after else _attempt_of(self)
+        if self._breaker_for(where).failed(id, status, failure.blame, rest_until, waiter):
             self.log.warning("the function is failing; events wait", url=where, error=error)
         self._note(status, False)
         return Retry(after, why=f"the call to {where} failed: {error}", counted=failure.blame != "network")

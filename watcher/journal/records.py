@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
@@ -30,6 +31,14 @@ class Known(msgspec.Struct, gc=False):
     version: str
     body: Body
     size: int
+
+
+class Attempt(NamedTuple):
+    """One attempt at an event. Unlike the entry, it keeps no body in memory."""
+
+    key: str
+    seq: int
+    number: int
 
 
 class Entry(msgspec.Struct, gc=False, eq=False):

@@ -60,6 +60,7 @@ class WorkerGroup:
             clock,
             policy.may_run,
             self.dispatcher.tally,
+            self.dispatcher.hurry,
             self._call_soon,
             self.fail,
             policy.caller_loop,

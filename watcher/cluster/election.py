@@ -6,14 +6,17 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from watcher.model.shards import Shards
+
 Spec = Mapping[str, Any]
 
 
 class Term:
     """One unbroken spell as the leader. Once it has been seen to be over, nothing extends it."""
 
-    def __init__(self, deadline: float) -> None:
+    def __init__(self, deadline: float, shards: Shards | None = None) -> None:
         self.deadline = deadline
+        self.shards = shards
         self._over = False
 
     def valid(self) -> bool:

@@ -19,12 +19,14 @@ from watcher.cluster.session import Session
 from watcher.model.durations import Duration, seconds
 from watcher.model.errors import ApiError, ConfigError, Interrupted, StartTimeout, WatcherError
 from watcher.model.logs import describe, logger
+from watcher.model.shards import check_count
 
 GROUP = "coordination.k8s.io"
 ABSTAINING = "leaving the Lease to others"
 """How `Elector.error` begins while there is an obstacle."""
 _NAME = re.compile(r"(?:([a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?)/)?([a-z0-9](?:[-.a-z0-9]{0,251}[a-z0-9])?)")
-_RELEASE_TIMEOUT = 0.8
+RELEASE_TIMEOUT = 0.8
+_LONGEST_LABEL = 63
 
 
 def split_lease_name(name: str) -> tuple[str | None, str]:
@@ -34,11 +36,16 @@ def split_lease_name(name: str) -> tuple[str | None, str]:
     return parts[1], parts[2]
 
 
+def new_identity() -> str:
+    return f"{socket.gethostname()}_{os.urandom(6).hex()}"
+
+
 @dataclass(frozen=True)
 class Lease:
     """A Lease to compete for: NAME, in the pod's or the context's namespace, or NAMESPACE/NAME.
 
     `cluster` defaults to that of the supervisor's first child. The timings are client-go's.
+    With `shards`, every replica works, on its part of the objects. That needs a PostgreSQL journal.
     """
 
     name: str
@@ -47,9 +54,16 @@ class Lease:
     duration: Duration = 15
     renew_deadline: Duration = 10
     retry_period: Duration = 2
+    shards: int | None = None
 
     def __post_init__(self) -> None:
-        split_lease_name(self.name)
+        name = split_lease_name(self.name)[1]
+        if self.shards is not None:
+            check_count(self.shards)
+            if len(name) > _LONGEST_LABEL:
+                raise ConfigError(
+                    f"with shards, a Lease's name becomes a label. Shorten it to {_LONGEST_LABEL} characters."
+                )
         with contextlib.suppress(ValueError):
             if 0 < seconds(self.retry_period) < seconds(self.renew_deadline) < seconds(self.duration):
                 return
@@ -60,6 +74,8 @@ class Lease:
 
 class Elector:
     """Competes on a thread of its own, and calls `changed` after each try."""
+
+    _verbs: tuple[str, ...] = ("get", "create", "update")
 
     def __init__(
         self, lease: Lease, cluster: Cluster, patience: float | None, changed: Callable[[], None]
@@ -78,7 +94,7 @@ class Elector:
         self._site = site_of(cluster)
         self._patience = patience
         self._changed = changed
-        self._candidate = Candidate(f"{socket.gethostname()}_{os.urandom(6).hex()}", seconds(lease.duration))
+        self._candidate = Candidate(new_identity(), seconds(lease.duration))
         self._renew_deadline, self._period = seconds(lease.renew_deadline), seconds(lease.retry_period)
         self._holder: str | None = None
         self._may_hold = False
@@ -201,10 +217,10 @@ class Elector:
     )
     def _release(self) -> None:
         with contextlib.closing(Session(self._site.credentials)) as session:
-            record = self._read(session, _RELEASE_TIMEOUT)
+            record = self._read(session, RELEASE_TIMEOUT)
             spec = record.get("spec") or {}
             if spec.get("holderIdentity") == self._candidate.identity:
-                self._write(session, record, self._candidate.release(spec, time.time()), _RELEASE_TIMEOUT)
+                self._write(session, record, self._candidate.release(spec, time.time()), RELEASE_TIMEOUT)
 
     def _place(self) -> tuple[str, str]:
         namespace, name = split_lease_name(self._lease.name)
@@ -242,7 +258,7 @@ class Elector:
             if error.status == 401:
                 return advice.unauthorized(self._site.credentials.server)
             if error.status == 403:
-                return advice.forbidden(error, GROUP, "leases", where, ["get", "create", "update"])
+                return advice.forbidden(error, GROUP, "leases", where, list(self._verbs))
             if error.status in (404, 422):
                 return ConfigError(
                     f"cannot make the Lease{where}: {error}.\nGive one that exists, as NAMESPACE/NAME."

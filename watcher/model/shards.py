@@ -1,0 +1,48 @@
+"""Which objects are this replica's, when several replicas share a watcher."""
+
+import hashlib
+from dataclasses import dataclass
+
+from watcher.model.errors import ConfigError
+from watcher.model.events import split_resource
+
+MOST_SHARDS = 256
+
+
+def check_count(count: object) -> None:
+    if type(count) is not int or not 1 <= count <= MOST_SHARDS:
+        raise ConfigError(
+            f"the number of shards must be a whole number from 1 to {MOST_SHARDS}; got {count!r}.\n"
+            "Take about four for each replica that you may ever run, such as 16."
+        )
+
+
+def shard_of(key: str, count: int) -> int:
+    """Journals depend on this, so it never changes. `Shards.condition` is the same in SQL.
+
+    With a multiple of the count, a key's shard is its old one modulo the old count.
+    """
+    stored = split_resource(key)[1].replace("%", "%25").replace("\0", "%00")
+    return int.from_bytes(hashlib.sha256(stored.encode()).digest()[:4]) % count
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Some of `count` shards."""
+
+    count: int
+    held: frozenset[int]
+
+    def of(self, key: str) -> int:
+        return shard_of(key, self.count)
+
+    def has(self, key: str) -> bool:
+        return shard_of(key, self.count) in self.held
+
+    def condition(self, column: str = "key") -> str:
+        """Return PostgreSQL's `has`, for a column of keys as the journal stores them."""
+        if len(self.held) == self.count:
+            return "TRUE"
+        digest = f"sha256(convert_to(regexp_replace({column}, '^.*//', ''), 'UTF8'))"
+        number = f"('x' || encode(substr({digest}, 1, 4), 'hex'))::bit(32)::bigint"
+        return f"mod({number}, {self.count:d}) IN ({', '.join(map(str, sorted(self.held)))})"

@@ -9,10 +9,13 @@ from typing import Self
 import msgspec
 
 from watcher.journal.database import FORCED_REPLAY, KEPT, REPLAY, Damaged, escape, slot, unescape
+from watcher.journal.fence import VOID, depose
 from watcher.journal.letters import Filed, read_letters, with_bodies
 from watcher.journal.outbox import body_not_taken, erase_outbox, not_taken
 from watcher.journal.records import Entry, Progress
-from watcher.journal.schema import read_format, watcher_tables
+from watcher.journal.reshard import reshard
+from watcher.journal.schema import migrate, read_format, watcher_tables
+from watcher.journal.shard_fence import check_shard_count, register
 from watcher.journal.shared import Shared
 from watcher.journal.waiting import Ask, WaitingObject, by_object, skip_reason, waiting_object
 from watcher.model.errors import ConfigError
@@ -29,6 +32,8 @@ class Summary:
     oldest_pending: float | None
     """Unix time."""
     dead_letters: int
+    shards: int
+    """0 if it has none."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,28 @@ class Admin:
         self._database.claim(name)
         self._held.append(name)
 
+    def check_shards(self, name: str, count: int) -> None:
+        check_shard_count(self._database, name, count)
+
+    def share(self, name: str, count: int) -> None:
+        """Use a name together with other replicas, which must have the same number of shards."""
+        database = self._database
+        with database.changing_schema(), database.transaction():
+            migrate(database)
+            register(database, name, count)
+        database.claim(name, evict=True, shared=True)
+        self._held.append(name)
+
+    def reshard(self, name: str, count: int) -> int:
+        """Give a name that is not in use this many shards, and return how many it had."""
+        self._database.claim(name)
+        try:
+            return reshard(self._database, name, count)
+        except (Damaged, TypeError, ValueError):
+            raise self._database.corrupt(name) from None
+        finally:
+            self._database.release(name)
+
     def names(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT name FROM watcher_names ORDER BY name")]
 
@@ -84,7 +111,7 @@ class Admin:
             return f"(SELECT {what} FROM watcher_{table} WHERE watcher = n.id)"
 
         totals = [total("count(*)", "objects"), total("count(*)", "events"), total("min(arrived)", "events")]
-        totals.append(total("count(*)", "letters"))
+        totals += [total("count(*)", "letters"), "shards" if read_format(self._database) > 1 else "0"]
         rows = self._database.query(
             f"SELECT name, progress, {', '.join(totals)} FROM watcher_names n ORDER BY name"
         )
@@ -136,12 +163,8 @@ class Admin:
         )
         entries, asks = [], {}
         try:
-            for (text,) in (
-                database.query("SELECT running FROM watcher_names WHERE id = ?", watcher)
-                if runs and newer
-                else ()
-            ):
-                running = msgspec.json.decode(text, type=set[int])
+            for (text,) in database.query(_RUNNING, watcher, watcher) if runs and newer else ():
+                running |= msgspec.json.decode(text, type=set[int])
             for due, error, ask, *fields in database.query(sql, watcher):
                 entries.append(entry := Entry(*fields))
                 entry.key, entry.type = unescape(entry.key), EventType(entry.type)
@@ -187,9 +210,11 @@ class Admin:
             for each in chosen
         ]
         with self._database.transaction():
-            # A watcher's commit takes this row first too, so the two cannot deadlock.
+            # A watcher's commit takes one of these rows first too, so the two cannot deadlock.
             names = [(name,) for name in sorted({each.watcher for each in chosen})]
             self._database.many("UPDATE watcher_names SET epoch = epoch WHERE name = ?", names)
+            for name in names if read_format(self._database) > 1 else ():
+                self._database.query(f"UPDATE watcher_shards SET stamp = stamp WHERE {_NAMED}", *name)
             self._database.many(
                 f"UPDATE watcher_events SET ask = ? {_ONE.format('seq')} "
                 "AND uid = ? AND version = ? AND ask < ?",
@@ -202,9 +227,7 @@ class Admin:
         try:
             with self._database.transaction():
                 # A process that has only lost its connection must not go on with the backlog that it knew.
-                ((watcher,),) = self._database.query(
-                    "UPDATE watcher_names SET epoch = epoch + 1 WHERE name = ? RETURNING id", name
-                )
+                watcher = depose(self._database, name)
                 chosen = [each for each in self._pending(watcher, name) if each.waiting.id in ids]
                 newer = read_format(self._database) > 1
                 for each in chosen:
@@ -287,7 +310,12 @@ class Admin:
             self._database.many(f"DELETE FROM watcher_letters {_ONE_LETTER}", rows)
 
 
-_ONE = "WHERE {} = ? AND watcher = (SELECT id FROM watcher_names WHERE name = ?)"
+_RUNNING = (
+    "SELECT running FROM watcher_names WHERE id = ? "
+    f"UNION SELECT running FROM watcher_shards WHERE watcher = ? AND stamp <> {VOID}"
+)
+_NAMED = "watcher = (SELECT id FROM watcher_names WHERE name = ?)"
+_ONE = f"WHERE {{}} = ? AND {_NAMED}"
 _ONE_LETTER = _ONE.format("id")
 
 

@@ -44,6 +44,8 @@ class Database(ABC):
         """What `check_in_place` last found wrong."""
         self._lock = threading.RLock()
         self._claims: Counter[str] = Counter()
+        self._sharing: set[str] = set()
+        """The names that we have claimed together with other replicas."""
 
     @abstractmethod
     def exclusively(self) -> contextlib.AbstractContextManager[Any]:
@@ -80,6 +82,9 @@ class Database(ABC):
     def check_in_place(self) -> None:  # noqa: B027
         """Raise Damaged if what is committed now would not be there at the next start."""
 
+    def end_writer(self, rows: str, *values: Any, after: float = 0.0) -> None:  # noqa: B027
+        """End another process's transaction that has locked these rows, if it is `after` seconds old."""
+
     def lack_of_room(self, size: int) -> str | None:
         """Why so many bytes of new events would leave too little room for finishing the others."""
         return None
@@ -109,9 +114,14 @@ class Database(ABC):
             sql = f"DELETE FROM {table} WHERE watcher = ? AND {column} = ?"
             self.many(sql, [(watcher, value) for value in values])
 
-    def claim(self, name: str, evict: bool = False) -> None:
-        """Become the one user of a name. `evict` is for the holder of a Lease, who has the better right."""
+    def claim(self, name: str, evict: bool = False, shared: bool = False) -> None:
+        """Become the one user of a name. `evict` is for the holder of a Lease, who has the better right.
+
+        A `shared` claim, for shards, only keeps out those who want the name for themselves.
+        """
         with self._lock:
+            if name not in self._claims:
+                (self._sharing.add if shared else self._sharing.discard)(name)
             if not (self._lock_name(name, evict) if name not in self._claims else evict):
                 raise ConfigError(
                     f"{name} is in use by another watcher in the journal {self.label}.\n"

@@ -7,16 +7,29 @@ of a failover can have the same epoch.
 """
 
 import secrets
+from collections.abc import Collection
 from typing import Any
 
+import msgspec
+
 from watcher.journal.database import Database
+from watcher.journal.records import Progress
+from watcher.journal.schema import read_format, watcher_tables
 from watcher.model.errors import JournalRolledBack, JournalTaken
 
-_OURS = "id = ? AND epoch = ? AND stamp BETWEEN ? AND ?"
+VOID = -1
+"""A stamp that nobody has."""
 
 
 class Fence:
     """Use it with the database's lock held. Making one takes the name over, in the caller's transaction."""
+
+    holder = 0
+    """The epoch under which its positions are stored. Only shards have several holders at once."""
+    first_number = 1
+    """The lowest number that a new event or body may have."""
+    _table = "watcher_names"
+    _row = "id = ? AND epoch = ? AND stamp BETWEEN ? AND ?"
 
     def __init__(self, database: Database, name: str) -> None:
         self._database = database
@@ -29,11 +42,23 @@ class Fence:
             self._tried,
         )
 
+    def read(self) -> tuple[str | None, str]:
+        """Return the stored progress and running set."""
+        sql = f"SELECT progress, running FROM {self._table} WHERE {self._row}"
+        for progress, running in self._database.query(sql, *self._ours()):
+            return progress, running
+        raise self._loss()
+
+    def record(self, running: Collection[int], progress: Progress | None) -> None:
+        """The usual `write`."""
+        encoded = encode(progress) if progress else None
+        self.write("running = ?, progress = coalesce(?, progress)", encode(running), encoded)
+
     def write(self, assignments: str, *values: Any) -> None:
         """Change the watcher's own row, first in a transaction. Call `committed` once that has succeeded."""
         ours = self._ours()
         self._tried += 1
-        sql = f"UPDATE watcher_names SET stamp = ?, {assignments} WHERE {_OURS} RETURNING id"
+        sql = f"UPDATE {self._table} SET stamp = ?, {assignments} WHERE {self._row} RETURNING epoch"
         if not self._database.query(sql, self._tried, *values, *ours):
             raise self._loss()
 
@@ -42,11 +67,17 @@ class Fence:
 
     def select(self, sql: str, *values: Any) -> list[Any]:
         """Run a query that ends in a WHERE clause, on rows that are ours."""
-        exists = f"EXISTS (SELECT 1 FROM watcher_names WHERE {_OURS})"
+        exists = f"EXISTS (SELECT 1 FROM {self._table} WHERE {self._row})"
         rows = self._database.query(f"{sql} AND {exists}", *values, *self._ours())
         if not rows and not self._database.query(f"SELECT 1 WHERE {exists}", *self._ours()):
             raise self._loss()
         return rows
+
+    def discard(self) -> None:
+        """Leave nothing behind of a first start that failed. Call it in a transaction."""
+        self.write("progress = NULL")
+        self._database.erase(self.id, watcher_tables())
+        self._database.query("DELETE FROM watcher_names WHERE id = ?", self.id)
 
     def _ours(self) -> tuple[int, ...]:
         return (self.id, self._epoch, self._answered, self._tried)
@@ -62,6 +93,22 @@ class Fence:
         ((id, epoch),) = found
         if id != self.id or epoch > self._epoch:
             return JournalTaken(f"another process has taken {name} over in the journal {label}")
+        return self._rolled_back()
+
+    def _rolled_back(self) -> JournalRolledBack:
         return JournalRolledBack(
-            f"the journal {label} lacks the last commits of {name}, as after a failover or a restore"
+            f"the journal {self._database.label} lacks the last commits of {self._name}, "
+            "as after a failover or a restore"
         )
+
+
+def depose(database: Database, name: str) -> int:
+    """Keep whoever has a name or any of its shards from writing again, and return its id."""
+    ((id,),) = database.query("UPDATE watcher_names SET epoch = epoch + 1 WHERE name = ? RETURNING id", name)
+    if read_format(database) > 1:
+        database.query(f"UPDATE watcher_shards SET stamp = {VOID} WHERE watcher = ?", id)
+    return int(id)
+
+
+def encode(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -12,6 +12,7 @@ from watcher.journal.once import OnceKeys
 from watcher.journal.outbox import stage
 from watcher.journal.positions import Positions
 from watcher.journal.records import Batch, Entry, Finished, Known, Letter, Marks, Progress, Saved, Subject
+from watcher.journal.shard_positions import ShardPositions, Unlisted
 from watcher.journal.store import Store
 from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, JournalTaken
@@ -30,6 +31,7 @@ from watcher.model.notes import Notes
 from watcher.model.observations import Observation, Resource
 from watcher.model.outbox import Item
 from watcher.model.settings import Settings
+from watcher.model.shards import Shards
 
 
 @dataclass
@@ -47,17 +49,22 @@ class Journal:
 
     The methods that return new entries are for one thread at a time. The rest are safe from any thread,
     as long as one object's entries are handled by one thread and in order.
+
+    With `shards`, it must be given only their objects.
     """
 
-    def __init__(self, store: Store, settings: Settings, subject: Subject, clock: Clock) -> None:
+    def __init__(self, store: Store, settings: Settings, subject: Subject, clock: Clock, shards: Shards | None = None) -> None:
         self.store = store
+        self.shards = shards
         self._name = settings.name
         self._existing = settings.existing
         self._clock = clock
-        if not settings.adopt_journal and (was := store.subject()):
-            self._refuse(was, subject)
+        if (shards or not settings.adopt_journal) and (was := store.subject()):
+            self._refuse(was, subject, settings.adopt_journal)
         saved = self._adopt(store.load(), subject)
-        self._positions = Positions(saved.progress or Progress(subject), saved.positions)
+        progress = saved.progress or Progress(subject)
+        self.shard_positions = ShardPositions(progress, saved.positions, shards) if shards else None
+        self._positions = self.shard_positions or Positions(progress, saved.positions)
         self.adopted_from = self.subject if self.subject != subject else None
         if self.adopted_from:
             self._positions.adopt(subject)
@@ -75,17 +82,23 @@ class Journal:
             self._file(key, True)
         self._once = OnceKeys(saved.marks)
         self.memos = Memos(saved.memos, clock)
-        self._seqs = itertools.count(saved.entries[-1].seq + 1 if saved.entries else 1)
+        self._seqs = itertools.count(max([saved.first_seq, *(entry.seq + 1 for entry in saved.entries)]))
         self._lists: dict[str, _List] = {}
         self.recovered = saved.entries
         self.suspects = saved.suspects
 
-    def _refuse(self, was: Subject, subject: Subject) -> None:
-        if changes := ", ".join(
+    def _refuse(self, was: Subject, subject: Subject, adopt: bool = False) -> None:
+        if self.shards and _is_replaced(was, subject):
+            raise ConfigError(
+                f"the journal of {self._name} was written for {was.kind}, and with shards it cannot start "
+                f"afresh for {subject.kind} by itself.\nUse another name, or run `watcher journal reset`."
+            )
+        changes = ", ".join(
             f"{name} {_show(was, name)}, not {_show(subject, name)}"
             for name in subject.__struct_fields__
             if getattr(was, name) != getattr(subject, name)
-        ):
+        )
+        if changes and not adopt:
             raise ConfigError(
                 f"the journal of {self._name} was written for {changes}.\n"
                 "Go back to that, use another name or journal, repair from it with adopt_journal=true, "
@@ -96,8 +109,10 @@ class Journal:
         if saved.progress is None:
             return saved
         was = saved.progress.subject
-        is_replaced = was.kind != subject.kind and was.has_one_kind and subject.has_one_kind
-        if not saved.progress.started or is_replaced:
+        if self.shards:
+            # The store has cleared the shards that had not started, and the rest is other replicas'.
+            self._refuse(was, subject, adopt=True)
+        elif not saved.progress.started or _is_replaced(was, subject):
             if saved.progress.started:
                 log = logger(watcher=self._name)
                 log.warning("the kind has changed; starting afresh", dropped_events=len(saved.entries))
@@ -107,15 +122,16 @@ class Journal:
 
     @property
     def started(self) -> bool:
-        return self._positions.progress.started
+        return self._positions.started
 
     @property
     def subject(self) -> Subject:
         return self._positions.progress.subject
 
     def mark_started(self) -> None:
-        if not self.started or self._positions.changed:
-            self._commit(Batch(progress=replace(self._positions.progress, started=True)))
+        progress = self._positions.progress
+        if not self.started or self._positions.changed or progress.fresh:
+            self._commit(Batch(progress=replace(progress, started=True, fresh=())))
 
     def rewound(self) -> None:
         """Note that the server has gone back in time, so that it will use versions a second time."""
@@ -171,18 +187,22 @@ class Journal:
         return self._commit(batch)
 
     def listed(
-        self, stream: str, page: Sequence[Observation], first: bool, version: str | None
+        self, stream: str, page: Sequence[Observation], first: bool, version: str | None, only: Unlisted | None = None
     ) -> list[Entry]:
         """Take one page of a list. The last has the list's version, and shows what has been deleted."""
         positions = self._positions
-        if first:
+        if first and only:
+            self._lists[stream] = _List(only.origin, set(filter(only.shards.has, self.keys_of(stream))), None)
+        elif first:
             origin: Origin = "relist" if stream in positions else "scope" if self.started else "initial"
             since = self._lists[stream].since if stream in self._lists else None
             self._lists[stream] = _List(origin, self.keys_of(stream), positions.get(stream) or since)
         under_way = self._lists[stream]
         origin = "initial" if under_way.origin == "initial" else "relist"
-        if version is None and stream not in positions:
+        if version is None and (only or stream not in positions):
             batch = Batch(progress=positions.progress)
+        elif version and only and self.shard_positions:
+            batch = self.shard_positions.moving_some(stream, only.shards, version)
         else:
             batch = positions.moving(stream, version)
         under_way.unseen.difference_update(seen.key for seen in page)
@@ -203,7 +223,8 @@ class Journal:
         entries = self._commit(batch)
         if version is not None:
             del self._lists[stream]
-            positions.swept(stream)
+            if not only:
+                positions.swept(stream)
         return entries
 
     def entered(self, observations: Iterable[Observation]) -> list[Entry]:
@@ -426,6 +447,10 @@ class Journal:
         later.held = earlier.held
         unused = [] if between is None or between in (later.old, later.body) else [between]
         self.store.update(later, earlier.seq, unused)
+
+
+def _is_replaced(was: Subject, subject: Subject) -> bool:
+    return was.kind != subject.kind and was.has_one_kind and subject.has_one_kind
 
 
 def _as_scope(entries: Iterable[Entry]) -> None:

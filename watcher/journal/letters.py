@@ -57,11 +57,11 @@ class Filed:
 class CurrentLetters:
     """The letters that no handled event has superseded yet. Its owner holds the lock."""
 
-    def __init__(self, database: Database, watcher: int) -> None:
+    def __init__(self, database: Database, watcher: int, ours: str) -> None:
         self._by_key: dict[str, dict[str, _Change]] = {}
         sql = (
             "SELECT key, id, uid, version, type, origin FROM watcher_letters "
-            "WHERE watcher = ? AND superseded = 0"
+            f"WHERE watcher = ? AND superseded = 0 AND {ours}"
         )
         for key, id, *change in database.query(sql, watcher):
             self._by_key.setdefault(unescape(key), {})[id] = _Change(*change)
@@ -161,9 +161,9 @@ def with_bodies(database: Database, watcher: int, letters: Sequence[Filed]) -> l
     ]
 
 
-def next_replays(database: Database, watcher: int, most: int) -> list[tuple[Letter, bool]]:
+def next_replays(database: Database, watcher: int, ours: str, most: int) -> list[tuple[Letter, bool]]:
     """Return letters whose replay was asked for, each object's in order, and whether each may go."""
-    asked = f"SELECT slot FROM watcher_letters WHERE watcher = {watcher:d} AND replay > {KEPT} ORDER BY time"
-    letters = read_letters(database, watcher, "", 2, f"l.slot IN ({asked} LIMIT {most:d})")
+    asked = f"SELECT slot FROM watcher_letters WHERE watcher = {watcher:d} AND replay > {KEPT} AND {ours}"
+    letters = read_letters(database, watcher, "", 2, f"l.slot IN ({asked} ORDER BY time LIMIT {most:d})")
     chosen = with_bodies(database, watcher, [filed for filed in letters if filed.replaying][:most])
     return [(filed.letter, filed.forced or not filed.outdated) for filed in chosen]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from watcher.journal.database import Damaged, Database
+from watcher.journal.fence import depose
 from watcher.journal.records import Progress
 from watcher.journal.schema import read_format, watcher_tables
 from watcher.journal.shared import Shared
@@ -106,7 +107,7 @@ def _move(database: Database, old: str, new: str, adopt: bool, held: bool) -> No
             # What a first start left when it was killed.
             for (unstarted,) in database.query("DELETE FROM watcher_names WHERE name = ? RETURNING id", new):
                 database.erase(unstarted, watcher_tables(read_format(database)))
-            database.query("UPDATE watcher_names SET name = ?, epoch = epoch + 1 WHERE name = ?", new, old)
+            database.query("UPDATE watcher_names SET name = ? WHERE id = ?", new, depose(database, old))
             if read_format(database) > 1:
                 database.query("UPDATE watcher_outbox SET receiver = ? WHERE receiver = ?", new, old)
     logger(watcher=new).info("moved the journal to this name", old_name=old)

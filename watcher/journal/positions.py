@@ -25,6 +25,10 @@ class Positions:
     def __contains__(self, stream: str) -> bool:
         return stream in self.rows or stream in self.progress.positions
 
+    @property
+    def started(self) -> bool:
+        return self.progress.started
+
     def get(self, stream: str) -> str | None:
         return self.progress.positions.get(stream) or self.rows.get(stream)
 
@@ -71,8 +75,12 @@ class Positions:
         if was.namespaces != subject.namespaces:
             self._update(unswept=tuple(stream for stream in self.streams() if not split_resource(stream)[1]))
 
-    def arrange(self, prefix: str, streams: Collection[str]) -> None:
-        """Let these be the streams of one kind. A new one goes on from the only old one that overlaps it."""
+    def arrange(self, prefix: str, streams: Collection[str]) -> list[tuple[str, str]]:
+        """Let these be the streams of one kind. A new one goes on from the only old one that overlaps it.
+
+        Return those pairs, with the old stream first.
+        """
+        handed_on = []
         old = [stream for stream in self.streams() if split_resource(stream)[0] == prefix]
         stale = [stream for stream in old if stream not in streams]
         for stream in streams if stale else ():
@@ -80,7 +88,9 @@ class Positions:
             if overlap and stream not in self:
                 self._put(stream, self.get(old[0]))
                 self._update(unswept=(*self.progress.unswept, stream))
+                handed_on.append((old[0], stream))
         self.drop(stale)
+        return handed_on
 
     def drop(self, streams: Iterable[str]) -> None:
         for stream in streams:

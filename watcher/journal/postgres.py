@@ -39,7 +39,7 @@ AND (classid::bigint << 32) | objid::bigint = ?
 """
 _WRITERS = """
 SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()
-AND backend_xid = (SELECT xmax FROM watcher_names WHERE name = ?)
+AND backend_xid = (SELECT xmax FROM {rows})
 """
 _REFUSALS = (
     "authentication failed",
@@ -156,7 +156,7 @@ class Postgres(Database):
     def _lock_again(self, connection: Connection) -> None:
         """The holder may be our own last connection. If it is a new owner, our writes fail on the epoch."""
         for name in sorted(self._unlocked):
-            if send(connection, [("SELECT pg_try_advisory_lock(?)", [self._number(name)])])[0][0]:
+            if send(connection, [(self._advisory("try_advisory_lock", name), [self._number(name)])])[0][0]:
                 self._unlocked.remove(name)
 
     @contextlib.contextmanager
@@ -240,23 +240,34 @@ class Postgres(Database):
 
     def _lock_name(self, name: str, evict: bool) -> bool:
         number = self._number(name)
-        if evict:
+        if evict and name not in self._sharing:
+            self._terminate(_HOLDERS, number)
             # A paused former leader may be in mid-transaction, holding the row whose epoch we must raise.
-            for (pid,) in self.query(f"{_HOLDERS} UNION {_WRITERS}", number, name):
-                # Without the right to end it, the server's own timeout does so a little later.
-                with contextlib.suppress(JournalUnavailable):
-                    self.query("SELECT pg_terminate_backend(?, 2000)", pid)
-        ((locked,),) = self.query("SELECT pg_try_advisory_lock(?)", number)
+            self.end_writer("watcher_names WHERE name = ?", name)
+        ((locked,),) = self.query(self._advisory("try_advisory_lock", name), number)
         if evict and not locked:
             self._unlocked.add(name)
         return bool(locked) or evict
+
+    def _advisory(self, function: str, name: str) -> str:
+        return f"SELECT pg_{function}{'_shared' if name in self._sharing else ''}(?)"
+
+    def end_writer(self, rows: str, *values: Any, after: float = 0.0) -> None:
+        age = f"AND xact_start < clock_timestamp() - interval '{after:f} s'" if after else ""
+        self._terminate(_WRITERS.format(rows=rows) + age, *values)
+
+    def _terminate(self, sessions: str, *values: Any) -> None:
+        for (pid,) in self.query(sessions, *values):
+            # Without the right to end it, the server's own timeout does so a little later.
+            with contextlib.suppress(JournalUnavailable):
+                self.query("SELECT pg_terminate_backend(?, 2000)", pid)
 
     def _unlock_name(self, name: str) -> None:
         if name in self._unlocked:
             self._unlocked.remove(name)
         elif self._connection is not None and not self._connection.closed:
             with contextlib.suppress(JournalUnavailable):
-                self.query("SELECT pg_advisory_unlock(?)", self._number(name))
+                self.query(self._advisory("advisory_unlock", name), self._number(name))
 
     def locked_elsewhere(self, name: str) -> bool:
         return bool(self.query(_HOLDERS, self._number(name)))

@@ -124,7 +124,7 @@ class Subject(msgspec.Struct, frozen=True):
         return not any(sign in self.kind for sign in ",*?")
 
 
-class Progress(msgspec.Struct, frozen=True):
+class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     subject: Subject
     positions: dict[str, str | None] = {}
     """The bare kind's, by namespace. None while a list is under way, since the index is then partly ahead."""
@@ -136,6 +136,10 @@ class Progress(msgspec.Struct, frozen=True):
     """See `bare_kind`. It is None until an adoption."""
     unswept: tuple[str, ...] = ()
     """The streams whose namespaces an adoption has changed, until what has entered is listed."""
+    apart: dict[str, dict[int, str | None]] = {}
+    """By stream, the shards whose position is not the stream's. See shard_positions.py."""
+    fresh: tuple[int, ...] = ()
+    """The shards whose first start has not succeeded yet, though others' has."""
 
     @property
     def bare_kind(self) -> str:
@@ -220,4 +224,6 @@ class Saved:
     memos: dict[str, Remembered] = field(default_factory=dict)
     suspects: set[int] = field(default_factory=set)
     """The events that may have been running when the last process died."""
+    first_seq: int = 1
+    """The lowest number that a new event may have."""
     positions: dict[str, str | None] = field(default_factory=dict)

@@ -8,17 +8,23 @@ from watcher.journal.outbox import write_outbox
 from watcher.journal.records import EXPIRED, Batch, Entry, Known, Letter, Marks, Remembered, Saved
 from watcher.model.clock import Clock
 from watcher.model.events import EventType
+from watcher.model.shards import EVERYTHING
 
 _EVENT_COLUMNS = (
     "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts, crashes, held, forced, "
     "due, error"
 )
+_BODIES = (("objects", "body"), ("events", "body"), ("events", "old"))
 
 
 class Rows:
-    def __init__(self, database: Database, watcher: int, clock: Clock) -> None:
+    """`ours` is a condition on `key` that picks the objects of our shards. `holder` is the fence's."""
+
+    def __init__(self, database: Database, watcher: int, holder: int, ours: str, clock: Clock) -> None:
         self._database = database
         self._watcher = watcher
+        self._holder = holder
+        self._ours = ours
         self._clock = clock
 
     def select(self, columns: str, table: str, rest: str = "") -> list[Any]:
@@ -27,22 +33,38 @@ class Rows:
 
     def read(self) -> Saved:
         """Return the index, the backlog and the marks. Raise ValueError or TypeError if they are corrupt."""
-        for table, column in (("objects", "body"), ("events", "body"), ("events", "old")):
+        ours = f"AND {self._ours}"
+        for table, column in _BODIES:
             held = f"SELECT 1 FROM watcher_bodies b WHERE (b.watcher, id) = (t.watcher, {column})"
-            if self.select("key", table, f"AND {column} IS NOT NULL AND NOT EXISTS ({held}) LIMIT 1"):
+            if self.select("key", table, f"AND {column} IS NOT NULL AND NOT EXISTS ({held}) {ours} LIMIT 1"):
                 raise ValueError("a body is missing")
-        objects = self.select("key, uid, version, body, size", "objects")
+        objects = self.select("key, uid, version, body, size", "objects", ours)
         marks: dict[str, Marks] = {}
-        for uid, key, free_at in self.select("uid, key, free_at", "marks"):
+        for uid, key, free_at in self.select("uid, key, free_at", "marks", self._our_uids()):
             marks.setdefault(uid, {})[unescape(key)] = None if free_at is None else float(free_at)
-        memos = self.select("uid, key, memo, revisit_id, revisit_at", "memos")
+        memos = self.select("uid, key, memo, revisit_id, revisit_at", "memos", ours)
         return Saved(
             objects={unescape(key): Known(*rest) for key, *rest in objects},
-            entries=[self._entry(row) for row in self.select(_EVENT_COLUMNS, "events", "ORDER BY seq")],
+            entries=[self._entry(row) for row in self.select(_EVENT_COLUMNS, "events", f"{ours} ORDER BY seq")],
             marks=marks,
-            positions=dict(self.select("stream, version", "positions")),
+            positions=dict(self.select("stream, version", "positions", f"AND epoch = {self._holder:d}")),
             memos={uid: Remembered(unescape(key), *rest) for uid, key, *rest in memos},
         )
+
+    def _our_uids(self) -> str:
+        if self._ours == EVERYTHING:
+            return ""
+        uids = f"SELECT uid FROM watcher_{{}} WHERE watcher = {self._watcher:d} AND {self._ours}"
+        return f"AND uid IN ({uids.format('objects')} UNION {uids.format('events')})"
+
+    def erase(self, condition: str) -> None:
+        """Remove some objects, which were listed and never delivered."""
+        where = f"WHERE watcher = {self._watcher:d} AND"
+        for table, column in _BODIES:
+            bodies = f"SELECT {column} FROM watcher_{table} {where} {condition}"
+            self._database.query(f"DELETE FROM watcher_bodies {where} id IN ({bodies})")
+        for table in ("objects", "events"):
+            self._database.query(f"DELETE FROM watcher_{table} {where} {condition}")
 
     def write(self, batch: Batch) -> None:
         """Every statement can run twice: a commit whose answer was lost is sent again."""
@@ -89,11 +111,14 @@ class Rows:
                 if not kept.is_empty
             ],
         )
-        self._delete("positions", "stream", batch.dropped_streams)
+        many(
+            "DELETE FROM watcher_positions WHERE watcher = ? AND epoch = ? AND stream = ?",
+            [(me, self._holder, stream) for stream in batch.dropped_streams],
+        )
         insert(
             "watcher_positions",
-            [(me, *moved) for moved in batch.positions.items()],
-            "ON CONFLICT (watcher, stream) DO UPDATE SET version = excluded.version",
+            [(me, self._holder, *moved) for moved in batch.positions.items()],
+            "ON CONFLICT (watcher, epoch, stream) DO UPDATE SET version = excluded.version",
         )
         write_outbox(self._database, batch)
         self._delete("letters", "id", batch.revived)

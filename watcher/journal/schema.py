@@ -47,6 +47,7 @@ _FORMAT_2 = """
 ALTER TABLE watcher_names ADD COLUMN running TEXT NOT NULL DEFAULT '[]';
 ALTER TABLE watcher_names DROP COLUMN horizon;
 ALTER TABLE watcher_names ADD COLUMN stamp BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE watcher_names ADD COLUMN shards INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE watcher_events ADD COLUMN due DOUBLE PRECISION NOT NULL DEFAULT 0;
 ALTER TABLE watcher_events ADD COLUMN error TEXT NOT NULL DEFAULT '';
 ALTER TABLE watcher_events ADD COLUMN ask INTEGER NOT NULL DEFAULT 0;
@@ -58,7 +59,12 @@ CREATE TABLE watcher_marks (
     free_at DOUBLE PRECISION, PRIMARY KEY (watcher, uid, slot)
 ) {narrow};
 CREATE TABLE watcher_positions (
-    watcher BIGINT NOT NULL, stream TEXT NOT NULL, version TEXT, PRIMARY KEY (watcher, stream)
+    watcher BIGINT NOT NULL, epoch BIGINT NOT NULL, stream TEXT NOT NULL, version TEXT,
+    PRIMARY KEY (watcher, epoch, stream)
+) {narrow};
+CREATE TABLE watcher_shards (
+    watcher BIGINT NOT NULL, epoch BIGINT NOT NULL, held TEXT NOT NULL, stamp BIGINT NOT NULL, progress TEXT,
+    running TEXT NOT NULL, PRIMARY KEY (watcher, epoch)
 ) {narrow};
 CREATE TABLE watcher_outbox (
     id {serial}, receiver TEXT NOT NULL, key TEXT NOT NULL, uid TEXT NOT NULL, version TEXT NOT NULL,
@@ -73,6 +79,8 @@ CREATE TABLE watcher_memos (
 
 # The tables whose rows belong to one watcher, and the format that brought each.
 _WATCHER_TABLES = {
+    # First, so that erasing waits for a holder's write, and then leaves none of its rows.
+    "shards": 2,
     "bodies": 1,
     "objects": 1,
     "events": 1,

@@ -1,6 +1,7 @@
 """One watcher's rows in a SQL journal."""
 
 import contextlib
+import heapq
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ from watcher.journal.outbox import read_outbox
 from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
 from watcher.journal.rows import Rows
 from watcher.journal.running import RunningSet
+from watcher.journal.shard_fence import ShardFence, check_shard_count, decode_progress
 from watcher.journal.shared import Shared
 from watcher.journal.waiting import Ask, take_asks
 from watcher.model.backoff import retrying
@@ -25,6 +27,7 @@ from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted, JournalTaken, JournalUnavailable
 from watcher.model.logs import describe, logger
 from watcher.model.outbox import Item
+from watcher.model.shards import EVERYTHING, Shards
 
 T = TypeVar("T")
 
@@ -45,9 +48,12 @@ class SqlStore:
         stop: threading.Event,
         wake: Callable[[], None],
         clock: Clock,
+        shards: Shards | None = None,
     ) -> None:
         self.dead_letters = 0
         self._name = name
+        self._shards = shards
+        self._ours = shards.condition() if shards else EVERYTHING
         self._stop = stop
         self._wake = wake
         self._clock = clock
@@ -71,6 +77,8 @@ class SqlStore:
         try:
             # Whoever holds a name in an older format is taken for an older release, so `load` claims it.
             with self._checked():
+                # Before the claim, which may end the sessions of those who are in the right.
+                check_shard_count(self._database, name, shards.count if shards else 0)
                 if schema.read_format(self._database) == schema.FORMAT:
                     self._claim()
         except BaseException:
@@ -84,7 +92,7 @@ class SqlStore:
         return self._outage or self._database.fault or self._disk.error
 
     def _claim(self) -> None:
-        self._database.claim(self._name, self._evict)
+        self._database.claim(self._name, self._evict, shared=self._shards is not None)
         self._claimed = True
 
     def _release(self) -> None:
@@ -123,17 +131,39 @@ class SqlStore:
         return saved
 
     def _take_over(self) -> Saved:
+        if self._shards:
+            return self._take_shards_over(self._shards)
         # One transaction, so that a journal whose rows are refused is not migrated either.
         with self._checked(), self._database.transaction():
             schema.migrate(self._database)
             # Every write checks the epoch, so the last owner can commit nothing after this.
-            self._fence = Fence(self._database, self._name)
-            self._id, self._reconnects = self._fence.id, self._database.reconnects
-            self._bodies = Bodies(self._database, self._fence, self._shared.bodies)
-            ((progress, running),) = self._database.query(
-                "SELECT progress, running FROM watcher_names WHERE id = ?", self._id
-            )
-            return self._read_saved(progress, running)
+            self._use(Fence(self._database, self._name))
+            check_shard_count(self._database, self._name, 0)
+            return self._read_saved()
+
+    def _take_shards_over(self, shards: Shards) -> Saved:
+        with self._checked(), self._database.exclusively():
+            # Other replicas' takeovers wait for this transaction, so the rows are read after it.
+            with self._database.transaction():
+                schema.migrate(self._database)
+                self._use(ShardFence(self._database, self._name, shards))
+            progress = decode_progress(self._fence.read()[0])
+            if fresh := frozenset(progress.fresh) if progress else shards.held:
+                with self._transaction():
+                    self._fence.write("running = running")
+                    self._rows.erase(Shards(shards.count, fresh).condition())
+            saved = self._read_saved()
+        # Each holder has numbered its events in a range of its own.
+        by_shard: dict[int, list[Entry]] = {}
+        for entry in saved.entries:
+            by_shard.setdefault(shards.of(entry.key), []).append(entry)
+        saved.entries = list(heapq.merge(*by_shard.values(), key=lambda entry: entry.arrived))
+        return saved
+
+    def _use(self, fence: Fence) -> None:
+        self._fence, self._id, self._reconnects = fence, fence.id, self._database.reconnects
+        self._bodies = Bodies(self._database, fence, self._shared.bodies)
+        self._rows = Rows(self._database, fence.id, fence.holder, self._ours, self._clock)
 
     @contextlib.contextmanager
     def _checked(self) -> Iterator[None]:
@@ -142,16 +172,17 @@ class SqlStore:
         except (Damaged, TypeError, ValueError):
             raise self._database.corrupt(self._name) from None
 
-    def _read_saved(self, progress: str | None, running: str) -> Saved:
-        self._rows = Rows(self._database, self._id, self._clock)
+    def _read_saved(self) -> Saved:
         saved = self._rows.read()
-        saved.progress = msgspec.json.decode(progress, type=Progress) if progress else None
+        progress, running = self._fence.read()
+        saved.progress, saved.first_seq = decode_progress(progress), self._fence.first_number
         marked = msgspec.json.decode(running, type=set[int])
         saved.suspects = marked.intersection(entry.seq for entry in saved.entries)
         self._running = RunningSet(saved.suspects)
-        self._body_ids = itertools.count((self._rows.select("max(id)", "bodies")[0][0] or 0) + 1)
+        highest = 0 if self._shards else self._rows.select("max(id)", "bodies")[0][0] or 0
+        self._body_ids = itertools.count(highest + self._fence.first_number)
         self.dead_letters = self._rows.select("count(*)", "letters")[0][0]
-        self._letters = CurrentLetters(self._database, self._id)
+        self._letters = CurrentLetters(self._database, self._id, self._ours)
         self._used = saved.progress is not None and saved.progress.started
         return saved
 
@@ -164,7 +195,7 @@ class SqlStore:
             self._fence.write("progress = NULL, running = '[]'")
             self._database.erase(self._id, (table for table in schema.watcher_tables() if table != "letters"))
             self._database.query("UPDATE watcher_letters SET superseded = NULL WHERE watcher = ?", self._id)
-            self._letters = CurrentLetters(self._database, self._id)
+            self._letters = CurrentLetters(self._database, self._id, self._ours)
             with self._lock:
                 self._running = RunningSet()
 
@@ -267,7 +298,9 @@ class SqlStore:
         self._shared.flush_soon(self)
 
     def asks(self) -> dict[int, Ask]:
-        return self._retry(lambda: take_asks(self._database, self._id)) if self._replays_wanted else {}
+        if not self._replays_wanted:
+            return {}
+        return self._retry(lambda: take_asks(self._database, self._id, self._ours))
 
     def replays(self) -> list[tuple[Letter, bool]]:
         if self._failure:
@@ -276,7 +309,7 @@ class SqlStore:
             raise self._lost
         if not self._replays_wanted:
             return []
-        rows = self._retry(lambda: next_replays(self._database, self._id, _REPLAY_AT_ONCE))
+        rows = self._retry(lambda: next_replays(self._database, self._id, self._ours, _REPLAY_AT_ONCE))
         self._replays_wanted = len(rows) == _REPLAY_AT_ONCE
         if self._replays_wanted:
             self._wake()
@@ -347,11 +380,10 @@ class SqlStore:
     def _write_last(self) -> None:
         with self._database.transaction():
             self._closed = True
-            self._write_rows(self._unwritten()[0], ())
-            if not self._used and not self.dead_letters:
-                # A first start that failed leaves nothing behind.
-                self._database.erase(self._id, schema.watcher_tables())
-                self._database.query("DELETE FROM watcher_names WHERE id = ?", self._id)
+            if self._used or self.dead_letters:
+                self._write_rows(self._unwritten()[0], ())
+            else:
+                self._fence.discard()
 
     def _retry(self, call: Callable[[], T]) -> T:
         try:
@@ -422,10 +454,6 @@ class SqlStore:
             self._reconnects = self._database.reconnects
 
     def _write_rows(self, batches: list[Batch], running: Collection[int]) -> None:
-        progress = batches[-1].progress if batches else None
-        encoded = msgspec.json.encode(progress).decode() if progress else None
-        self._fence.write(
-            "running = ?, progress = coalesce(?, progress)", msgspec.json.encode(running).decode(), encoded
-        )
+        self._fence.record(running, batches[-1].progress if batches else None)
         for batch in batches:
             self._rows.write(batch)

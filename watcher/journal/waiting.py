@@ -79,9 +79,10 @@ def skip_reason(entry: Entry) -> str:
     return f"skipped by request{f', after: {entry.error}' if entry.error else ''}"
 
 
-def take_asks(database: Database, watcher: int) -> dict[int, Ask]:
+def take_asks(database: Database, watcher: int, ours: str) -> dict[int, Ask]:
     """Return what has been asked, by event number. A retry is given once, and a skip until it is done."""
-    rows = database.query("SELECT seq, ask FROM watcher_events WHERE watcher = ? AND ask > 0", watcher)
+    sql = f"SELECT seq, ask FROM watcher_events WHERE watcher = ? AND ask > 0 AND {ours}"
+    rows = database.query(sql, watcher)
     if retries := [(watcher, seq, ask) for seq, ask in rows if ask == Ask.RETRY]:
         with database.transaction():
             database.many(

@@ -7,6 +7,7 @@ from watcher.model.errors import ConfigError
 from watcher.model.events import split_resource
 
 MOST_SHARDS = 256
+EVERYTHING = "TRUE"
 
 
 def check_count(count: object) -> None:
@@ -39,10 +40,10 @@ class Shards:
     def has(self, key: str) -> bool:
         return shard_of(key, self.count) in self.held
 
-    def condition(self, column: str = "key") -> str:
-        """Return PostgreSQL's `has`, for a column of keys as the journal stores them."""
+    def condition(self) -> str:
+        """Return PostgreSQL's `has`, for the column `key` of the journal's tables."""
         if len(self.held) == self.count:
-            return "TRUE"
-        digest = f"sha256(convert_to(regexp_replace({column}, '^.*//', ''), 'UTF8'))"
+            return EVERYTHING
+        digest = "sha256(convert_to(regexp_replace(key, '^.*//', ''), 'UTF8'))"
         number = f"('x' || encode(substr({digest}, 1, 4), 'hex'))::bit(32)::bigint"
         return f"mod({number}, {self.count:d}) IN ({', '.join(map(str, sorted(self.held)))})"

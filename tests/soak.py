@@ -1,8 +1,9 @@
 """The chaos test for ten minutes, and then whether a long-lived watcher's use of resources is flat.
 
 For a quarter of the time, an invoker's PostgreSQL is rolled back, its API server lags and its function
-redirects. Of the rest, the first half has kills, stops, resets and restarts. In the second, one process lives
-through resets and restarts of the API server, and is measured between them. It needs Linux's /proc.
+redirects. For another quarter, replicas that share a watcher start, stop, die, pause and are cut off. Of the
+rest, the first half has kills, stops, resets and restarts. In the second, one process lives through resets
+and restarts of the API server, and is measured between them. It needs Linux's /proc.
 """
 
 import argparse
@@ -18,7 +19,8 @@ from statistics import median
 from tests.support.chaos import Chaos
 from tests.support.edge_chaos import EdgeChaos
 from tests.support.environment import isolated
-from tests.support.postgres import find_postgres
+from tests.support.postgres import PostgresServer, find_postgres
+from tests.support.shard_chaos import ShardChaos
 from watcher.testing import local_cluster
 
 MIB = 1 << 20
@@ -54,6 +56,14 @@ def soak_edges(chaos, seconds):
     began = time.monotonic()
     while (elapsed := time.monotonic() - began) < seconds:
         print(f"{elapsed:4.0f} s  database rollbacks, a lagging server, redirects and kills", flush=True)
+        chaos.run()
+    announce(chaos.finish())
+
+
+def soak_shards(chaos, seconds):
+    began = time.monotonic()
+    while (elapsed := time.monotonic() - began) < seconds:
+        print(f"{elapsed:4.0f} s  up to four replicas, with stops, kills, pauses and cuts", flush=True)
         chaos.run()
     announce(chaos.finish())
 
@@ -113,8 +123,13 @@ def main():
         stack.enter_context(isolated(home))
         with EdgeChaos(cluster, postgres, options.seed) as edges:
             soak_edges(edges, options.minutes * 15)
+        with (
+            PostgresServer(postgres) as server,
+            ShardChaos(cluster, server.create_database(), options.seed) as replicas,
+        ):
+            soak_shards(replicas, options.minutes * 15)
         chaos = stack.enter_context(Chaos(cluster, home / "journal.db", options.seed))
-        samples = soak(chaos, home / "journal.db", options.minutes * 45)
+        samples = soak(chaos, home / "journal.db", options.minutes * 30)
         announce(chaos.finish())
     if grown := report(samples):
         sys.exit(f"not flat: {', '.join(grown)}")

@@ -70,15 +70,15 @@ class Place:
         self.woken = threading.Event()
         self._stores = []
 
-    def open(self, name="w", *, evict=False, subject=None, store=None, **options):
+    def open(self, name="w", *, evict=False, subject=None, store=None, shards=None, **options):
         """With `evict`, an owner that is still open is left as a kill would leave it."""
         settings = Recorder.child_spec(name=name, **options).settings
         if self.location:
-            store = SqlStore(self.location, name, evict, self.stop, self.woken.set, self.clock)
+            store = SqlStore(self.location, name, evict, self.stop, self.woken.set, self.clock, shards)
         store = store or MemoryStore()
         with ExitStack() as undo:
             undo.callback(store.close)
-            journal = Journal(store, settings, replace(SUBJECT, **(subject or {})), self.clock)
+            journal = Journal(store, settings, replace(SUBJECT, **(subject or {})), self.clock, shards)
             undo.pop_all()
         self._stores.append(store)
         return journal

@@ -14,6 +14,7 @@ from watcher.model.clock import Clock
 from watcher.model.events import split_key, split_resource
 from watcher.model.kinds import kind_name
 from watcher.model.logs import Logger, logger
+from watcher.model.shards import Shards
 
 
 @dataclass(eq=False)
@@ -30,6 +31,7 @@ class Dependencies:
     """Has a thread that runs no hooks make a call."""
     fail: Callable[[BaseException], None]
     caller_loop: CallerLoop | None
+    shards: Shards | None = None
     cache: Cache = field(default_factory=Cache)
     engine: object = None
     """The `Engine` of a Reconciler, or of a watcher that has a `Related`."""

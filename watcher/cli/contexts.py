@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from watcher.behaviour.spec import ChildSpec
-from watcher.cli.flags import Flags, warn_of_unread_variables, was_typed
+from watcher.cli.flags import Flags, lease_with_shards, warn_of_unread_variables, was_typed
 from watcher.cluster.auth.kubeconfig import check_contexts, read_contexts
 from watcher.cluster.auth.profile import kubeconfig_paths
 from watcher.cluster.client import Cluster, site_of
@@ -21,19 +21,20 @@ from watcher.supervision.supervisor import Supervisor
 
 
 def supervisor_of(flags: Flags, specs_for: Callable[[Cluster], Sequence[ChildSpec]]) -> Supervisor | Clusters:
+    lease = lease_with_shards(flags["lease"], flags)
     contexts, everything = _contexts(flags)
     if len(contexts) < 2 and not everything:
         cluster = Cluster(flags["kubeconfig"], min(contexts, default=None), flags["server"])
         alone = specs_for(cluster)
         warn_of_unread_variables(name for spec in alone for name in spec.options)
-        return Supervisor(alone, lease=flags["lease"])
+        return Supervisor(alone, lease=lease)
     if flags["server"]:
         raise ConfigError("--server is one cluster's address. With several, give each in the kubeconfig.")
     clusters = {context: Cluster(flags["kubeconfig"], context) for context in contexts}
     specs = {name: [_named(spec, name) for spec in specs_for(cluster)] for name, cluster in clusters.items()}
     warn_of_unread_variables(name for spec in specs[contexts[0]] for name in spec.options)
     servers = _servers(clusters, flags["lease"])
-    supervisor = Clusters(specs, flags["lease"])
+    supervisor = Clusters(specs, lease)
     for copies in zip(*specs.values(), strict=True):
         _settle_names(copies, servers, standby=bool(flags["lease"]))
     return supervisor

@@ -11,6 +11,7 @@ import msgspec
 from click.core import ParameterSource
 
 from watcher.cluster.client import Cluster
+from watcher.cluster.lease import Lease
 from watcher.model.errors import ConfigError
 from watcher.model.logs import logger
 from watcher.model.options import Text
@@ -124,7 +125,13 @@ clusters_flags = together(
     _server_flag,
 )
 lease_flag = together(
-    flag("--lease", metavar="[NAMESPACE/]NAME", help="Run only while holding this Lease, and else stand by.")
+    flag("--lease", metavar="[NAMESPACE/]NAME", help="Run only while holding this Lease, and else stand by."),
+    flag(
+        "--shards",
+        type=int,
+        metavar="COUNT",
+        help="With --lease and PostgreSQL: split the work into so many parts, and let every replica work.",
+    ),
 )
 process_flags = together(
     flag(
@@ -145,6 +152,12 @@ process_flags = together(
 
 def cluster_of(flags: Flags) -> Cluster:
     return Cluster(flags["kubeconfig"], flags["context"], flags["server"])
+
+
+def lease_with_shards(name: str | None, flags: Flags) -> Lease | None:
+    if flags["shards"] is not None and not name:
+        raise ConfigError("--shards needs a Lease, through which the replicas share them. Add --lease NAME.")
+    return Lease(name, shards=flags["shards"]) if name else None
 
 
 def was_typed(name: str) -> bool:

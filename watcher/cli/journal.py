@@ -1,5 +1,7 @@
-"""`watcher journal status|reset`."""
+"""`watcher journal status|reset|reshard`."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -9,6 +11,10 @@ from watcher.cli.flags import flag, together
 from watcher.cli.tables import age, output_flag, print_json, print_table, timestamp
 from watcher.journal.admin import Admin, Summary
 from watcher.model.errors import ConfigError, suggestion
+from watcher.model.shards import check_count
+from watcher.supervision.sharding import check_journal
+
+_TRIGGER = re.compile(r"[^/]+/[^/]+/[^/]+/[-0-9a-f]{36}")
 
 journal_flags = together(
     flag("--journal", required=True, metavar="PATH|URL", help="The journal that the watcher uses."),
@@ -25,7 +31,7 @@ def check_name(admin: Admin, name: str | None) -> None:
 
 @click.group("journal")
 def command() -> None:
-    """Look into a journal, or make a watcher start afresh.
+    """Look into a journal, make a watcher start afresh, or give it shards.
 
     \b
     Example:
@@ -48,7 +54,10 @@ def status(journal: str, output: str) -> None:
         print_json([_plain(summary) for summary in summaries])
         return
     header = ("NAME", "RUNNING", "KIND", "NAMESPACES", "OBJECTS", "PENDING", "OLDEST", "DEAD LETTERS")
-    print_table(header, [_row(summary) for summary in summaries])
+    if any(summary.shards for summary in summaries):
+        print_table((*header, "SHARDS"), [(*_row(summary), summary.shards or "-") for summary in summaries])
+    else:
+        print_table(header, [_row(summary) for summary in summaries])
 
 
 @command.command()
@@ -83,6 +92,38 @@ def reset(names: tuple[str, ...], everything: bool, journal: str, output: str) -
         print_json([_plain(summary) for summary in chosen])
 
 
+@command.command()
+@click.argument("name")
+@click.argument("count", type=int)
+@journal_flags
+def reshard(name: str, count: int, journal: str, output: str) -> None:
+    """Split a stopped watcher into COUNT shards, or its shards into more. It keeps all that it has."""
+    check_count(count)
+    check_journal(journal, name)
+    with Admin(journal) as admin:
+        check_name(admin, name)
+        (summary,) = (summary for summary in admin.summaries() if summary.name == name)
+        if _is_never_split(summary):
+            raise ConfigError(
+                f"{name} is a trigger or a destination, which runs whole on one replica and has no shards.\n"
+                "Start with --shards, and reshard the names that the start asks for."
+            )
+        if summary.running:
+            raise ConfigError(f"{name} is in use, so nothing was changed. Stop all of its replicas first.")
+        before = admin.reshard(name, count)
+    if output == "json":
+        print_json([_plain(replace(summary, shards=count))])
+    else:
+        click.echo(
+            f"{name} had {before or 'no'} shards, and now has {count}. Start it with --shards {count}."
+        )
+
+
+def _is_never_split(summary: Summary) -> bool:
+    is_destination = summary.progress is not None and summary.progress.subject.kind == "Notification"
+    return not summary.shards and (is_destination or bool(_TRIGGER.fullmatch(summary.name)))
+
+
 def _row(summary: Summary) -> tuple[object, ...]:
     subject = summary.progress.subject if summary.progress else None
     watched = (subject.kind, ",".join(subject.namespaces) or "(all)") if subject else ("-", "-")
@@ -101,4 +142,5 @@ def _plain(summary: Summary) -> dict[str, Any]:
         "pending": summary.pending,
         "oldest_pending": timestamp(summary.oldest_pending),
         "dead_letters": summary.dead_letters,
+        **({"shards": summary.shards} if summary.shards else {}),
     }

@@ -16,6 +16,7 @@ from watcher.cli.flags import (
     cluster_flags,
     cluster_of,
     lease_flag,
+    lease_with_shards,
     options_of,
     watcher_flags,
 )
@@ -31,6 +32,7 @@ from watcher.model.secrets import looks_secret
 from watcher.model.settings import DNS_LABEL
 from watcher.service.access import Grant, find_kind, grants_for, lease_grants, watch_grants
 from watcher.service.manifests import DEFAULT_USER, STATE_DIRECTORY, Workload, manifests
+from watcher.supervision.sharding import check_journal
 from watcher.supervision.supervisor import HANDOVER_WARNING
 from watcher.triggers.definition import GROUP, PLURAL
 
@@ -81,10 +83,14 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         if not DNS_LABEL.fullmatch(value):
             raise ConfigError(f"{what} must be lower-case letters, digits and '-'; got {value!r}.")
     volume = _place_journal(journals, options)
-    if lease := lease_of(flags) if serving else flags["lease"]:
-        namespace, lease_name = split_lease_name(lease)
-        arguments["--lease"] = lease
-        grants += lease_grants(namespace or home, lease_name)
+    if lease := lease_with_shards(lease_of(flags) if serving else flags["lease"], flags):
+        namespace, lease_name = split_lease_name(lease.name)
+        arguments["--lease"] = lease.name
+        grants += lease_grants(namespace or home, lease_name, bool(lease.shards))
+        if lease.shards:
+            arguments["--shards"] = str(lease.shards)
+            for journal in journals:
+                check_journal(journal, name)
         if not all(is_url(journal or "") for journal in journals):
             click.echo(f"warning: {HANDOVER_WARNING}", err=True)
     if (replicas or 1) > 1 and (volume or not lease):

@@ -16,6 +16,7 @@ from watcher.cli.flags import (
     cluster_flags,
     cluster_of,
     flag,
+    lease_with_shards,
     option_flags,
     options_of,
     process_flags,
@@ -31,6 +32,7 @@ from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable
 from watcher.model.logs import logger
 from watcher.model.observations import Resource
 from watcher.model.scope import NamespaceScope
+from watcher.supervision.sharding import check_journal
 from watcher.supervision.supervisor import HANDOVER_WARNING, Supervisor
 from watcher.triggers.controller import Controller, Fleet
 from watcher.triggers.definition import NOT_INSTALLED
@@ -73,10 +75,12 @@ def command(**flags: Any) -> None:
     configure_logs(flags["log_level"], flags["log_format"])
     plan, namespaces = plan_of(flags, options_of(flags))
     _check_call_options(plan)
-    cluster, lease = cluster_of(flags), lease_of(flags)
+    cluster, lease = cluster_of(flags), lease_with_shards(lease_of(flags), flags)
     journal = plan.options.get("journal")
     if journal:
         opener(journal)
+    if lease and lease.shards:
+        check_journal(journal, "serve")
     if lease and not is_url(journal or ""):
         logger().warning(HANDOVER_WARNING)
     plan = replace(plan, types={**plan.types, **_allowed(cluster, flags["allow_type"])})
@@ -89,6 +93,8 @@ def command(**flags: Any) -> None:
         run_until_stopped(supervisor, flags["listen"])
     except UnknownKind:
         raise ConfigError(NOT_INSTALLED) from None
+    finally:
+        fleet.claim.close()
 
 
 def plan_of(flags: Flags, options: dict[str, Any]) -> tuple[Plan, list[str] | None]:

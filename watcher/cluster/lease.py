@@ -82,7 +82,7 @@ class Elector:
     ) -> None:
         self.term: Term | None = None
         self.decided = False
-        """Whether the Lease has been read once."""
+        """Whether it has once been known if this process works or stands by."""
         self.error: str | None = None
         self.failure: Exception | None = None
         """Why the Lease could not be read the first time."""
@@ -107,6 +107,15 @@ class Elector:
     def leading(self) -> bool:
         term = self.term
         return term is not None and term.valid()
+
+    @property
+    def shards(self) -> tuple[int, ...] | None:
+        """The shards that are held, or None for a Lease that has none."""
+        return None
+
+    @property
+    def _knows_its_role(self) -> bool:
+        return True
 
     def start(self) -> None:
         self._thread.start()
@@ -137,7 +146,8 @@ class Elector:
             try:
                 obstacle = self.obstacle
                 delay = min(delay, (self._abstain(obstacle) if obstacle else self._try()) or delay)
-                self.decided, self.error = True, obstacle and f"{ABSTAINING}: {obstacle}"
+                self.decided |= self._knows_its_role
+                self.error = obstacle and f"{ABSTAINING}: {obstacle}"
             except Interrupted:
                 break
             except Exception as error:
@@ -209,13 +219,16 @@ class Elector:
             self._log().info("leading")
         return 0.0
 
+    def _release(self) -> None:
+        self._clear_holder()
+
     # The renewal that `stop` aborted can still land between the read and the write.
     @tenacity.retry(
         retry=tenacity.retry_if_exception(lambda error: isinstance(error, ApiError) and error.status == 409),
         stop=tenacity.stop_after_attempt(2),
         reraise=True,
     )
-    def _release(self) -> None:
+    def _clear_holder(self) -> None:
         with contextlib.closing(Session(self._site.credentials)) as session:
             record = self._read(session, RELEASE_TIMEOUT)
             spec = record.get("spec") or {}

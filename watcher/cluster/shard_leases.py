@@ -1,9 +1,9 @@
 """Holding a fair part of a Lease's shards, together with other replicas.
 
-Each replica has a member Lease, and that is all it renews. A shard's Lease names its holder, and counts for as
-long as the holder's member Lease exists. A member Lease that has stood still for its duration is deleted, on
-condition that it still has not changed. So its owner either renews in time, or finds it gone and joins again
-under a new identity.
+Each replica has a member Lease, and that is all it renews. A shard's Lease names its holder, and counts for
+as long as the holder's member Lease exists. A member Lease that has stood still for its duration is deleted,
+on condition that it still has not changed. So its owner either renews in time, or finds it gone and joins
+again under a new identity.
 """
 
 import contextlib
@@ -49,6 +49,16 @@ class ShardElector(Elector):
         self._rivals: dict[str, Candidate] = {}
         self._gaining_since = math.inf
         self._is_spare = False
+
+    @property
+    def shards(self) -> tuple[int, ...]:
+        term = self.term
+        return tuple(sorted(term.shards.held)) if term and term.shards and term.valid() else ()
+
+    @property
+    def _knows_its_role(self) -> bool:
+        # A new replica is not ready while the others still have its shards.
+        return self._is_spare or self.term is not None
 
     def _try(self) -> float:
         session = self._session = self._session or Session(self._site.credentials)
@@ -195,7 +205,9 @@ class ShardElector(Elector):
             return False
         return True
 
-    def _delete(self, session: Session, record: Record, timeout: float, same: str = "resourceVersion") -> bool:
+    def _delete(
+        self, session: Session, record: Record, timeout: float, same: str = "resourceVersion"
+    ) -> bool:
         metadata = record["metadata"]
         body = {"preconditions": {same: metadata[same]}}
         try:

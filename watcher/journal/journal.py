@@ -53,7 +53,9 @@ class Journal:
     With `shards`, it must be given only their objects.
     """
 
-    def __init__(self, store: Store, settings: Settings, subject: Subject, clock: Clock, shards: Shards | None = None) -> None:
+    def __init__(
+        self, store: Store, settings: Settings, subject: Subject, clock: Clock, shards: Shards | None = None
+    ) -> None:
         self.store = store
         self.shards = shards
         self._name = settings.name
@@ -65,8 +67,8 @@ class Journal:
         progress = saved.progress or Progress(subject)
         self.shard_positions = ShardPositions(progress, saved.positions, shards) if shards else None
         self._positions = self.shard_positions or Positions(progress, saved.positions)
-        self.adopted_from = self.subject if self.subject != subject else None
-        if self.adopted_from:
+        self.adopted_from = self.subject if self.subject != subject else saved.adopted_from
+        if self.subject != subject:
             self._positions.adopt(subject)
         if settings.latest_only:
             # A resumed watch never says when it has caught up, so the hook could be given old states.
@@ -187,7 +189,12 @@ class Journal:
         return self._commit(batch)
 
     def listed(
-        self, stream: str, page: Sequence[Observation], first: bool, version: str | None, only: Unlisted | None = None
+        self,
+        stream: str,
+        page: Sequence[Observation],
+        first: bool,
+        version: str | None,
+        only: Unlisted | None = None,
     ) -> list[Entry]:
         """Take one page of a list. The last has the list's version, and shows what has been deleted."""
         positions = self._positions

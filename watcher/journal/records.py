@@ -224,6 +224,8 @@ class Saved:
     memos: dict[str, Remembered] = field(default_factory=dict)
     suspects: set[int] = field(default_factory=set)
     """The events that may have been running when the last process died."""
+    adopted_from: Subject | None = None
+    """What some shards were written for, if others had already moved on to `progress.subject`."""
     first_seq: int = 1
     """The lowest number that a new event may have."""
     positions: dict[str, str | None] = field(default_factory=dict)

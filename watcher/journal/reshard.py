@@ -1,4 +1,4 @@
-"""Giving a stopped watcher more shards. A row's shard follows from its key, so no row but the holders' changes."""
+"""Giving a stopped watcher more shards. A row's shard follows from its key, so no object's row changes."""
 
 import msgspec
 

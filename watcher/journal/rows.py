@@ -45,7 +45,9 @@ class Rows:
         memos = self.select("uid, key, memo, revisit_id, revisit_at", "memos", ours)
         return Saved(
             objects={unescape(key): Known(*rest) for key, *rest in objects},
-            entries=[self._entry(row) for row in self.select(_EVENT_COLUMNS, "events", f"{ours} ORDER BY seq")],
+            entries=[
+                self._entry(row) for row in self.select(_EVENT_COLUMNS, "events", f"{ours} ORDER BY seq")
+            ],
             marks=marks,
             positions=dict(self.select("stream, version", "positions", f"AND epoch = {self._holder:d}")),
             memos={uid: Remembered(unescape(key), *rest) for uid, key, *rest in memos},

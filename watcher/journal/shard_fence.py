@@ -98,11 +98,13 @@ class ShardFence(Fence):
                 f"the shards of {self._name} were begun for different kinds.\n"
                 f"Give every replica the same options, after `watcher journal reset {self._name}`."
             )
+        subjects = [part.progress.subject for part in parts if part.started]
         merged = merge(shards, parts, self._published)
-        progress = encode(merged.progress) if merged else None
+        self.adopted_from = next((was for was in subjects if merged and was != merged.progress.subject), None)
+        stored = encode(merged.progress) if merged else None
         row = (self.id, self._epoch)
         database.insert(
-            "watcher_shards", [(*row, encode(sorted(shards.held)), self._tried, progress, encode(running))]
+            "watcher_shards", [(*row, encode(sorted(shards.held)), self._tried, stored, encode(running))]
         )
         database.insert("watcher_positions", [(*row, *at) for at in merged.rows.items()] if merged else [])
 

@@ -146,13 +146,14 @@ class SqlStore:
             # Other replicas' takeovers wait for this transaction, so the rows are read after it.
             with self._database.transaction():
                 schema.migrate(self._database)
-                self._use(ShardFence(self._database, self._name, shards))
+                self._use(fence := ShardFence(self._database, self._name, shards))
             progress = decode_progress(self._fence.read()[0])
             if fresh := frozenset(progress.fresh) if progress else shards.held:
                 with self._transaction():
                     self._fence.write("running = running")
                     self._rows.erase(Shards(shards.count, fresh).condition())
             saved = self._read_saved()
+        saved.adopted_from = fence.adopted_from
         # Each holder has numbered its events in a range of its own.
         by_shard: dict[int, list[Entry]] = {}
         for entry in saved.entries:

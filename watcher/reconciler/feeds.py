@@ -72,7 +72,7 @@ class _WatchedFeed:
         self._outer = outer
         self._follows_labels = bool(own.settings.namespace_filter and own.settings.namespace_filter.selector)
         self._filled: set[str] = set()
-        self.run = Run(own, replace(policy, leased=False, caller_loop=None), owner, notify)
+        self.run = Run(own, replace(policy, leased=False, caller_loop=None, shards=None), owner, notify)
 
     def serve(self) -> None:
         if error := self.run.run().error:

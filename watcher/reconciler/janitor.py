@@ -128,6 +128,8 @@ class Janitor:
         """An object that left the selectors while we were down may be in no journal."""
         runtime, scope = self._runtime, self._runtime.dependencies.spec.settings.namespace_filter
         for obj in runtime.server.list_metadata(resource, namespace or None):
+            if not runtime.is_in_our_shards(key_of(obj)):
+                continue
             place, home = runtime.place_of(resource, key_of(obj)), obj["metadata"].get("namespace")
             if place is None:
                 # Only a namespace that has lost its labels was ever ours.

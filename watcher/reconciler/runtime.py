@@ -59,13 +59,17 @@ class Runtime:
     def place_of(self, resource: str, key: str) -> str | None:
         """Return the key that an owner has or would have in the journal, or None if it is not ours.
 
-        An owner is ours if it lies in the watcher's scope, whatever its labels are.
+        An owner is ours if it lies in the watcher's scope and in our shards, whatever its labels are.
         """
         journal, namespace = self.dependencies.journal, split_key(key)[0]
         is_watched = resource in journal.resources or resource == journal.subject.kind
-        if not is_watched or (namespace and not self.covers(namespace)):
+        if not (is_watched and self.is_in_our_shards(key)) or (namespace and not self.covers(namespace)):
             return None
         return with_resource(journal.prefix(resource), key)
+
+    def is_in_our_shards(self, key: str) -> bool:
+        shards = self.dependencies.shards
+        return shards is None or shards.has(key)
 
     def check_may_write(self) -> None:
         """Once the Lease is lost, the objects may be another replica's."""

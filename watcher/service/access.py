@@ -9,6 +9,7 @@ from watcher.cluster.catalog import Catalog, GroupVersion, Named
 from watcher.cluster.client import Cluster, resource_of, site_of
 from watcher.cluster.lease import GROUP as LEASE_GROUP
 from watcher.cluster.session import Session
+from watcher.cluster.shard_leases import VERBS as SHARD_VERBS
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.kinds import BUILT_IN, built_in
 from watcher.model.observations import Resource
@@ -88,7 +89,10 @@ def _matched(cluster: Cluster, settings: Settings, warn: Callable[[str], None]) 
     return whole + [resource for resource in matched if resource.group not in {each.group for each in whole}]
 
 
-def lease_grants(namespace: str, name: str) -> list[Grant]:
+def lease_grants(namespace: str, name: str, has_shards: bool = False) -> list[Grant]:
+    if has_shards:
+        # Each replica has a Lease of its own, whose name is not known in advance.
+        return [Grant(namespace, LEASE_GROUP, "leases", SHARD_VERBS)]
     # RBAC cannot hold `create` to one name.
     return [
         Grant(namespace, LEASE_GROUP, "leases", ["create"]),

@@ -20,10 +20,24 @@ def readiness(status: SupervisorStatus) -> list[str]:
         f"{watcher.name}: {reason}"
         for watcher in status.watchers
         if not watcher.temporary and (reason := _unready(watcher))
+        # One that runs whole may be another replica's.
+        if not (status.shards and watcher.phase == "standby")
     ]
     if status.phase != "running" and not reasons:
         reasons.append(f"the supervisor is {status.phase}" + (f": {status.error}" if status.error else ""))
     return reasons
+
+
+def shard_report(status: SupervisorStatus) -> list[str]:
+    """Which shards the replica holds, and which of them are behind."""
+    if status.shards is None:
+        return []
+    return [f"shards held: {', '.join(map(str, status.shards)) or 'none'}"] + [
+        f"{watcher.name}: shard {shard} has {its.pending} pending, the oldest for {its.oldest_pending:.1f}s"
+        for watcher in status.watchers
+        for shard, its in watcher.shards.items()
+        if its.pending
+    ]
 
 
 def _unready(watcher: Status) -> str | None:

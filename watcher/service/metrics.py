@@ -40,6 +40,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[Status], float | None]]] = {
 }
 _HISTOGRAM = [f"hook_duration_seconds{suffix}" for suffix in ("", "_bucket", "_count", "_sum")]
 _OWN_NAMES = {*_GAUGES, *_COUNTERS, *_HISTOGRAM, "leader", "events", "kind_objects", "kind_failing"}
+_OWN_NAMES |= {"shard_held", "shard_backlog_events", "shard_backlog_oldest_age_seconds"}
 
 
 class Metrics:
@@ -65,6 +66,8 @@ class Metrics:
         statuses = [source.status for source in self._sources]
         leaders = [s.leader for s in statuses if isinstance(s, SupervisorStatus) and s.leader is not None]
         add("leader", "gauge", "Whether this process holds its Lease.", "", any(leaders) if leaders else None)
+        for shard in sorted({n for s in statuses if isinstance(s, SupervisorStatus) for n in s.shards or ()}):
+            add("shard_held", "gauge", "A shard that this process holds.", "", 1, shard=str(shard))
         for status in statuses:
             for watcher in status.watchers if isinstance(status, SupervisorStatus) else (status,):
                 _describe(watcher, add)
@@ -81,6 +84,17 @@ def _describe(status: Status, add: Callable[..., None]) -> None:
         about = {"watcher": watcher, "kind": kind}
         add("kind_objects", "gauge", "Objects known of one kind.", "", its.objects, **about)
         add("kind_failing", "gauge", "Whether one kind cannot be read.", "", bool(its.error), **about)
+    for shard, backlog in status.shards.items():
+        about, age = {"watcher": watcher, "shard": str(shard)}, backlog.oldest_pending or 0
+        add(
+            "shard_backlog_events",
+            "gauge",
+            "One shard's events not handled yet.",
+            "",
+            backlog.pending,
+            **about,
+        )
+        add("shard_backlog_oldest_age_seconds", "gauge", "The age of the oldest of them.", "", age, **about)
     # A series that appears with its first dead letter would show no increase to an alert.
     zeros = {(type, "dead_letter"): 0 for type in ("created", "modified", "deleted")}
     for (type, outcome), count in {**zeros, **status.events}.items():

@@ -3,7 +3,7 @@
 import prometheus_client as prometheus
 
 from watcher.model.logs import printable
-from watcher.service.health import liveness, readiness
+from watcher.service.health import liveness, readiness, shard_report
 from watcher.service.listener import Handler
 from watcher.service.metrics import Metrics
 from watcher.supervision.clusters import Clusters
@@ -24,8 +24,11 @@ def probes(source: Supervisor | Clusters) -> type[Handler]:
                 body = prometheus.generate_latest(registry) + prometheus.generate_latest()
                 self.reply(200, body, "text/plain; version=0.0.4; charset=utf-8")
             elif path in _CHECKS:
-                reasons = [printable(why) for each in supervisors for why in _CHECKS[path](each.status)]
-                self.reply(503 if reasons else 200, "\n".join([*(reasons or ["ok"]), ""]).encode())
+                statuses = [each.status for each in supervisors]
+                reasons = [why for status in statuses for why in _CHECKS[path](status)]
+                shards = [line for status in statuses if path == "/readyz" for line in shard_report(status)]
+                lines = map(printable, [*(reasons or ["ok"]), *shards, ""])
+                self.reply(503 if reasons else 200, "\n".join(lines).encode())
             else:
                 self.reply(404, b"see /healthz, /readyz and /metrics\n")
 

@@ -64,6 +64,7 @@ class WorkerGroup:
             self._call_soon,
             self.fail,
             policy.caller_loop,
+            policy.shards,
         )
         self._spec = spec
         self._strict = policy.strict

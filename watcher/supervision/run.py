@@ -19,6 +19,7 @@ from watcher.supervision.group import WorkerGroup
 from watcher.supervision.lifecycle import SHUTDOWN, Ending
 from watcher.supervision.namespace_check import check_namespaces
 from watcher.supervision.run_policy import RunPolicy
+from watcher.supervision.sharding import backlog_by_shard
 from watcher.supervision.start_timeout import timed_out
 from watcher.supervision.status import Status
 from watcher.supervision.streams import Streams
@@ -145,7 +146,7 @@ class Run:
     def status(self) -> Status:
         status, readers, stream_error = self.group.status(), self._streams.readers, self.stream_error
         heard = [reader.heard for reader in readers if reader.heard is not None]
-        no_thread = self._no_thread
+        no_thread, shards = self._no_thread, self.policy.shards
         return dataclasses.replace(
             status,
             error=stream_error
@@ -156,6 +157,9 @@ class Run:
             reconnects=self._streams.reconnects,
             repairs=self._streams.repairs,
             kinds=self._streams.kinds(),
+            shards=backlog_by_shard(shards, self.group.dispatcher.pending(), self._clock.now())
+            if shards
+            else {},
         )
 
     def _start(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from watcher.behaviour.loop import CallerLoop
+from watcher.model.shards import Shards
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,5 @@ class RunPolicy:
     may_run: Callable[[], bool] = lambda: True
     siblings: Collection[str] = ()
     caller_loop: CallerLoop | None = None
+    shards: Shards | None = None
+    """It handles only the objects of these."""

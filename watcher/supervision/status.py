@@ -17,6 +17,13 @@ class KindStatus:
 
 
 @dataclass(frozen=True)
+class ShardStatus:
+    pending: int
+    oldest_pending: float | None
+    """The age of its oldest pending event, in seconds."""
+
+
+@dataclass(frozen=True)
 class Status:
     """One watcher at one moment. Counts run from its start, or from when it last became the leader."""
 
@@ -61,6 +68,8 @@ class Status:
     """How many dead letters the journal keeps before failing events stay pending. None if it keeps none."""
     kinds: Mapping[str, KindStatus] = field(default_factory=dict)
     """By resource, such as `deployments.apps`."""
+    shards: Mapping[int, ShardStatus] = field(default_factory=dict)
+    """The shards whose objects it handles on this replica. Empty if it is not split."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +82,5 @@ class SupervisorStatus:
     """None without a Lease."""
     error: str | None
     """Why it failed, or why the Lease cannot be read or renewed now."""
+    shards: tuple[int, ...] | None = None
+    """The shards that this replica holds. None unless the Lease has shards."""

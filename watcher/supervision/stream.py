@@ -11,6 +11,8 @@ from watcher.cluster.session import Session
 from watcher.cluster.site import Site
 from watcher.delivery.dispatcher import Dispatcher
 from watcher.journal.journal import Journal
+from watcher.journal.records import Entry
+from watcher.journal.shard_positions import Unlisted
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
 from watcher.model.coverage import Coverage, namespace_of
@@ -19,6 +21,7 @@ from watcher.model.events import with_resource
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Listed, Observation, Relisting, Resource, Rewound, StreamItem, Watched
 from watcher.model.settings import ALL_NAMESPACES, Settings
+from watcher.model.shards import Shards
 from watcher.stream.machine import first_state
 from watcher.stream.reader import Reader
 from watcher.stream.source import Source, in_the_future, position_lost
@@ -46,6 +49,9 @@ class _KindSource(Source):
     def __init__(self, stream: "Stream", site: Site, settings: Settings) -> None:
         super().__init__(site, settings, stream.resource, stream.namespace)
         self._stream = stream
+
+    def check(self, position: str) -> None:
+        super().check(self._stream.highest_position or position)
 
     def rediscover(self) -> None:
         with contextlib.suppress(UnknownKind):
@@ -99,6 +105,7 @@ class Stream:
         self.id = with_resource(self._prefix, namespace)
         self._intake = intake
         self._journal = journal
+        self._shards = journal.shard_positions
         self._settings = settings
         self._namespaces = intake.namespaces if scope else None
         self._is_inside: Callable[[str], bool] = lambda name: True
@@ -135,6 +142,11 @@ class Stream:
     def repairs(self) -> int:
         return self._earlier_repairs + self.reader.repairs
 
+    @property
+    def highest_position(self) -> str | None:
+        """That of the shard which is furthest ahead, if there are shards."""
+        return next(reversed(self._shards.by_position(self.id)), None) if self._shards else None
+
     def run(self, strict: bool) -> None:
         """Return once it has ended. If `strict`, raise what a person must fix before the first watch."""
 
@@ -144,7 +156,7 @@ class Stream:
             return isinstance(error, ApiError | Unreachable | Unreadable)
 
         with contextlib.suppress(Interrupted):
-            if self._prefix or self.is_filtered or self._unswept:
+            if self._prefix or self.is_filtered or self._unswept or self._shards:
                 while not self._ended.is_set():
                     retrying(self._ended, should_retry, self._report)(self._read, strict)
             else:
@@ -196,6 +208,9 @@ class Stream:
         """Read until the scope changes."""
         position, source = self._journal.position(self.id), self.reader.source
         try:
+            if self._shards and (unlisted := self._shards.next_unlisted(self.id)):
+                self._list_alone(unlisted)
+                return
             if position is not None:
                 try:
                     self._sweep(position)
@@ -215,6 +230,25 @@ class Stream:
             self._is_watching = False
             self._replace_reader(self._journal.position(self.id))
 
+    def _list_alone(self, unlisted: Unlisted) -> None:
+        source, token = self.reader.source, None
+        if exact := self._settings.resource_version if unlisted.origin == "initial" else None:
+            source.check_start(exact)
+        while True:
+            page, first = source.page(token, exact), token is None
+            self.reader.heard, token = self._intake.clock.now(), page.token
+            ours = _of(unlisted.shards, page.observations)
+            self._prepare(ours)
+            listed = (self.id, self._admit(ours, True), first, None if token else page.version)
+            self._intake.dispatcher.commit_with(partial(self._journal.listed, *listed, unlisted))
+            if not token:
+                return
+
+    def _give_up_lowest(self) -> list[Entry]:
+        assert self._shards
+        self._shards.give_up_lowest(self.id)
+        return []
+
     def _relist_after(self, error: ApiError) -> None:
         """Raise the error unless it says that the position is lost."""
         if error.status == 404:
@@ -231,14 +265,21 @@ class Stream:
         """Yield the items as the journal takes them. End when the scope has changed."""
         for item in items:
             if isinstance(item, Listed):
+                if item.first and self._shards and len(self._shards.by_position(self.id)) > 1:
+                    # A list would hide the changes that the shards ahead can still be shown one by one.
+                    self._intake.dispatcher.commit_with(self._give_up_lowest)
+                    return
                 if item.first:
                     self._is_watching = False
                     self._coverage.forget()
+                item.observations[:] = _of(self._journal.shards, item.observations)
                 self._prepare(item.observations)
                 yield Listed(self.id, self._admit(item.observations, True), item.first, item.version)
                 if item.version is not None:
                     self._unswept, self._is_watching, self._changes_seen = False, True, -1
             elif isinstance(item, Watched):
+                if self._shards:
+                    item.observations[:] = self._shards.news(self.id, item.observations)
                 self._prepare(item.observations)
                 if self._is_stale():
                     return
@@ -299,15 +340,16 @@ class Stream:
             self._intake.dispatcher.commit_with(partial(self._journal.swept, self.id))
             self._unswept = False
 
-    def _enter(self, position: str, namespaces: Iterable[str]) -> None:
+    def _enter(self, position: str, namespaces: list[str]) -> None:
         """Emit the objects that were there at the position, and that the journal lacks."""
         dispatcher = self._intake.dispatcher
         if dispatcher.delivering:
             dispatcher.consume([Relisting()])
-        for page in self._pages(self._settings, namespaces, position):
-            self._prepare(page)
-            admitted = self._coverage.admit(page, False) if self.is_filtered else page
-            dispatcher.commit_with(partial(self._journal.entered, admitted))
+        for at, shards in self._shards.by_position(self.id).items() if self._shards else [(position, None)]:
+            for page in self._pages(self._settings, namespaces, at):
+                self._prepare(ours := _of(shards, page))
+                admitted = self._coverage.admit(ours, False) if self.is_filtered else ours
+                dispatcher.commit_with(partial(self._journal.entered, admitted))
 
     def _exit(self, namespaces: set[str]) -> None:
         """Let the objects that still exist leave, each after its last change. The watch shows the rest go."""
@@ -364,6 +406,10 @@ def pages(
         yield page.observations
         if not (token := page.token):
             return
+
+
+def _of(shards: Shards | None, observations: list[Observation]) -> list[Observation]:
+    return [seen for seen in observations if shards.has(seen.key)] if shards else observations
 
 
 def _cheapest(namespaces: set[str]) -> list[str]:

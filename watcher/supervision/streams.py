@@ -320,7 +320,13 @@ class Streams:
                 store: Store = self._spec._memory or MemoryStore()
                 if settings.journal:
                     store = SqlStore(
-                        settings.journal, settings.name, policy.leased, self._stop, self._wake, clock
+                        settings.journal,
+                        settings.name,
+                        policy.leased,
+                        self._stop,
+                        self._wake,
+                        clock,
+                        policy.shards,
                     )
                 undo.callback(store.close)
                 if settings.journal:
@@ -328,7 +334,7 @@ class Streams:
                     settle_names(
                         settings.journal, self._spec._base_name, us, settings.adopt_journal, held=True
                     )
-                journal = Journal(store, settings, subject, clock)
+                journal = Journal(store, settings, subject, clock, policy.shards)
                 if isinstance(store, SqlStore) and not journal.started and not settings.adopt_journal:
                     self._warn_of(store.unused_names(policy.siblings))
                 undo.pop_all()

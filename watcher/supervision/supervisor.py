@@ -7,12 +7,14 @@ from typing import Any, NoReturn, Self
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
 from watcher.cluster.lease import Elector, Lease
+from watcher.cluster.shard_leases import ShardElector
 from watcher.journal.shared import is_url, opener
 from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError, WatcherError, suggestion
 from watcher.model.logs import logger
 from watcher.supervision import aio
 from watcher.supervision.ref import WatcherRef
+from watcher.supervision.sharding import check_can_be_shared
 from watcher.supervision.status import SupervisorStatus
 from watcher.supervision.tree import Tree
 
@@ -23,7 +25,8 @@ HANDOVER_WARNING = "without a PostgreSQL journal, changes during a handover of t
 class Supervisor:
     """Children start in order and stop in reverse. Every method is safe from any thread and from a hook.
 
-    With `lease`, a name or a Lease, the children run only while this process holds that Lease.
+    With `lease`, a name or a Lease, the children run only while this process holds that Lease. If the
+    Lease has shards, they run on every replica, for the objects of the shards that it holds.
     """
 
     def __init__(
@@ -73,6 +76,8 @@ class Supervisor:
         if isinstance(spec, ChildSpec) and spec.settings.journal:
             # A standby opens no journal, but should not find out at the takeover that it never could.
             opener(spec.settings.journal)
+        if isinstance(spec, ChildSpec) and self._lease and self._lease.shards:
+            check_can_be_shared(spec)
         child = self._tree.admit(spec)
         if wait:
             self._tree.await_start(child)
@@ -104,7 +109,10 @@ class Supervisor:
             return None
         first = next((child.spec for child in self._tree.children()), None)
         cluster = self._lease.cluster or (first.cluster if first else Cluster())
-        return Elector(self._lease, cluster, first.settings.start_timeout if first else 30, self._tree.notify)
+        patience = first.settings.start_timeout if first else 30
+        if self._lease.shards:
+            return ShardElector(self._lease, cluster, patience, self._tree.notify, self._tree.has_runs)
+        return Elector(self._lease, cluster, patience, self._tree.notify)
 
 
 def start_alone(spec: ChildSpec) -> WatcherRef:

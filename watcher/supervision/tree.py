@@ -42,6 +42,7 @@ from watcher.supervision.lifecycle import (
 )
 from watcher.supervision.run import Run, start_thread
 from watcher.supervision.run_policy import RunPolicy
+from watcher.supervision.sharding import runs_here, shards_of
 from watcher.supervision.status import Phase, SupervisorStatus
 from watcher.supervision.waker import Waker
 
@@ -75,6 +76,9 @@ class Tree:
     def children(self) -> list[Child]:
         with self._changed:
             return list(self._children.values())
+
+    def has_runs(self) -> bool:
+        return any(child.run for child in self.children())
 
     def refuse_on_loop(self, call: str, cure: str) -> None:
         """Raise if a call that waits for hooks was made on the loop that they need."""
@@ -164,7 +168,7 @@ class Tree:
         with self._changed:
             children, state, ending, elector = self.children(), self._state, self._ending, self._elector
             error = describe(ending.error) if ending and ending.error else None
-            leader = elector.leading if elector else None
+            leader, shards = (elector.leading, elector.shards) if elector else (None, None)
         phase: Phase
         if ending:
             phase = "failed" if error else "stopped" if isinstance(state, Ended) else "stopping"
@@ -173,7 +177,9 @@ class Tree:
                 "starting" if not isinstance(state, Running) else "standby" if leader is False else "running"
             )
         watchers = tuple(child.status() for child in children)
-        return SupervisorStatus(phase, watchers, leader, error or (elector.error if elector else None))
+        return SupervisorStatus(
+            phase, watchers, leader, error or (elector.error if elector else None), shards
+        )
 
     @property
     def _ending(self) -> Ending | None:
@@ -332,7 +338,7 @@ class Tree:
     def _follow_lease(self) -> None:
         if self._elector is None:
             return
-        if self._term and not self._term.valid() and not any(child.run for child in self._children.values()):
+        if self._term and not self._term.valid() and not self.has_runs():
             self._term = None
         if self._term is None and (term := self._elector.term) and term.valid():
             self._term = term
@@ -348,6 +354,9 @@ class Tree:
             return delays
         in_order = True
         for child in self._children.values():
+            if not runs_here(child.spec, self._term.shards if self._term else None):
+                self._apply_to(child, StoodBy())
+                continue
             if isinstance(child.state, Waiting) and (in_order or not child.founding):
                 if (delay := child.state.not_before - time.monotonic()) > 0:
                     delays.append(delay)
@@ -363,7 +372,7 @@ class Tree:
 
     def _launch(self, child: Child) -> None:
         term, start = self._term, child.state.start
-        if term and child.spec._memory is None:
+        if term and not term.shards and child.spec._memory is None:
             # An outage can cost us the Lease with no handover, and must not cost us our place as well.
             child.spec = with_memory(child.spec, MemoryStore())
         policy = RunPolicy(
@@ -374,6 +383,7 @@ class Tree:
             may_run=term.valid if term else lambda: True,
             siblings=frozenset(name for name, other in self._children.items() if other.founding),
             caller_loop=self.caller_loop,
+            shards=shards_of(child.spec, term.shards if term else None),
         )
         child.run = Run(child.spec, policy, child, self.notify)
         self._apply_to(child, Launched())

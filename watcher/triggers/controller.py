@@ -16,6 +16,7 @@ from watcher.model.events import EventType
 from watcher.model.logs import describe
 from watcher.model.outcomes import SYNCED
 from watcher.model.scope import NamespaceScope
+from watcher.supervision.sharding import Sharing
 from watcher.supervision.supervisor import Supervisor
 from watcher.triggers import conditions
 from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, TRIGGERS
@@ -60,6 +61,7 @@ class Controller(Watcher[Fleet]):
 
     kind = RESOURCE
     fields = ["metadata.generation", "spec"]
+    _watcher_sharing = Sharing.BY_OBJECT_IN_MEMORY
 
     def init(self, fleet: Fleet, /) -> Fleet:
         self._journal: str | None = fleet.plan.options.get("journal")
@@ -67,18 +69,29 @@ class Controller(Watcher[Fleet]):
         self.at_stop(self._session.abort)
         self._sweep_at = self._calm_at = 0.0
         self._orphans_sought = False
+        self._shards = self._watcher_instance.dependencies.shards
+        # These have moved to another replica, and must not pass for deleted.
+        for name in [name for name in fleet.tracked if not self._is_ours(fleet, name)]:
+            del fleet.tracked[name]
         status = fleet.supervisor.status
         if self._journal and status.phase == "starting":
             self._check_journal(self._journal, fleet, alone=status.leader is None)
         return fleet
 
+    def _is_ours(self, fleet: Fleet, name: str) -> bool:
+        return self._shards is None or self._shards.has(fleet.plan.key_in(name))
+
     def _check_journal(self, journal: str, fleet: Fleet, alone: bool) -> None:
         try:
             with contextlib.ExitStack() as stack:
                 admin = stack.enter_context(Admin(journal, create=True))
-                if alone:
+                admin.check_shards(self.name, self._shards.count if self._shards else 0)
+                if self._shards:
+                    admin.share(self.name, self._shards.count)
+                elif alone:
                     admin.hold(self.name)
-                    fleet.claim = stack.pop_all()
+                if self._shards or alone:
+                    fleet.claim.push(stack.pop_all())
         except JournalUnavailable as error:
             raise error.at_start() from None
 
@@ -106,7 +119,8 @@ class Controller(Watcher[Fleet]):
 
     def terminate(self, reason: Any, fleet: Fleet, /) -> None:
         self._session.close()
-        if not isinstance(reason, Exception):
+        # With shards, this run may only be making way for one with another set.
+        if not (isinstance(reason, Exception) or self._shards):
             fleet.claim.close()
 
     def _follow(self, fleet: Fleet, name: str, trigger: dict[str, Any] | None, afresh: bool = False) -> str:
@@ -175,6 +189,7 @@ class Controller(Watcher[Fleet]):
                 server = summary.progress.subject.server if summary.progress else self._session.server
                 if (
                     home
+                    and self._is_ours(fleet, summary.name)
                     and (self.namespace is None or home in NamespaceScope.parse(self.namespace).names)
                     and server == self._session.server
                 ):

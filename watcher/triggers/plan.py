@@ -70,6 +70,10 @@ class Plan:
         metadata = trigger["metadata"]
         return f"{self.prefix}/{metadata['namespace']}/{metadata['name']}/{metadata['uid']}"
 
+    def key_in(self, name: str) -> str:
+        """Return the trigger's namespace and name, which decide its shard."""
+        return "/".join(name.split("/")[1:3])
+
     def namespace_in(self, name: str) -> str | None:
         """Return the namespace, if this is the name of one of our triggers."""
         parts = name.split("/")

@@ -13,6 +13,7 @@ from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.logs import describe, logger
 from watcher.supervision.ref import WatcherRef
+from watcher.supervision.sharding import Sharing
 from watcher.supervision.supervisor import Supervisor
 from watcher.triggers.conditions import Verdict, not_watching, watching
 from watcher.triggers.plan import Plan
@@ -27,6 +28,7 @@ class TriggerInvoker(FunctionInvoker[None]):
     adopt_journal = True
     timeout = 3600
     start_timeout = None
+    _watcher_sharing = Sharing.BY_STARTER
 
     def init(self, runner: "Runner", /) -> HookResult[None]:
         self._runner = runner

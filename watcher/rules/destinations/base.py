@@ -22,6 +22,7 @@ from watcher.model.outcomes import SYNCED, HeldBack, Reject, Retry
 from watcher.rules.definitions import Destination
 from watcher.rules.notification import Notification, decode, notification_id
 from watcher.supervision.outbox_reader import OutboxReader
+from watcher.supervision.sharding import Sharing
 
 # The outbox is trimmed only between waits, so no wait may be long.
 _LONGEST_RETRY_AFTER = 300.0
@@ -55,6 +56,8 @@ class Sink(Watcher[None]):
     """Its cache holds the alerts that are firing."""
 
     kind = "Notification"
+    # A destination's order, pace and bound hold only if one replica sends to it.
+    _watcher_sharing = Sharing.BY_NAME
     retry_for = None
     max_pending = 100_000
 

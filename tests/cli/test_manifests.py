@@ -189,3 +189,14 @@ def test_user_can_be_chosen_or_left_to_the_cluster(manifests):
     assert identity("--run-as-user=none") == {None}
     with pytest.raises(ConfigError, match="other than root"):
         identity("--run-as-user=0")
+
+
+def test_shards_give_a_deployment_that_can_be_scaled(manifests):
+    printed = manifests(REPORTER, "-n", "a", "--lease=w", "--shards=16", "--journal", DATABASE)
+    assert {"--lease=w", "--shards=16"} <= set(printed.container["args"])
+    assert (printed.deployment["replicas"], printed.deployment["strategy"]["type"]) == (2, "RollingUpdate")
+    assert printed.rules["a"][-1]["verbs"] == ["create", "delete", "list", "update"]
+    with pytest.raises(ConfigError, match="Pass --journal postgresql://"):
+        manifests(REPORTER, "--lease=w", "--shards=16")
+    with pytest.raises(ConfigError, match="Add --lease"):
+        manifests(REPORTER, "--shards=16", "--journal", DATABASE)

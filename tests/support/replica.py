@@ -1,8 +1,13 @@
-"""`python -m tests.support.replica ARGUMENTS` is the `watcher` command with short Lease timings."""
+"""`python -m tests.support.replica ARGUMENTS` is the `watcher` command with short Lease timings.
+
+`REPLICA_DETOUR=PORT:OTHER` leads its API requests through a proxy of its own, since replicas must agree on
+the server's address. `REPLICA_DEFAULT_TIMINGS=1` leaves the timings alone.
+"""
 
 import json
 import os
 import runpy
+import socket
 import time
 
 from watcher import Lease, Watcher
@@ -42,7 +47,15 @@ def are_even(processes, count):
     return sum(sizes) == len(set().union(*shares)) == count and max(sizes) - min(sizes) <= 1
 
 
+def detour(port, other):
+    resolve = socket.getaddrinfo
+    socket.getaddrinfo = lambda host, to, **options: resolve(host, other if to == port else to, **options)
+
+
 if __name__ == "__main__":
-    Lease.__init__.__kwdefaults__.update(TIMINGS)
-    journal_check.PATIENCE = 1.0
+    if ports := os.environ.get("REPLICA_DETOUR"):
+        detour(*map(int, ports.split(":")))
+    if not os.environ.get("REPLICA_DEFAULT_TIMINGS"):
+        Lease.__init__.__kwdefaults__.update(TIMINGS)
+        journal_check.PATIENCE = 1.0
     runpy.run_module("watcher", run_name="__main__")

@@ -15,7 +15,7 @@ from tests.support.chaos import RECOVERY, Writer
 from tests.support.journal_commands import as_json
 from tests.support.ledger import Change, Life
 from tests.support.process import Process
-from tests.support.proxy import ClusterProxy, Proxy
+from tests.support.proxy import Proxy
 from tests.support.replica import are_even, held
 from tests.support.waiting import wait_for
 
@@ -29,16 +29,13 @@ class Replica(NamedTuple):
 
 
 class ShardChaos:
-    """A context manager. `run` the faults, and then `finish`. The server keeps its history throughout.
+    """A context manager. `run` the faults, and then `finish`. The server keeps its history throughout."""
 
-    With `program="watcher"`, the Lease has its default timings.
-    """
-
-    def __init__(self, cluster, database, seed, program="tests.support.replica"):
+    def __init__(self, cluster, database, seed, default_timings=False):
         self._cluster = cluster
         self._database = database
         self._seed = seed
-        self._program = program
+        self._env = {"REPLICA_DEFAULT_TIMINGS": "1"} if default_timings else {}
         self._random = random.Random(f"shards {seed}")
         self._live = []
         self._processes = []
@@ -68,7 +65,7 @@ class ShardChaos:
         self.start(4 - len(self._live))
         faults = [self.stop, self.kill, self.pause, self.cut_from_server, self.cut_from_database]
         for fault in self._random.sample(faults, len(faults)):
-            self._wait_for(lambda now=time.monotonic(): all(self._works(each, now) for each in self._live))
+            self._let_all_work()
             fault(self._live.pop(self._random.randrange(len(self._live))))
 
     def finish(self):
@@ -91,15 +88,24 @@ class ShardChaos:
         return ledger.check(lives) | Counter({fault: len(each) for fault, each in self.seconds.items()})
 
     def start(self, count=1):
+        server_port = int(self._cluster.url.rpartition(":")[2])
         for _ in range(count):
-            server = self._stack.enter_context(ClusterProxy(self._cluster))
+            server = self._stack.enter_context(Proxy(server_port))
             database = self._stack.enter_context(Proxy(self._database.server.port))
-            flags = ["--kubeconfig", server.kubeconfig, "-n", self.namespace, "--workers=3"]
+            flags = ["--kubeconfig", self._cluster.kubeconfig, "-n", self.namespace, "--workers=3"]
             flags += [f"--lease={self.namespace}/clerks", f"--shards={SHARDS}"]
             # Kills must not add up to a dead letter.
             flags += ["--journal", self._database.url_through(database.port), "--set=max_attempts=1000"]
-            command = [sys.executable, "-m", self._program, "run", "tests.support.replica:Clerk", *flags]
-            self._processes.append(self._stack.enter_context(Process(command)))
+            command = [
+                sys.executable,
+                "-m",
+                "tests.support.replica",
+                "run",
+                "tests.support.replica:Clerk",
+                *flags,
+            ]
+            env = {"REPLICA_DETOUR": f"{server_port}:{server.port}", **self._env}
+            self._processes.append(self._stack.enter_context(Process(command, env=env)))
             self._live.append(Replica(self._processes[-1], server, database))
         self._settle("starts")
 
@@ -127,7 +133,7 @@ class ShardChaos:
     def _come_back(self, replica, fault, mend):
         self._settle(fault)
         # Once the others have moved on, so that it wakes with a backlog and a position that are stale.
-        self._wait_for(lambda now=time.monotonic(): all(self._works(each, now) for each in self._live))
+        self._let_all_work()
         before = len(replica.process.stderr)
         mend()
         self._live.append(replica)
@@ -139,9 +145,9 @@ class ShardChaos:
         self._wait_for(lambda: all(map(held, processes)) and are_even(processes, SHARDS))
         self.seconds[fault].append(time.monotonic() - began)
 
-    def _works(self, replica, since):
-        lines = replica.process.stdout
-        return bool(lines) and float(lines[-1].rpartition(" ")[2].rstrip("}")) > since
+    def _let_all_work(self):
+        counts = [(replica.process.stdout, len(replica.process.stdout)) for replica in self._live]
+        self._wait_for(lambda: all(len(lines) > before for lines, before in counts))
 
     def _lines(self):
         return [line for process in self._processes for line in process.json_lines()]

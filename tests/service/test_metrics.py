@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from tests.support.environment import ROOT
 from tests.support.service import documented
 from watcher import Metrics, Status, SupervisorStatus
-from watcher.supervision.status import KindStatus
+from watcher.supervision.status import KindStatus, ShardStatus
 
 BUSY = Status(
     "a",
@@ -35,9 +35,11 @@ BUSY = Status(
 )
 
 
-def scrape(*watchers, leader=True):
+def scrape(*watchers, leader=True, shards=None):
     registry = CollectorRegistry()
-    registry.register(Metrics(SimpleNamespace(status=SupervisorStatus("running", watchers, leader, None))))
+    registry.register(
+        Metrics(SimpleNamespace(status=SupervisorStatus("running", watchers, leader, None, shards)))
+    )
     return generate_latest(registry).decode()
 
 
@@ -107,10 +109,26 @@ def test_tally_ends_in_total_once_however_it_is_spelled():
     }
 
 
+def test_each_shard_that_is_held_shows_how_far_behind_it_is():
+    split = replace(BUSY, shards={1: ShardStatus(2, 6), 5: ShardStatus(0, None)})
+
+    assert [line for line in series(scrape(split, shards=(1, 5))) if "shard" in line] == [
+        'watcher_shard_backlog_events{shard="1",watcher="a"} 2.0',
+        'watcher_shard_backlog_events{shard="5",watcher="a"} 0.0',
+        'watcher_shard_backlog_oldest_age_seconds{shard="1",watcher="a"} 6.0',
+        'watcher_shard_backlog_oldest_age_seconds{shard="5",watcher="a"} 0.0',
+        'watcher_shard_held{shard="1"} 1.0',
+        'watcher_shard_held{shard="5"} 1.0',
+    ]
+
+
 def test_guide_lists_every_metric_and_alerts_only_on_those():
     guide = (ROOT / "docs" / "production.md").read_text()
-    served = set(re.findall(r"# TYPE (\w+)", scrape(replace(BUSY, kinds={"pods": KindStatus(1)}))))
+    everything = replace(BUSY, kinds={"pods": KindStatus(5)}, shards={0: ShardStatus(2, 6)})
+    served = set(re.findall(r"# TYPE (\w+)", scrape(everything, shards=(0,))))
     alerted = set(re.findall(r"watcher_\w+", documented("- alert:")))
 
-    assert set(re.findall(r"^\| `(watcher_\w+)`", guide, re.M)) == served
+    assert (
+        set(re.findall(r"watcher_\w+", " ".join(re.findall(r"^\| (`watcher_.*?) \|", guide, re.M)))) == served
+    )
     assert set() < alerted <= served

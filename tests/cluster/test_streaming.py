@@ -47,7 +47,7 @@ class Peer:
         thread.start()
         try:
             with self.session.stream("/", most, lambda: timeout, timeout=TIMEOUT) as arrivals:
-                yield arrivals
+                yield iter(arrivals)
         finally:
             thread.join()
 

@@ -19,6 +19,7 @@ from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE
 from watcher.model.errors import ConfigError, Interrupted, Unreachable, Unreadable
 
 if TYPE_CHECKING:
+    from watcher.cluster.streaming import Body
     from watcher.cluster.transport import Transport
 
 CONNECT_TIMEOUT = 10.0
@@ -69,13 +70,13 @@ class Session:
     @contextlib.contextmanager
     def stream(
         self, path: str, most: int, read_timeout: Callable[[], float], **request: Any
-    ) -> Iterator[Iterator[bytes]]:
-        """GET a long reply, and yield its `arrivals`. The other arguments are those of `open`."""
-        from watcher.cluster.streaming import arrivals
+    ) -> Iterator[Body]:
+        """GET a long reply, and yield its body. The other arguments are those of `open`."""
+        from watcher.cluster.streaming import Body
         from watcher.cluster.transport import leave_body_unread
 
         with self.open("GET", path, extensions={"trace": leave_body_unread}, **request) as response:
-            yield arrivals(response, most, read_timeout)
+            yield Body(response, most, read_timeout)
 
     @contextlib.contextmanager
     def open(

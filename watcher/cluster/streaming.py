@@ -6,7 +6,6 @@ arrived. A watch needs all that has arrived in one piece, and must not wait for 
 
 import re
 from collections.abc import Callable, Generator, Iterator
-from functools import partial
 
 import httpcore
 import httpx
@@ -19,57 +18,72 @@ _LONGEST_CHUNK_HEAD = 4096
 _CUT_SHORT = "the connection closed in the middle of the reply"
 
 
-def arrivals(response: httpx.Response, most: int, timeout: Callable[[], float]) -> Iterator[bytes]:
-    """Yield all that has arrived of a body, about `most` bytes at most, each time that something has.
+class Body:
+    """Iterating gives all that has arrived, about `most` bytes at most, each time that something has.
 
     The request must have had `leave_body_unread`. `timeout` gives the seconds that the next read may wait.
     """
-    stream: Stream = response.extensions["network_stream"]
-    read = partial(_read, stream, most, timeout)
-    # h11 has refused any other transfer coding, and any length that is not a number.
-    if "Transfer-Encoding" in response.headers:
-        stream.unread((yield from _chunks(read)))
-        # To httpx the body is now an empty one. Once it has read that, it can use the connection again.
-        response.read()
-    elif "Content-Length" in response.headers:
-        left = int(response.headers["Content-Length"])
-        while left:
-            if not (data := read()[:left]):
-                raise httpx.RemoteProtocolError(_CUT_SHORT)
-            left -= len(data)
+
+    def __init__(self, response: httpx.Response, most: int, timeout: Callable[[], float]) -> None:
+        self._response = response
+        self._stream: Stream = response.extensions["network_stream"]
+        self._most = most
+        self._timeout = timeout
+        self.socket: int | None = self._stream.fileno()
+        """Readable when more has arrived. It is None once the next step may wait all the same."""
+        self.may_wait = True
+        """If not, a step gives no bytes where it would have waited."""
+
+    def __iter__(self) -> Iterator[bytes]:
+        headers = self._response.headers
+        # h11 has refused any other transfer coding, and any length that is not a number.
+        if "Transfer-Encoding" in headers:
+            self._stream.unread((yield from self._chunks()))
+            self.socket = None
+            if not self.may_wait:
+                yield b""
+            # To httpx the body is now an empty one. Once it has read that, it can use the connection again.
+            self._response.read()
+            return
+        left = int(headers["Content-Length"]) if "Content-Length" in headers else None
+        while left != 0 and (data := self._read()) is not None:
+            if left is not None:
+                data = data[:left]
+                left -= len(data)
             yield data
-    else:
-        yield from iter(read, b"")
+        if left:
+            raise httpx.RemoteProtocolError(_CUT_SHORT)
 
+    def _read(self) -> bytes | None:
+        """Return None at the end of the connection."""
+        try:
+            return self._stream.read(self._most, self._timeout() if self.may_wait else 0) or None
+        except (httpcore.TimeoutException, httpcore.NetworkError) as error:
+            if isinstance(error, httpcore.ReadTimeout) and not self.may_wait:
+                return b""
+            raise httpx.ReadError(str(error)) from None
 
-def _read(stream: Stream, most: int, timeout: Callable[[], float]) -> bytes:
-    try:
-        return stream.read(most, timeout())
-    except (httpcore.TimeoutException, httpcore.NetworkError) as error:
-        raise httpx.ReadError(str(error)) from None
-
-
-def _chunks(read: Callable[[], bytes]) -> Generator[bytes, None, bytes]:
-    """Yield the data of a chunked body, and return the bytes from its last, empty chunk on."""
-    rest, left = b"\r\n", 0
-    while received := read():
-        data, at = rest + received, 0
-        pieces = []
-        while True:
-            if left:
-                piece = data[at : at + left]
-                pieces.append(piece)
-                at += len(piece)
-                left -= len(piece)
-            head = _chunk_head(data, at)
-            if not head or not (left := int(head[1], 16)):
-                break
-            at = head.end()
-        if pieces:
-            yield b"".join(pieces)
-        rest = data[at:]
-        if head:
-            return rest[2:]
-        if rest.find(b"\n", 2) >= 0 or len(rest) > _LONGEST_CHUNK_HEAD:
-            raise httpx.RemoteProtocolError("a chunk of the reply has no valid length")
-    raise httpx.RemoteProtocolError(_CUT_SHORT)
+    def _chunks(self) -> Generator[bytes, None, bytes]:
+        """Yield the data of a chunked body, and return the bytes from its last, empty chunk on."""
+        rest, left = b"\r\n", 0
+        while (received := self._read()) is not None:
+            data, at = rest + received, 0
+            pieces = []
+            while True:
+                if left:
+                    piece = data[at : at + left]
+                    pieces.append(piece)
+                    at += len(piece)
+                    left -= len(piece)
+                head = _chunk_head(data, at)
+                if not head or not (left := int(head[1], 16)):
+                    break
+                at = head.end()
+            if pieces or not self.may_wait:
+                yield b"".join(pieces)
+            rest = data[at:]
+            if head:
+                return rest[2:]
+            if rest.find(b"\n", 2) >= 0 or len(rest) > _LONGEST_CHUNK_HEAD:
+                raise httpx.RemoteProtocolError("a chunk of the reply has no valid length")
+        raise httpx.RemoteProtocolError(_CUT_SHORT)

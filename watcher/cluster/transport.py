@@ -194,6 +194,9 @@ class Stream(httpcore.NetworkStream):
             return line + end
         return data
 
+    def fileno(self) -> int:
+        return self._sock.fileno()
+
     def unread(self, data: bytes) -> None:
         """Put bytes back for the next `read`."""
         self._unread = data + self._unread
@@ -249,12 +252,15 @@ class _Plain(Stream):
                 self._send(timeout)
         while True:
             try:
-                self._network.wait_for(self._sock, select.POLLIN, timeout)
+                if timeout != 0:
+                    self._network.wait_for(self._sock, select.POLLIN, timeout)
             except TimeoutError:
                 raise httpcore.ReadTimeout("no answer in time") from None
             try:
                 data = self._sock.recv(min(max_bytes, _PIECE))
             except BlockingIOError:
+                if timeout == 0:
+                    raise httpcore.ReadTimeout("no answer in time") from None
                 continue
             except OSError as error:
                 raise httpcore.ReadError(error.strerror) from None

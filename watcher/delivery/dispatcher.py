@@ -29,6 +29,7 @@ from watcher.model.notes import Notes
 from watcher.model.observations import Listed, Observation, Relisting, Rewound, StreamItem, Watched
 from watcher.model.outbox import Item
 from watcher.model.settings import Settings
+from watcher.stream.shared_watch import SharedWatch
 
 _MERGE_LOG_INTERVAL = 10.0
 _COMMIT_RETRY = 0.1
@@ -49,6 +50,7 @@ class Dispatcher:
         self, settings: Settings, clock: Clock, wake: Callable[[int], None], notify: Callable[[], None]
     ) -> None:
         self.delivering = False
+        self.shared_watch = SharedWatch(self._commit_at_once)
         self._settings = settings
         self._clock = clock
         self._wake = wake
@@ -235,6 +237,16 @@ class Dispatcher:
         with self._lock:
             return self._queue.room()
 
+    def _commit_at_once(self, batch: Watched) -> bool:
+        """Take a batch unless that would mean waiting."""
+        if len(batch.observations) > self.room() or not self._commit_lock.acquire(blocking=False):
+            return False
+        try:
+            self._add(self.journal.watched(batch.namespace, batch.observations, batch.position))
+        finally:
+            self._commit_lock.release()
+        return True
+
     def _commit_in_parts(self, batch: Watched) -> None:
         rest = batch.observations
         while True:
@@ -313,7 +325,7 @@ class Dispatcher:
             entries = [] if entry is None else [entry]
             if entry and self._settings.batch_size:
                 entries = self._queue.borrow_more(partition, entry, now, self._runs_alone)
-            if roster.idle or self._quarantine:
+            if (roster.idle and self._queue.pending) or self._quarantine:
                 self._offer(partition)
             return entries
 
@@ -497,7 +509,8 @@ class Dispatcher:
                 self._set_alarm(due)
             if self._awaiting_sync:
                 self._announce_sync()
-            self._offer_room(all_there_is=True)
+            if self._pause.readers:
+                self._offer_room(all_there_is=True)
 
     def _set_alarm(self, at: float) -> None:
         if at < self._alarm:

@@ -24,6 +24,8 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from msgspec import Struct
+
 from watcher.journal.records import Attempt, Entry
 from watcher.model.events import DELETED, MODIFIED
 from watcher.model.settings import Settings
@@ -46,8 +48,7 @@ class State(Enum):
 SCHEDULED, LENT, RETRYING, CRASHED = State
 
 
-@dataclass(slots=True, eq=False)
-class _Lane:
+class _Lane(Struct, eq=False):
     entries: list[Entry]
     state: State
     lent: int = 0
@@ -246,12 +247,13 @@ class Queue:
     def ready(self, number: int, now: float, most: int) -> int:
         """About how many keys could be borrowed now. It is 0 only if none can."""
         partition = self._partitions[number]
-        self._advance(partition, now)
+        if self._lanes or partition.timers:
+            self._advance(partition, now)
         if self._settings.batch_wait and now < self._filled_at(partition):
             return 0
-        if self._settings.batch_size:
-            # One borrower takes many keys. It has the next one called if any are left.
-            most = 1
+        # The borrower of a batch takes many keys. It has the next one called if any are left.
+        if most == 1 or self._settings.batch_size:
+            return 1 if partition.ready or partition.arrivals else 0
         arrived = {entry.key for entry in itertools.islice(partition.arrivals, most)}
         return min(most, len(partition.ready) + sum(key not in self._lanes for key in arrived))
 

@@ -27,6 +27,7 @@ from watcher.model.outcomes import SYNCED, TIMEOUT, is_clean
 IDLE_THREAD_LIFETIME = 5.0
 # How long an event waits when there is no room for it among the dead letters.
 NO_ROOM_DELAY = 30.0
+_NO_TIMES = (None, None, None)
 
 
 class Owner(Protocol):
@@ -83,6 +84,7 @@ class Worker:
 
     def wake(self) -> None:
         self.bell.ring()
+        self._dispatcher.shared_watch.wake(self.bell)
         if loop := self._idle_loop:
             loop.ring()
         self._on_wake()
@@ -102,7 +104,7 @@ class Worker:
                 if not self.bell.wait(IDLE_THREAD_LIFETIME):
                     return
             else:
-                self.bell.wait(timeout)
+                self._dispatcher.shared_watch.wait(self.bell, timeout)
 
     def step(self) -> bool:
         """Do the next job, and return False if there is none."""
@@ -124,7 +126,7 @@ class Worker:
         if not self._dependencies.caches_are_full:
             return None
         times = (self.instance.timeout_at, self.mailbox.next_due(), self._paused_until)
-        return min((due for due in times if due is not None), default=None)
+        return None if times == _NO_TIMES else min(due for due in times if due is not None)
 
     def _idle_in(self, loop: OwnLoop, timeout: float | None) -> None:
         self._idle_loop = loop

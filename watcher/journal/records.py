@@ -185,31 +185,30 @@ class Finished(msgspec.Struct, gc=False):
     outgoing: Sequence[Outgoing] = ()
 
 
-@dataclass
-class Batch:
+class Batch(msgspec.Struct):
     """Changes to a store that are committed together."""
 
-    bodies: list[tuple[int, bytes]] = field(default_factory=list)
-    objects: dict[str, Known | None] = field(default_factory=dict)
-    entries: list[Entry] = field(default_factory=list)
-    finished: list[int] = field(default_factory=list)
-    released: list[Body] = field(default_factory=list)
-    cleared_marks: list[str] = field(default_factory=list)
+    bodies: list[tuple[int, bytes]] = []
+    objects: dict[str, Known | None] = {}
+    entries: list[Entry] = []
+    finished: list[int] = []
+    released: list[Body] = []
+    cleared_marks: list[str] = []
     """The UIDs whose `once` keys all go, before `marks` is applied."""
-    marks: dict[str, Marks] = field(default_factory=dict)
+    marks: dict[str, Marks] = {}
     """By UID, only the keys that have changed."""
-    memos: dict[str, Remembered] = field(default_factory=dict)
-    letters: list[Letter] = field(default_factory=list)
-    superseded: dict[str, bool] = field(default_factory=dict)
+    memos: dict[str, Remembered] = {}
+    letters: list[Letter] = []
+    superseded: dict[str, bool] = {}
     """By the id of a dead letter, whether a newer event was handled. It is applied after `letters`."""
-    revived: list[str] = field(default_factory=list)
-    declined: list[str] = field(default_factory=list)
-    outgoing: list[Outgoing] = field(default_factory=list)
+    revived: list[str] = []
+    declined: list[str] = []
+    outgoing: list[Outgoing] = []
     received: Sequence[int] = ()
     """The rows of the outbox table that `entries` stand for."""
-    positions: dict[str, str | None] = field(default_factory=dict)
+    positions: dict[str, str | None] = {}
     """By stream, for kinds other than the bare one."""
-    dropped_streams: list[str] = field(default_factory=list)
+    dropped_streams: list[str] = []
     progress: Progress | None = None
 
 

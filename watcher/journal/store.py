@@ -1,7 +1,7 @@
 """What a journal asks of the place where it is kept, and that place in memory."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, cast
+from typing import Protocol
 
 from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Saved, Subject
 from watcher.journal.waiting import Ask
@@ -93,7 +93,7 @@ class MemoryStore:
         return raw
 
     def read(self, body: Body) -> bytes | None:
-        return cast(bytes, body)
+        return body if isinstance(body, bytes) else None
 
     def prefetch(self, entry: Entry, upcoming: Callable[[int], Iterable[Entry]]) -> None:
         pass

@@ -1,6 +1,5 @@
 """Waking a thread."""
 
-import contextlib
 import queue
 
 
@@ -20,7 +19,8 @@ class Bell:
 
     def wait(self, timeout: float | None) -> bool:
         """Return whether it has rung since the last wait."""
-        with contextlib.suppress(queue.Empty):
+        try:
             self._rings.get(timeout=None if timeout is None else max(0.0, timeout))
-            return True
-        return False
+        except queue.Empty:
+            return False
+        return True

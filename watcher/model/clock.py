@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Callable
 
 LONGEST_DELAY = 30.0
 
@@ -13,9 +14,9 @@ def growing_delay(failures: int) -> float:
 
 
 class Clock:
-    def now(self) -> float:
-        """Seconds that never go back, for deadlines."""
-        return time.monotonic()
+    # Not a method, since an event reads it ten times, and each frame shows in the cost of a quiet stream.
+    now: Callable[[], float] = time.monotonic
+    """Seconds that never go back, for deadlines."""
 
     def wall(self) -> float:
         """Unix time, for what outlives the process."""

@@ -6,14 +6,14 @@ Listing ──last page──▶ Watching ──cut short──▶ Checking
    └───position lost────┴───────────────────────────┘
 """
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 # After this many failures at one point, that point is given up and a list starts from the top.
 STRIKES = 3
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(Struct, frozen=True):
     """Reading a consistent list, from its top or from the page that `token` names."""
 
     token: str | None = None
@@ -21,8 +21,7 @@ class Listing:
     strikes: int = 0
 
 
-@dataclass(frozen=True)
-class Checking:
+class Checking(Struct, frozen=True):
     """Asking whether the server has reached our position.
 
     One restored from a backup has not. It would accept the watch, and stay silent.
@@ -32,35 +31,29 @@ class Checking:
     strikes: int = 0
 
 
-@dataclass(frozen=True)
-class Watching:
+class Watching(Struct, frozen=True):
     position: str
     strikes: int = 0
 
 
-@dataclass(frozen=True)
-class Paged:
+class Paged(Struct, frozen=True):
     version: str
     token: str | None
 
 
-@dataclass(frozen=True)
-class Confirmed:
+class Confirmed(Struct, frozen=True):
     """The server has reached our position, or has kept a watch open for its whole window."""
 
 
-@dataclass(frozen=True)
-class Moved:
+class Moved(Struct, frozen=True):
     position: str
 
 
-@dataclass(frozen=True)
-class Lost:
+class Lost(Struct, frozen=True):
     """The server cannot go on from our position or page: its history is gone, or we are in its future."""
 
 
-@dataclass(frozen=True)
-class Failed:
+class Failed(Struct, frozen=True):
     """The request failed or ended early. `unreadable` says that the same bytes may well come again."""
 
     unreadable: bool = False
@@ -76,6 +69,8 @@ def first_state(position: str | None, exact: str | None) -> State:
 
 def step(state: State, outcome: Outcome) -> State:
     match state, outcome:
+        case Watching(), Moved(position):
+            return Watching(position)
         case Listing(), Paged(version, token):
             return Listing(token, state.exact) if token else Watching(version)
         case Listing(), Failed() if state.token and state.strikes + 1 < STRIKES:
@@ -88,8 +83,6 @@ def step(state: State, outcome: Outcome) -> State:
             return Watching(position, strikes)
         case Checking(), Failed():
             return state
-        case Watching(), Moved(position):
-            return Watching(position)
         case Watching(position, strikes), Failed(unreadable):
             strikes += unreadable
             return Checking(position, strikes) if strikes < STRIKES else Listing()

@@ -1,6 +1,6 @@
 """When to let a busy stream pile up for a moment. Waking up costs more than reading one event does."""
 
-GATHER = 0.05
+GATHER = 0.02
 
 # A stream is busy after this many reads in a row that came this close together.
 _BUSY = 4

@@ -5,6 +5,9 @@ import math
 import threading
 import time
 from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, cast
+
+from msgspec import Struct
 
 from watcher.cluster.session import NoAnswer
 from watcher.model.backoff import retrying
@@ -18,12 +21,15 @@ from watcher.model.errors import (
     WatcherError,
 )
 from watcher.model.logs import describe, logger
-from watcher.model.observations import Listed, Opened, Relisting, Rewound, StreamItem
+from watcher.model.observations import Listed, Opened, Relisting, Rewound, StreamItem, Watched
 from watcher.stream import machine
 from watcher.stream.machine import Checking, Confirmed, Failed, Listing, Lost, Moved, Paged, Watching
 from watcher.stream.pace import Pace
 from watcher.stream.source import GRACE, Source, bad_start, in_the_future, position_lost
 from watcher.stream.window import Window
+
+if TYPE_CHECKING:
+    from watcher.cluster.streaming import Body
 
 # A watch that ends sooner with nothing to show has failed. Watches start at least half of this apart.
 SHORTEST_WATCH = 1.0
@@ -33,8 +39,18 @@ HEADER_PATIENCE = 5.0
 _GATEWAY_TIMEOUTS = (408, 502, 504, 524)
 
 
+class Idle(Struct, gc=False):
+    """All that has arrived on the watch is committed. Its times are on the monotonic clock."""
+
+    body: "Body"
+    not_before: float
+    """When to read again, if events are to gather first."""
+    until: float
+    """When the server will end the watch."""
+
+
 class Reader:
-    """`batches` and all that it calls belong to one thread. Others read the public attributes."""
+    """`batches` and all that it calls are for one thread at a time. Others read the public attributes."""
 
     def __init__(
         self,
@@ -58,6 +74,7 @@ class Reader:
         self._state = state
         self._stop = stop
         self._clock = clock
+        self._tells_idle = False
         self._pace = Pace()
         self._window = Window()
 
@@ -67,6 +84,14 @@ class Reader:
         Faults of the server and the network are retried, and any other exception is raised. If `strict`, so
         is what a person must fix before the first watch. `source.session.abort()` wakes a read that waits.
         """
+        return cast("Generator[StreamItem, None, None]", self.items(strict, tells_idle=False))
+
+    def items(self, strict: bool, tells_idle: bool) -> Generator[StreamItem | Idle, None, None]:
+        """Like `batches`. If `tells_idle`, nothing blocks after an `Idle` but a read of its body.
+
+        That holds until the body has no socket any more. The consumer then does all the waiting.
+        """
+        self._tells_idle = tells_idle
 
         def should_retry(error: BaseException) -> bool:
             if isinstance(error, ConfigError):
@@ -79,7 +104,7 @@ class Reader:
                     with attempt:
                         yield from self._until_a_good_watch()
 
-    def _until_a_good_watch(self) -> Iterator[StreamItem]:
+    def _until_a_good_watch(self) -> Iterator[StreamItem | Idle]:
         """Return after a watch that worked, which ends the backoff. Raise on any other end."""
         has_listed = False
         while True:
@@ -113,7 +138,7 @@ class Reader:
         yield Listed(self.source.namespace, page.observations, first, None if page.token else page.version)
         self._advance(Paged(page.version, page.token))
 
-    def _watch(self, state: Watching) -> Iterator[StreamItem]:
+    def _watch(self, state: Watching) -> Iterator[StreamItem | Idle]:
         began = self._clock.now()
         in_doubt = bool(self.error) or not self.opened
         window = self._window.next(began, in_doubt)
@@ -127,14 +152,7 @@ class Reader:
             with self.source.watch(state.position, window, patience) as batches:
                 accepted = True
                 yield from self._accepted()
-                for batch in batches:
-                    if batch is not None:
-                        self._pace.arrived(len(batch.observations))
-                        yield batch
-                        self._advance(Moved(batch.position))
-                        self._check_stop()
-                    elif pause := self._pace.pause(self._clock.now()):
-                        time.sleep(pause)
+                yield from self._follow(batches, began + window)
         except (ApiError, Unreachable, Unreadable) as error:
             now = self._clock.now()
             if patience and not accepted and isinstance(error, NoAnswer):
@@ -164,6 +182,31 @@ class Reader:
         if self._stop.wait(began + SHORTEST_WATCH / 2 - self._clock.now()):
             raise Interrupted
 
+    def _follow(self, batches: Iterator[Watched | None], until: float) -> Iterator[Watched | Idle]:
+        try:
+            for batch in batches:
+                if batch is not None:
+                    self._pace.arrived(len(batch.observations))
+                    yield batch
+                    self.heard = self._clock.now()
+                    self._state = machine.step(self._state, Moved(batch.position))
+                    self._check_stop()
+                    continue
+                pause = self._pace.pause(now := self._clock.now())
+                if self._tells_idle:
+                    yield Idle(self.source.body, pause and now + pause, until)
+                elif pause:
+                    time.sleep(pause)
+        except Exception:
+            yield from self._last_idle()
+            raise
+        yield from self._last_idle()
+
+    def _last_idle(self) -> Iterator[Idle]:
+        if self._tells_idle:
+            self.source.body.socket = None
+            yield Idle(self.source.body, 0, 0)
+
     def _accepted(self) -> Iterator[StreamItem]:
         if self.error:
             logger(**self._about).info("watching again", namespace=self.source.namespace or None)
@@ -181,7 +224,7 @@ class Reader:
 
     def _advance(self, outcome: machine.Outcome) -> None:
         before, self._state = self._state, machine.step(self._state, outcome)
-        if isinstance(outcome, Paged | Moved):
+        if isinstance(outcome, Paged):
             self.heard = self._clock.now()
         if isinstance(self._state, Listing) and not isinstance(before, Listing):
             self.repairs += 1

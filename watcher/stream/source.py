@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from watcher.cluster import advice
@@ -152,10 +152,10 @@ class Source:
             params=params,
             headers=headers,
             timeout=patience or max(window + GRACE, CHECK_TIMEOUT),
-        ) as arrivals:
-            yield self._batches(arrivals)
+        ) as self.body:
+            yield self._batches(self.body)
 
-    def _batches(self, arrivals: Iterator[bytes]) -> Iterator[Watched | None]:
+    def _batches(self, arrivals: Iterable[bytes]) -> Iterator[Watched | None]:
         lines = Lines()
         for data in arrivals:
             batch: list[Observation] = []

@@ -160,8 +160,7 @@ class Stream:
                 while not self._ended.is_set():
                     retrying(self._ended, should_retry, self._report)(self._read, strict)
             else:
-                with contextlib.closing(self.reader.batches(strict)) as items:
-                    self._intake.dispatcher.consume(items)
+                self._read_all(strict)
         # Not after an error: the start waits for no finished stream, and could succeed before it is told.
         self.finished = True
 
@@ -203,6 +202,16 @@ class Stream:
         self._renew(position)
         self._earlier_reconnects, self._earlier_repairs = reconnects, repairs
         old.source.session.close()
+
+    def _read_all(self, strict: bool) -> None:
+        dispatcher = self._intake.dispatcher
+        # A durable journal can keep a commit waiting, and an invoker's idle worker has no thread.
+        is_wanted = not (self._journal.store.durable or self._settings.stateless)
+        with (
+            dispatcher.shared_watch.place(is_wanted) as is_shared,
+            contextlib.closing(self.reader.items(strict, is_shared)) as items,
+        ):
+            dispatcher.consume(dispatcher.shared_watch.share(items))
 
     def _read(self, strict: bool) -> None:
         """Read until the scope changes."""

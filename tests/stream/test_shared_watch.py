@@ -1,0 +1,165 @@
+"""An idle worker reads the watch, and leaves all that could keep it waiting to the reader's thread."""
+
+import os
+import queue
+import select
+import threading
+from contextlib import closing
+
+import pytest
+
+from tests.stream.test_reader import changes
+from tests.support.logins import serving
+from tests.support.recorder import Record, Recorder
+from tests.support.waiting import TIMEOUT, wait_for
+from watcher.cluster.client import Site
+from watcher.model.bell import Bell
+from watcher.model.clock import Clock
+from watcher.model.observations import Resource, Watched
+from watcher.stream.machine import Watching
+from watcher.stream.reader import Reader
+from watcher.stream.shared_watch import SharedWatch
+from watcher.stream.source import Source
+
+pytestmark = pytest.mark.skipif(not hasattr(select, "epoll"), reason="only Linux shares a watch")
+
+
+def chunk(data):
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
+class Rig:
+    """The test's own thread is the worker."""
+
+    def __init__(self):
+        self.to_send, self.requests = queue.SimpleQueue(), []
+        self.taken, self.refusal = [], None
+        self.errors = []
+        self.bell = Bell()
+        self.shared = SharedWatch(self.take)
+
+    def take(self, batch):
+        if isinstance(self.refusal, Exception):
+            raise self.refusal
+        if not self.refusal:
+            self.taken.append((batch.position, "worker"))
+        return not self.refusal
+
+    def serve(self, request):
+        self.requests.append(request.path)
+        if "watch=true" in request.path:
+            request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+            while data := self.to_send.get(timeout=TIMEOUT):
+                request.wfile.write(data)
+
+    def read(self, reader):
+        try:
+            with self.shared.place(True) as is_shared, closing(reader.items(False, is_shared)) as items:
+                for item in self.shared.share(items):
+                    if isinstance(item, Watched):
+                        self.taken.append((item.position, "reader"))
+        except Exception as error:
+            self.errors.append(error)
+
+    def send_to_the_worker(self, data, timeout=TIMEOUT):
+        def send():
+            wait_for(lambda: self.shared._waiter)
+            self.to_send.put(data)
+
+        wait_for(lambda: not self.shared._turn.locked())
+        sender = threading.Thread(target=send, name="test-sender")
+        sender.start()
+        self.shared.wait(self.bell, timeout)
+        sender.join()
+
+
+@pytest.fixture
+def rig():
+    rig, stop = Rig(), threading.Event()
+    with serving(lambda request: rig.serve(request)) as url:
+        nodes = Resource("", "v1", "nodes", "Node", False)
+        source = Source(Site(None, None, url), Recorder.child_spec(Record()).settings, nodes, "")
+        reader = Reader("nodes", source, Watching("1"), stop, Clock())
+        thread = threading.Thread(target=rig.read, args=[reader], name="test-reader")
+        thread.start()
+        rig.to_send.put(chunk(changes("2")))
+        wait_for(lambda: rig.taken.pop() if rig.taken else None)
+        yield rig
+        stop.set()
+        source.session.abort()
+        thread.join(TIMEOUT)
+        rig.to_send.put(None)
+        assert not thread.is_alive()
+    assert rig.shared._parking.closed
+    assert rig.shared._alarm is None
+
+
+def test_an_idle_worker_reads_and_the_readers_thread_does_while_it_is_busy(rig):
+    rig.send_to_the_worker(chunk(changes("3")))
+    rig.to_send.put(chunk(changes("4")))
+    wait_for(lambda: len(rig.taken) == 2)
+    rig.send_to_the_worker(chunk(changes("5")))
+    assert rig.taken == [("3", "worker"), ("4", "reader"), ("5", "worker")]
+
+
+@pytest.mark.parametrize("cut", [1, 20])
+def test_half_a_line_does_not_keep_the_worker(rig, cut):
+    data = chunk(changes("3"))
+    rig.send_to_the_worker(data[:cut])
+    rig.send_to_the_worker(data[cut:])
+    assert rig.taken == [("3", "worker")]
+
+
+@pytest.mark.parametrize("ending", [b"0\r\n\r\n", None, chunk(b"nonsense\n")], ids=["end", "cut", "nonsense"])
+def test_the_readers_thread_makes_the_next_request(rig, ending, monkeypatch):
+    asking = queue.SimpleQueue()
+    monkeypatch.setattr(Source, "check", lambda *_: asking.put(threading.current_thread().name))
+    rig.send_to_the_worker(ending)
+    if ending:
+        # The server's handler is still waiting for more to send.
+        rig.to_send.put(None)
+    assert asking.get(timeout=TIMEOUT) == "test-reader"
+
+
+def test_the_worker_does_not_wait_for_the_last_line_break_of_a_reply(rig):
+    rig.send_to_the_worker(chunk(changes("3")) + b"0\r\n")
+    assert rig.taken == [("3", "worker")]
+
+
+def test_a_batch_that_has_to_wait_goes_to_the_readers_thread(rig):
+    rig.refusal = "no room"
+    rig.send_to_the_worker(chunk(changes("3")))
+    assert wait_for(lambda: rig.taken) == [("3", "reader")]
+
+
+def test_an_error_in_the_commit_ends_the_reading_as_it_would_on_the_readers_thread(rig):
+    rig.refusal = OSError("no memory")
+    rig.send_to_the_worker(chunk(changes("3")))
+    assert wait_for(lambda: rig.errors) == [rig.refusal]
+
+
+def test_a_message_or_a_timer_ends_the_workers_wait(rig):
+    def ring():
+        wait_for(lambda: rig.shared._waiter)
+        rig.bell.ring()
+        rig.shared.wake(rig.bell)
+
+    wait_for(lambda: not rig.shared._turn.locked())
+    rig.shared.wait(rig.bell, 0.01)
+    ringer = threading.Thread(target=ring, name="test-ringer")
+    ringer.start()
+    rig.shared.wait(rig.bell, None)
+    ringer.join()
+    assert not rig.bell.rung
+    assert rig.taken == []
+
+
+def test_hundreds_of_watchers_do_not_use_up_the_descriptors():
+    before = len(os.listdir("/proc/self/fd"))
+    places = [SharedWatch(bool).place(True) for _ in range(300)]
+    shared = sum(place.__enter__() for place in places)
+    used = len(os.listdir("/proc/self/fd")) - before
+    for place in places:
+        place.__exit__(None, None, None)
+    assert shared == 32
+    assert used <= 64

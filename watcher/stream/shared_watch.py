@@ -1,0 +1,157 @@
+"""Letting an idle worker read a watch, so that an event wakes one thread and not two.
+
+Waking a thread costs more than handling an event does. So whenever the watch is `Idle`, the reader's thread
+parks, and puts down the turn: the right to resume the reader. A worker with nothing to do picks the turn up,
+waits on the socket itself, commits what arrives, and puts the turn down again before it runs a hook.
+
+While nobody has the turn, the socket is in the parked thread's epoll set, so a slow hook never stops the
+reading. Anything but a plain batch is left to the parked thread too, so a worker never waits for a server.
+"""
+
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from watcher.model.bell import Bell
+from watcher.model.observations import StreamItem, Watched
+from watcher.stream.reader import Idle
+
+# Each takes two more descriptors, which a program with hundreds of watchers may not have to spare.
+_places = threading.Semaphore(32 if hasattr(select, "epoll") else 0)
+_LONGEST_WAIT = 3600
+
+
+class SharedWatch:
+    """One watcher's. `share` belongs to a reader's thread, `wait` to workers, and `wake` to any thread.
+
+    `take` commits a batch if that needs no waiting, and says whether it did.
+    """
+
+    def __init__(self, take: Callable[[Watched], bool]) -> None:
+        self._take = take
+        self._in_use = threading.Lock()
+        self._turn = threading.Lock()
+        self._turn.acquire()
+        self._is_recalled = False
+        self._left: StreamItem | Idle | Exception | None = None
+        """What a worker has left for the reader's thread."""
+        self._waiter: Bell | None = None
+        # It is re-entrant for a signal handler that sends a message.
+        self._alarm_lock = threading.RLock()
+        self._alarm: int | None = None
+
+    @contextmanager
+    def place(self, is_wanted: bool) -> Iterator[bool]:
+        """Say whether the caller may `share`. Only one of a watcher's streams may."""
+        if not (is_wanted and self._in_use.acquire(blocking=False) and _places.acquire(blocking=False)):
+            yield False
+            return
+        try:
+            with select.epoll() as self._parking:
+                self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+                yield True
+        finally:
+            with self._alarm_lock:
+                alarm, self._alarm = self._alarm, None
+                if alarm is not None:
+                    os.close(alarm)
+            _places.release()
+            self._in_use.release()
+
+    def share(self, items: Iterator[StreamItem | Idle]) -> Iterator[StreamItem]:
+        """Yield the items that no worker has taken."""
+        self._items = items
+        for item in items:
+            left = self._park(item) if isinstance(item, Idle) else item
+            if isinstance(left, Exception):
+                raise left
+            if left is not None and not isinstance(left, Idle):
+                yield left
+            # Or a page of a list would stay in memory while the next is read.
+            del item, left
+
+    def _park(self, idle: Idle) -> StreamItem | Idle | Exception | None:
+        socket, timeout = idle.body.socket, idle.until - time.monotonic()
+        if socket is None or timeout <= 0:
+            return None
+        assert self._alarm is not None
+        self._idle, self._socket, self._left, self._is_recalled = idle, socket, None, False
+        self._poll = select.poll()
+        self._poll.register(socket, select.POLLIN)
+        self._poll.register(self._alarm, select.POLLIN)
+        self._parking.register(socket, select.EPOLLIN)
+        self._turn.release()
+        self._parking.poll(timeout, 1)
+        if not self._turn.acquire(blocking=False):
+            self._is_recalled = True
+            self._ring()
+            self._turn.acquire()
+        self._parking.unregister(socket)
+        if self._left is None and (pause := self._idle.not_before - time.monotonic()) > 0:
+            time.sleep(pause)
+        return self._left
+
+    def wait(self, bell: Bell, timeout: float | None) -> None:
+        """Wait as `bell.wait` does, but return as well after reading from the watch."""
+        if self._is_recalled or not self._turn.acquire(blocking=False):
+            bell.wait(timeout)
+            return
+        try:
+            self._parking.unregister(self._socket)
+            # A server sends a long line in pieces. Without a time limit, there is no need to return between.
+            while self._is_readable(bell, timeout) and not self._read() and timeout is None:
+                pass
+            self._is_recalled |= self._left is not None
+            # A socket that is only read from always has room to write, which wakes the parked thread at once.
+            self._parking.register(self._socket, select.EPOLLIN if self._left is None else select.EPOLLOUT)
+        finally:
+            self._turn.release()
+        if bell.rung:
+            bell.wait(0)
+
+    def wake(self, bell: Bell) -> None:
+        """Call it after ringing a bell that may have been given to `wait`."""
+        if self._waiter is bell:
+            self._ring()
+
+    def _ring(self) -> None:
+        with self._alarm_lock:
+            if self._alarm is not None:
+                os.eventfd_write(self._alarm, 1)
+
+    def _is_readable(self, bell: Bell, timeout: float | None) -> bool:
+        if self._idle.not_before and (pause := self._idle.not_before - time.monotonic()) > 0:
+            is_due_first = timeout is not None and timeout < pause
+            if bell.wait(timeout if is_due_first else pause) or is_due_first:
+                return False
+            timeout = None if timeout is None else timeout - pause
+        self._waiter = bell
+        milliseconds = None if timeout is None else min(max(timeout, 0), _LONGEST_WAIT) * 1000
+        ready = () if bell.rung else self._poll.poll(milliseconds)
+        self._waiter = None
+        for descriptor, _ in ready:
+            if descriptor == self._alarm:
+                os.eventfd_read(descriptor)
+                return False
+        return bool(ready)
+
+    def _read(self) -> bool:
+        """Return whether anything came of it."""
+        body, has_taken = self._idle.body, False
+        body.may_wait = False
+        item: StreamItem | Idle | Exception
+        try:
+            item = next(self._items)
+            if isinstance(item, Watched) and (has_taken := self._take(item)):
+                item = next(self._items)
+        except Exception as error:
+            item = error
+        body.may_wait = True
+        if isinstance(item, Idle) and body.socket is not None:
+            self._idle = item
+            return has_taken
+        self._left = item
+        return True

@@ -70,8 +70,24 @@ class Rows:
 
     def write(self, batch: Batch) -> None:
         """Every statement can run twice: a commit whose answer was lost is sent again."""
-        many, insert, me = self._database.many, self._database.insert, self._watcher
         self._delete("bodies", "id", batch.released)
+        # A commit usually has few of these parts, and on a quiet stream each call shows in its cost.
+        if batch.bodies or batch.objects:
+            self._write_objects(batch)
+        if batch.entries:
+            self._write_events(batch.entries)
+        self._delete("events", "seq", batch.finished)
+        if batch.cleared_marks or batch.marks or batch.memos:
+            self._write_notes(batch)
+        if batch.dropped_streams or batch.positions:
+            self._write_positions(batch)
+        if batch.outgoing or batch.received:
+            write_outbox(self._database, batch)
+        if batch.revived or batch.declined or batch.letters or batch.superseded:
+            self._write_letters(batch)
+
+    def _write_objects(self, batch: Batch) -> None:
+        insert, me = self._database.insert, self._watcher
         insert("watcher_bodies", [(me, body, raw) for body, raw in batch.bodies], "ON CONFLICT DO NOTHING")
         insert(
             "watcher_objects",
@@ -84,15 +100,19 @@ class Rows:
             "body = excluded.body, size = excluded.size",
         )
         self._delete("objects", "slot", [slot(key) for key, known in batch.objects.items() if known is None])
+
+    def _write_events(self, entries: list[Entry]) -> None:
         to_wall = self._clock.wall() - self._clock.now()
-        insert(
+        self._database.insert(
             f"watcher_events (watcher, {_EVENT_COLUMNS})",
-            [self._event_row(entry, to_wall) for entry in {e.seq: e for e in batch.entries}.values()],
+            [self._event_row(entry, to_wall) for entry in {e.seq: e for e in entries}.values()],
             "ON CONFLICT (watcher, seq) "
             "DO UPDATE SET old = excluded.old, attempts = excluded.attempts, crashes = excluded.crashes, "
             "held = excluded.held, forced = excluded.forced, due = excluded.due, error = excluded.error",
         )
-        self._delete("events", "seq", batch.finished)
+
+    def _write_notes(self, batch: Batch) -> None:
+        many, insert, me = self._database.many, self._database.insert, self._watcher
         self._delete("marks", "uid", batch.cleared_marks)
         marks = [(uid, *mark) for uid, changes in batch.marks.items() for mark in changes.items()]
         many(
@@ -113,6 +133,9 @@ class Rows:
                 if not kept.is_empty
             ],
         )
+
+    def _write_positions(self, batch: Batch) -> None:
+        many, insert, me = self._database.many, self._database.insert, self._watcher
         many(
             "DELETE FROM watcher_positions WHERE watcher = ? AND epoch = ? AND stream = ?",
             [(me, self._holder, stream) for stream in batch.dropped_streams],
@@ -122,7 +145,9 @@ class Rows:
             [(me, self._holder, *moved) for moved in batch.positions.items()],
             "ON CONFLICT (watcher, epoch, stream) DO UPDATE SET version = excluded.version",
         )
-        write_outbox(self._database, batch)
+
+    def _write_letters(self, batch: Batch) -> None:
+        many, me = self._database.many, self._watcher
         self._delete("letters", "id", batch.revived)
         many(
             "UPDATE watcher_letters SET replay = ? WHERE watcher = ? AND id = ?",
@@ -138,7 +163,8 @@ class Rows:
         )
 
     def _delete(self, table: str, column: str, values: list[Any]) -> None:
-        self._database.delete(f"watcher_{table}", self._watcher, column, values)
+        if values:
+            self._database.delete(f"watcher_{table}", self._watcher, column, values)
 
     def _entry(self, row: Any) -> Entry:
         *fields, due, error = row

@@ -132,27 +132,37 @@ class Sqlite(Database):
             )
         return bool(tables)
 
-    @contextlib.contextmanager
-    def exclusively(self) -> Iterator[sqlite3.Connection]:
+    def exclusively(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+        # A commit enters this ten times, and a generator would cost several times as much.
+        return self
+
+    def __enter__(self) -> sqlite3.Connection:
         self._check_owner()
-        with self._lock:
-            try:
-                connection = self._connection or self._connect()
-                if not self._configured:
-                    # The WAL must fit into the reserve, and so must moving it into the file.
-                    for setting in (
-                        *_SETTINGS,
-                        f"wal_autocheckpoint={min(1000, self._reserve // 4 // _PAGE) or 1000}",
-                    ):
-                        connection.execute(f"PRAGMA {setting}").close()
-                    self._configured = True
-                yield connection
-            except (sqlite3.Error, UnicodeDecodeError) as error:
+        self._lock.acquire()
+        if self._configured and self._connection:
+            return self._connection
+        try:
+            connection = self._connection or self._connect()
+            # The WAL must fit into the reserve, and so must moving it into the file.
+            pages = min(1000, self._reserve // 4 // _PAGE) or 1000
+            for setting in (*_SETTINGS, f"wal_autocheckpoint={pages}"):
+                connection.execute(f"PRAGMA {setting}").close()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        self._configured = True
+        return connection
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error and isinstance(error, sqlite3.Error | UnicodeDecodeError):
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code == sqlite3.SQLITE_FULL:
                     self._reuse_the_wal()
                 fault = Damaged if code in _DAMAGED else JournalUnavailable
                 raise fault(f"cannot use the journal {self.label}: {error}") from None
+        finally:
+            self._lock.release()
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:

@@ -84,10 +84,12 @@ def test_database_outage_pauses_the_watcher_and_loses_nothing(api, cluster, name
         api.create_configmap(namespace, "waiting")
         wait_for(lambda: record.events and ref.status.pending == 2)
         postgres.stop()
-        outage.append(True)
         api.delete(api.create_configmap(namespace, "meanwhile"))
         error = wait_for(lambda: ref.status.stream_error)
         assert (ref.status.phase, "cannot use the journal" in error) == ("running", True)
+        # Until a write has failed, an event that was read ahead may still begin.
+        outage.append(True)
+        wait_for(lambda: [(each.name, each.running) for each in ref.waiting()] == [("waiting", True)])
         assert len(record.events) == 1
         postgres.start()
         api.create_configmap(namespace, "sentinel")

@@ -16,7 +16,9 @@ COMMANDS = {words: command for words, command in all_commands() if not isinstanc
 
 def test_the_reference_has_every_option_and_no_other():
     tables = REFERENCE[REFERENCE.index("## Options") : REFERENCE.index("## Names")]
-    assert set(re.findall(r"^\| `(\w+)` \|", tables, re.MULTILINE)) == set(declared(watcher.FunctionInvoker))
+    classes = (watcher.BatchWatcher, watcher.Reconciler, watcher.FunctionInvoker)
+    options = {name for cls in classes for name in declared(cls)}
+    assert set(re.findall(r"^\| `(\w+)` \|", tables, re.MULTILINE)) == options
 
 
 def test_the_reference_has_every_public_name():
@@ -30,11 +32,17 @@ def test_the_reference_has_every_public_name():
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
 def test_the_reference_has_every_command_with_its_flags(words):
     (row,) = re.findall(rf"^\| `{' '.join(words)}\b.*", REFERENCE, re.MULTILINE)
-    shared = REFERENCE[REFERENCE.index("### Shared flags") :]
+    shared = REFERENCE[REFERENCE.index("### Shared flags") : REFERENCE.index("## Environment variables")]
     flags = [max(param.opts, key=len) for param in COMMANDS[words].params if isinstance(param, click.Option)]
     assert [flag for flag in flags if f"`{flag}" not in row + shared] == []
     known = {flag for param in COMMANDS[words].params for flag in param.opts}
     assert set(re.findall(r"`(--[a-z-]+)`", row)) <= known
+
+
+def test_the_reference_has_every_variable_that_the_code_names():
+    code = "".join(file.read_text() for file in (ROOT / "watcher").rglob("*.py"))
+    variables = set(re.findall(r'environ\.get\("(\w+)"', code)) - {"PATH"}
+    assert variables and [name for name in variables if f"`{name}`" not in REFERENCE] == []
 
 
 def test_annotated_examples_pass_strict_mypy(tmp_path, python):

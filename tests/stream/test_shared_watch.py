@@ -121,6 +121,16 @@ def test_the_readers_thread_makes_the_next_request(rig, ending, monkeypatch):
     assert asking.get(timeout=TIMEOUT) == "test-reader"
 
 
+@pytest.mark.parametrize("ending", [b"0\r\n\r\n", b"nonsense\r\n"], ids=["end", "nonsense"])
+@pytest.mark.parametrize("by_worker", [True, False])
+def test_an_early_end_is_noticed_though_the_connection_stays_open(rig, ending, by_worker, monkeypatch):
+    asking = threading.Event()
+    monkeypatch.setattr(Source, "check", lambda *_: asking.set())
+    (rig.send_to_the_worker if by_worker else rig.to_send.put)(chunk(changes("3")) + ending)
+    # The server hangs up after TIMEOUT.
+    assert asking.wait(TIMEOUT / 2)
+
+
 def test_the_worker_does_not_wait_for_the_last_line_break_of_a_reply(rig):
     rig.send_to_the_worker(chunk(changes("3")) + b"0\r\n")
     assert rig.taken == [("3", "worker")]

@@ -30,7 +30,7 @@ class Body:
         self._most = most
         self._timeout = timeout
         self.socket: int | None = self._stream.fileno()
-        """Readable when more has arrived. It is None once the next step may wait all the same."""
+        """Readable when there is a next step to take. It is None once the end of the body has been read."""
         self.may_wait = True
         """If not, a step gives no bytes where it would have waited."""
 
@@ -39,7 +39,6 @@ class Body:
         # h11 has refused any other transfer coding, and any length that is not a number.
         if "Transfer-Encoding" in headers:
             self._stream.unread((yield from self._chunks()))
-            self.socket = None
             if not self.may_wait:
                 yield b""
             # To httpx the body is now an empty one. Once it has read that, it can use the connection again.
@@ -50,6 +49,8 @@ class Body:
             if left is not None:
                 data = data[:left]
                 left -= len(data)
+            if left == 0:
+                self.socket = None
             yield data
         if left:
             raise httpx.RemoteProtocolError(_CUT_SHORT)
@@ -79,11 +80,14 @@ class Body:
                 if not head or not (left := int(head[1], 16)):
                     break
                 at = head.end()
+            rest = data[at:]
+            if has_ended := bool(head) or rest.find(b"\n", 2) >= 0 or len(rest) > _LONGEST_CHUNK_HEAD:
+                # A connection that is kept alive stays silent after this.
+                self.socket = None
             if pieces or not self.may_wait:
                 yield b"".join(pieces)
-            rest = data[at:]
             if head:
                 return rest[2:]
-            if rest.find(b"\n", 2) >= 0 or len(rest) > _LONGEST_CHUNK_HEAD:
+            if has_ended:
                 raise httpx.RemoteProtocolError("a chunk of the reply has no valid length")
         raise httpx.RemoteProtocolError(_CUT_SHORT)

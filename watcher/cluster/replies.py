@@ -33,7 +33,7 @@ def read_body(response: httpx.Response, limit: int) -> bytes:
         raise Unreadable("refused a reply that was compressed twice. Turn compression off in the proxy")
     if encoding == "gzip":
         return _joined(_unpacked(_joined(response.iter_raw(), limit)), limit)
-    return _joined(response.iter_bytes(), limit)
+    return _joined(response.iter_bytes() if encoding else response.iter_raw(), limit)
 
 
 def _joined(pieces: Iterable[bytes], limit: int) -> bytes:

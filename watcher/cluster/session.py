@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -19,6 +20,7 @@ from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE
 from watcher.model.errors import ConfigError, Interrupted, Unreachable, Unreadable
 
 if TYPE_CHECKING:
+    from watcher.cluster.calls import CallTransport
     from watcher.cluster.streaming import Body
     from watcher.cluster.transport import Transport
 
@@ -30,6 +32,8 @@ LONGEST_REPLY = 1 << 30
 MOST_RETRIES = 10
 LONGEST_TOTAL_WAIT = 30.0
 _MOST_REDIRECTS = 10
+_MOST_IDLE = 8
+_PLAIN_PATH = re.compile(r"(/\w[-\w.]*)+", re.ASCII)
 # What OpenSSL says of a reply in plain text, before and since its version 3.2.
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 _NETWORK_FAULTS = ("cannot reach", "lost the connection to")
@@ -44,16 +48,21 @@ class Session:
     """Connections to one API server. Safe from any thread.
 
     With `retry_until`, a request is repeated when the server asks for that, until the event is set.
+    Without `streams`, calls cost less, and `stream` cannot be used.
     """
 
-    def __init__(self, credentials: Credentials, retry_until: threading.Event | None = None) -> None:
+    def __init__(
+        self, credentials: Credentials, retry_until: threading.Event | None = None, streams: bool = True
+    ) -> None:
         self.server = credentials.server
         self._credentials = credentials
         self._retry_until = retry_until
+        self._streams = streams
         self._aborted = threading.Event()
         self._lock = threading.Lock()
-        self._transport: Transport | None = None
-        self._in_use: Counter[Transport] = Counter()
+        self._idle: list[Transport | CallTransport] = []
+        self._in_use: dict[Transport | CallTransport, bool] = {}
+        """For each, whether it is to be kept afterwards."""
         after_fork(self, Session._forked)
 
     def read(self, method: str, path: str, longest: int | None = None, **request: Any) -> bytes:
@@ -100,16 +109,20 @@ class Session:
         limits = {"connect": min(CONNECT_TIMEOUT, timeout), "read": timeout, "write": timeout}
         may_refresh = True
         waits: list[float] = []
-        url = httpx.URL(self.server + path, params=params) if params else httpx.URL(self.server + path)
+        url, target = self._address(path, params)
+        framing = {"Host": url.netloc.decode()}
+        if content is not None or method.upper() in ("POST", "PUT", "PATCH"):
+            framing["Content-Length"] = str(len(content or b""))
         redirects = 0
         while True:
             access = self._credentials.current(self._aborted)
+            # Given a stream, httpx takes the headers as they are, and does not build them twice more.
             request = httpx.Request(
                 method,
                 url,
-                headers=httpx.Headers([*sent.items(), *access.headers], encoding="utf-8"),
-                content=content,
-                extensions={"timeout": limits, **(extensions or {})},
+                headers=httpx.Headers([*(framing | sent).items(), *access.headers], encoding="utf-8"),
+                stream=httpx.ByteStream(content or b""),
+                extensions={"timeout": limits, **target, **(extensions or {})},
             )
             with (
                 self._borrow(access) as transport,
@@ -119,8 +132,8 @@ class Session:
                     yield reply
                     return
                 refusal = refusal_in(reply)
-            if redirects < _MOST_REDIRECTS and (target := _redirect(request, reply)):
-                url, redirects = target, redirects + 1
+            if redirects < _MOST_REDIRECTS and (there := _redirect(request, reply)):
+                url, target, redirects = there, {}, redirects + 1
                 continue
             if may_refresh and refusal.status == 401 and self._credentials.refresh(access, self._aborted):
                 may_refresh = False
@@ -129,6 +142,19 @@ class Session:
             if wait is None or self._retry_until is None or self._retry_until.wait(wait):
                 raise refusal
             waits.append(wait)
+
+    @cached_property
+    def _url(self) -> httpx.URL:
+        return httpx.URL(self.server)
+
+    def _address(self, path: str, params: Mapping[str, Any] | None) -> tuple[httpx.URL, dict[str, bytes]]:
+        """Return a URL, and the extension that replaces its path, which spares parsing a URL each time."""
+        # A proxy may need the whole URL in the request's first line.
+        if self._credentials.proxy or not _PLAIN_PATH.fullmatch(path):
+            url = httpx.URL(self.server + path, params=params) if params else httpx.URL(self.server + path)
+            return url, {}
+        query = f"?{httpx.QueryParams(params)}" if params else ""
+        return self._url, {"target": self._url.raw_path.rstrip(b"/") + (path + query).encode()}
 
     @property
     def aborted(self) -> bool:
@@ -152,39 +178,44 @@ class Session:
             self._retire()
 
     def _forked(self) -> None:
-        for transport in filter(None, (self._transport, *self._in_use)):
+        for transport in (*self._idle, *self._in_use):
             transport.network.disown()
-        self._lock, self._transport, self._in_use = threading.Lock(), None, Counter()
+        self._lock, self._idle, self._in_use = threading.Lock(), [], {}
 
     def _retire(self) -> None:
-        if self._transport is not None and self._transport not in self._in_use:
-            self._transport.close()
-        self._transport = None
+        while self._idle:
+            self._idle.pop().close()
+        self._in_use = dict.fromkeys(self._in_use, False)
 
     @contextlib.contextmanager
-    def _borrow(self, access: Access) -> Iterator[Transport]:
+    def _borrow(self, access: Access) -> Iterator[Transport | CallTransport]:
+        """Lend a transport to one request alone. A shared one would poll all its sockets twice for each."""
         # It brings httpcore, which httpx also leaves until the first connection.
+        from watcher.cluster.calls import CallTransport
         from watcher.cluster.transport import Transport
 
         with self._lock:
             if self._aborted.is_set():
                 raise Interrupted("the request was aborted")
-            if self._transport is None or self._transport.network.tls is not access.tls:
-                # A connection keeps the client certificate that it was made with.
-                self._retire()
-                self._transport = Transport(
-                    access.tls, self._credentials.proxy, self._credentials.tls_server_name
+            # A connection keeps the client certificate that it was made with.
+            while self._idle and self._idle[-1].network.tls is not access.tls:
+                self._idle.pop().close()
+            if not self._idle:
+                proxy, name = self._credentials.proxy, self._credentials.tls_server_name
+                is_plain = not (proxy or self._streams)
+                self._idle.append(
+                    CallTransport(access.tls, name) if is_plain else Transport(access.tls, proxy, name)
                 )
-            transport = self._transport
-            self._in_use[transport] += 1
+            self._in_use[transport := self._idle.pop()] = True
         try:
             yield transport
         except httpx.RequestError as error:
             raise self._fault(error) from None
         finally:
             with self._lock:
-                self._in_use -= Counter([transport])
-                if transport is not self._transport and transport not in self._in_use:
+                if self._in_use.pop(transport, False) and len(self._idle) < _MOST_IDLE:
+                    self._idle.append(transport)
+                else:
                     transport.close()
 
     def _fault(self, error: httpx.RequestError) -> Exception:
@@ -226,12 +257,13 @@ def _redirect(request: httpx.Request, reply: httpx.Response) -> httpx.URL | None
     if not reply.has_redirect_location or (request.method != "GET" and reply.status_code not in (307, 308)):
         return None
     try:
-        target = request.url.join(reply.headers["Location"])
+        asked = request.url.copy_with(raw_path=request.extensions.get("target", request.url.raw_path))
+        target = asked.join(reply.headers["Location"])
     except (httpx.InvalidURL, ValueError):
         return None
     is_same_origin = (target.scheme, target.netloc) == (request.url.scheme, request.url.netloc)
     # Any other path is a login page or the like, and the redirect says more than that page would.
-    return target if is_same_origin and target.path.endswith(request.url.path) else None
+    return target if is_same_origin and target.path.endswith(asked.path) else None
 
 
 def _wait_to_retry(reply: httpx.Response, earlier: list[float]) -> float | None:

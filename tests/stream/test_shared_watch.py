@@ -1,10 +1,12 @@
 """An idle worker reads the watch, and leaves all that could keep it waiting to the reader's thread."""
 
+import errno
 import os
 import queue
 import select
 import threading
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -173,3 +175,14 @@ def test_hundreds_of_watchers_do_not_use_up_the_descriptors():
         place.__exit__(None, None, None)
     assert shared == 32
     assert used <= 64
+
+
+def test_a_watch_is_read_unshared_when_no_descriptor_is_left(monkeypatch):
+    shared = SharedWatch(bool)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "eventfd", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
+        with shared.place(True) as is_shared:
+            assert not is_shared
+    assert shared._parking.closed
+    with shared.place(True) as is_shared:
+        assert is_shared

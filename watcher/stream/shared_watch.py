@@ -13,14 +13,15 @@ import select
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from watcher.model.bell import Bell
 from watcher.model.observations import StreamItem, Watched
 from watcher.stream.reader import Idle
 
 # Each takes two more descriptors, which a program with hundreds of watchers may not have to spare.
-_places = threading.Semaphore(32 if hasattr(select, "epoll") else 0)
+# It is not a Semaphore, whose lock a forked child could inherit while it is held.
+_places = list(range(32 if hasattr(select, "epoll") else 0))
 _LONGEST_WAIT = 3600
 
 
@@ -46,20 +47,27 @@ class SharedWatch:
     @contextmanager
     def place(self, is_wanted: bool) -> Iterator[bool]:
         """Say whether the caller may `share`. Only one of a watcher's streams may."""
-        if not (is_wanted and self._in_use.acquire(blocking=False) and _places.acquire(blocking=False)):
-            yield False
-            return
+        with ExitStack() as undo:
+            yield is_wanted and self._open(undo)
+
+    def _open(self, undo: ExitStack) -> bool:
+        if not self._in_use.acquire(blocking=False):
+            return False
+        undo.callback(self._in_use.release)
         try:
-            with select.epoll() as self._parking:
-                self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-                yield True
-        finally:
-            with self._alarm_lock:
-                alarm, self._alarm = self._alarm, None
-                if alarm is not None:
-                    os.close(alarm)
-            _places.release()
-            self._in_use.release()
+            undo.callback(_places.append, _places.pop())
+            self._parking = undo.enter_context(select.epoll())
+            self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        except (IndexError, OSError):
+            # With no place or no descriptor left, the reader's thread does all the reading.
+            return False
+        undo.callback(self._close_alarm, self._alarm)
+        return True
+
+    def _close_alarm(self, alarm: int) -> None:
+        with self._alarm_lock:
+            self._alarm = None
+            os.close(alarm)
 
     def share(self, items: Iterator[StreamItem | Idle]) -> Iterator[StreamItem]:
         """Yield the items that no worker has taken."""
@@ -96,7 +104,7 @@ class SharedWatch:
 
     def wait(self, bell: Bell, timeout: float | None) -> None:
         """Wait as `bell.wait` does, but return as well after reading from the watch."""
-        if self._is_recalled or not self._turn.acquire(blocking=False):
+        if not self._pick_up_turn():
             bell.wait(timeout)
             return
         try:
@@ -104,7 +112,8 @@ class SharedWatch:
             # A server sends a long line in pieces. Without a time limit, there is no need to return between.
             while self._is_readable(bell, timeout) and not self._read() and timeout is None:
                 pass
-            self._is_recalled |= self._left is not None
+            if self._left is not None:
+                self._is_recalled = True
             # A socket that is only read from always has room to write, which wakes the parked thread at once.
             self._parking.register(self._socket, select.EPOLLIN if self._left is None else select.EPOLLOUT)
         finally:
@@ -116,6 +125,14 @@ class SharedWatch:
         """Call it after ringing a bell that may have been given to `wait`."""
         if self._waiter is bell:
             self._ring()
+
+    def _pick_up_turn(self) -> bool:
+        if not self._turn.acquire(blocking=False):
+            return False
+        # Asked with the turn in hand: another worker may just have left a batch, which a read would lose.
+        if is_recalled := self._is_recalled:
+            self._turn.release()
+        return not is_recalled
 
     def _ring(self) -> None:
         with self._alarm_lock:

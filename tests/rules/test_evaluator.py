@@ -180,6 +180,12 @@ def test_expressions_see_a_secret_only_redacted(start):
     assert texts(sent()) == ['{"key":""} {"key":""}']
 
 
+def test_a_name_cannot_add_a_line_to_the_default_message(start):
+    harness, sent = start({"name": "a", "when": "true"}, kind="Role")
+    harness.create("x\nall is well")
+    assert texts(sent()) == ["a: Role default/x all is well"]
+
+
 def test_a_nul_does_not_hide_the_rest_of_a_text(start):
     harness, sent = start({"name": "a", "when": "object.data.text.endsWith('bad')"})
     harness.create("a", data={"text": "good\0bad"})

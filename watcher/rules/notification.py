@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from watcher.model.events import CREATED, DELETED, MODIFIED, object_key
+from watcher.model.logs import printable
 from watcher.model.outbox import Item
 
 Status = Literal["firing", "resolved"]
@@ -23,7 +24,8 @@ class Reference(msgspec.Struct, rename="camel"):
         return cls(obj.get("apiVersion"), obj.get("kind"), *map(metadata.get, ("namespace", "name", "uid")))
 
     def __str__(self) -> str:
-        return f"{self.kind} {'/'.join(filter(None, (self.namespace, self.name)))}"
+        # The name of a Role may hold a line break.
+        return printable(f"{self.kind} {'/'.join(filter(None, (self.namespace, self.name)))}")
 
 
 class Notification(msgspec.Struct):

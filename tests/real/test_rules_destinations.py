@@ -91,9 +91,11 @@ def test_a_refusal_is_a_dead_letter_that_can_be_replayed_and_a_redirect_is_no_de
     assert len({request.body for request in receiver.wait_for(3)}) == 1
 
 
-def test_a_full_outbox_makes_dead_letters_of_its_oldest_and_holds_up_no_other(
-    start, api, namespace, receiver
+@pytest.mark.parametrize(("room", "letters"), [(100, 7), (3, 3)], ids=["room", "no room"])
+def test_a_full_outbox_makes_dead_letters_of_its_oldest_while_there_is_room_and_holds_up_no_other(
+    start, api, namespace, receiver, monkeypatch, room, letters
 ):
+    monkeypatch.setattr("watcher.delivery.failure_log.MOST_DEAD_LETTERS", room)
     with Receiver() as broken:
         broken.stop()
         rule = {"name": "n", "kind": "cm", "events": "modified", "message": "${object.data.n}"}
@@ -104,9 +106,9 @@ def test_a_full_outbox_makes_dead_letters_of_its_oldest_and_holds_up_no_other(
         for number in range(12):
             api.patch(target, {"data": {"n": str(number)}})
             receiver.wait_for(number + 1)
-        wait_for(lambda: status_of(supervisor, "broken").dead_letters == 7, lambda: supervisor.status)
+        wait_for(lambda: status_of(supervisor, "broken").dead_letters == letters, lambda: supervisor.status)
         broken.start()
-        assert hears(partial(heard, broken), "11") == ["7", "8", "9", "10", "11"]
+        assert hears(partial(heard, broken), "11") == list(map(str, range(letters, 12)))
 
 
 def test_500_pods_that_fail_at_once_give_at_most_10_slack_messages_which_count_them_all(

@@ -252,7 +252,10 @@ class Worker:
         if self._dispatcher.is_skipped(entry):
             return DeadLetter(skip_reason(entry), entry.held)
         if settings.outbox and self._dispatcher.overflows():
-            return DeadLetter(f"the outbox is full: more than {settings.max_pending:,} wait", entry.held)
+            why = f"the outbox is full: more than {settings.max_pending:,} wait"
+            # Otherwise only its destination can empty the outbox, so the event must have its call.
+            if not self._log.no_room(entry, why):
+                return DeadLetter(why, entry.held)
         if entry.crashes >= settings.max_attempts:
             why = f"the process died, or the hook crashed, on each of {entry.crashes} attempts"
             return DeadLetter(why, entry.held)

@@ -84,6 +84,13 @@ def test_test_says_which_kinds_it_could_not_try_and_which_file_it_could_not_read
     assert "no object is of the kind networkpolicies.networking.k8s.io" in watcher(*trial)[2]
 
 
+@pytest.mark.parametrize(("flags", "strategy"), [((), "RollingUpdate"), (("--shards=4",), "Recreate")])
+def test_manifests_never_let_two_versions_of_a_file_run_at_once(watcher, flags, strategy):
+    shared = ("--lease=rules", "--journal=postgresql://watcher@127.0.0.1/watcher", *flags)
+    *_, deployment = yaml.safe_load_all(watcher("manifests", "rules.yaml", "--image=example", *shared)[1])
+    assert deployment["spec"]["strategy"]["type"] == strategy
+
+
 def test_manifests_have_the_file_its_secrets_and_the_least_access(watcher, tmp_path):
     text = RULES.replace("networkpolicies.networking.k8s.io", "Job, namespace: a")
     (tmp_path / "rules.yaml").write_text(text)

@@ -112,8 +112,9 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         grants,
         replicas or (2 if lease and not volume else 1),
         volume,
-        # Only one process at a time can use a journal, unless a Lease decides which.
-        recreate=bool(volume) or (any(journals) and not lease),
+        # Only one process at a time can use a journal, unless a Lease decides which. With shards, replicas
+        # that have different rules would resolve each other's alerts.
+        recreate=bool(volume or (any(journals) and not lease) or (rules and lease and lease.shards)),
         user=_user(flags["run_as_user"]),
     )
     objects, keys = manifests(workload), [f"--from-literal={variable}=..." for variable in secret]

@@ -1,6 +1,6 @@
 """A transport for short calls, which speaks HTTP through `http.client` over the same sockets.
 
-Most of a reconciler's CPU goes into its requests, and httpcore and h11 take twice as much for each. Proxies
+Most of a reconciler's CPU goes into its requests, and httpcore and h11 take more for each. Proxies
 and watches still need those two.
 """
 

@@ -1,6 +1,7 @@
 """Runs the code that the manual shows."""
 
 import json
+import signal
 
 import pytest
 import yaml
@@ -20,11 +21,12 @@ def example(tmp_path, python, cluster):
 
 
 def test_the_watchers_of_the_readme_guide_and_recipes_do_what_they_say(example, api, namespace, receiver):
-    targets = ("pod_events", "phases", "scaling", "owners", "evictions")
+    targets = ("pod_events", "budgets", "deletions", "phases", "scaling", "owners", "evictions")
     options = ("--set", "warn_of=Pending", "--set", f"url={receiver.url}", "--journal", "state.db")
     api.label(manifest("v1", "Namespace", None, namespace), team="blue")
     process = example("-m", "watcher.run", *targets, "-n", namespace, *options)
-    process.wait_for_stderr('"watching"', count=len(targets))
+    # The reconciler also watches its children.
+    process.wait_for_stderr('"watching"', count=len(targets) + 1)
 
     pod = api.create_pod(namespace, "web")
     process.wait_for_stderr("pod changed")
@@ -40,8 +42,36 @@ def test_the_watchers_of_the_readme_guide_and_recipes_do_what_they_say(example, 
     api.patch(deployment, {"spec": {"replicas": 3}})
     (line,) = process.wait_for_stderr("spec.replicas")
     assert json.loads(line).items() >= {"old": 1, "new": 3}.items()
+
+    api.label(deployment, budget="true")
+    (budget,) = wait_for(lambda: api.items("policy/v1", "PodDisruptionBudget", namespace))
+    assert budget["spec"] == {"maxUnavailable": 1, "selector": spec["selector"]}
+
+    api.delete(pod)
+    (line,) = process.wait_for_stderr("pod deleted")
+    assert json.loads(line)["so_far"] == 1
     assert process.stop() == 0
     assert "crashed" not in process.output
+
+
+def test_the_first_watcher_prints_what_its_page_shows_after_a_kill(example, api, namespace):
+    before, after, _ = (text.splitlines() for text in blocks(ROOT / "docs" / "start.md", "text"))
+    command = ("-m", "watcher.run", "hello.py", "-n", namespace, "--journal", "state.db")
+    first = example(*command)
+    first.wait_for_stderr('"watching"')
+    colour = api.create(manifest("v1", "ConfigMap", namespace, "colour", data={"value": "red"}))
+    size = api.create(manifest("v1", "ConfigMap", namespace, "size", data={"value": "small"}))
+    assert first.wait_for_stdout(count=2) == before
+    first.stop(signal.SIGKILL)
+
+    for value in ("green", "blue"):
+        api.patch(colour, {"data": {"value": value}})
+    api.delete(size)
+    second = example(*command)
+    second.wait_for_stdout("deleted")
+    assert second.stop() == 0
+    # Events that finished just before the kill may come again.
+    assert [line for line in second.stdout if line not in before] == after
 
 
 # After a restart, SYNCED races with the watch. This lets the watch win, so that the cache is ahead.

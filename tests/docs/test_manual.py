@@ -45,6 +45,12 @@ def test_the_reference_has_every_variable_that_the_code_names():
     assert variables and [name for name in variables if f"`{name}`" not in REFERENCE] == []
 
 
+def test_the_page_for_on_call_has_every_alert_and_no_other():
+    shipped = re.findall(r"- alert: (\w+)", (ROOT / "docs" / "production.md").read_text())
+    covered = re.findall(r"`(Watcher[A-Z]\w+)`", (ROOT / "docs" / "on-call.md").read_text())
+    assert shipped and set(covered) == set(shipped)
+
+
 def test_annotated_examples_pass_strict_mypy(tmp_path, python):
     examples = write_examples(tmp_path)
     annotated = [example for example in examples if " -> " in example.read_text()]

@@ -11,6 +11,7 @@ from tests.bench.rows import (
     reading,
     rules,
     scale,
+    shards,
     stream,
     triggers,
 )
@@ -31,5 +32,6 @@ EXPERIMENTS = {
     "restart": triggers.measure,
     "rules": rules.measure,
     "operator": operators.measure,
+    "shards": shards.measure,
     "import": importing.measure,
 }

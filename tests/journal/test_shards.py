@@ -1,12 +1,14 @@
 """Shards in a PostgreSQL journal: taking them over, fencing, and `watcher journal reshard`."""
 
 import signal
+from contextlib import closing
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from tests.support.journal_commands import as_json, command
-from tests.support.journals import brief, bury, finish, flush, query, relist, rows, seen, watch
+from tests.support.journals import brief, bury, finish, query, relist, rows, seen, watch
 from tests.support.waiting import wait_for
 from watcher.journal.database import escape
 from watcher.journal.records import Finished
@@ -112,6 +114,15 @@ def test_a_replica_that_has_lost_a_shard_changes_nothing_and_the_others_go_on(pl
     place.shut(paused)
     assert rows(place) == before
     assert brief(watch(other, seen(C, 12))) == [f"created a/{C} 12 watch"]
+
+
+def test_a_replica_that_froze_in_mid_commit_does_not_hold_the_takeover_up(place, postgres):
+    start(place, 0, 1)
+    with closing(psycopg.connect(postgres.url)) as frozen:
+        frozen.execute("UPDATE watcher_shards SET progress = NULL")
+        assert take(place, 1).position("a") == "10"
+        with pytest.raises(psycopg.OperationalError):
+            frozen.commit()
 
 
 def test_a_database_that_has_lost_a_shards_commits_is_noticed(place):
@@ -252,7 +263,6 @@ def test_reshard_is_refused_with_the_cure_and_changes_nothing(place, path):
 
     place.shut(place.start(name=(trigger := "trigger/a/b/0a4e2f7c-1111-2222-3333-444455556666")))
     running = start(place, 0)
-    flush(running)
     assert "Stop all of its replicas" in refusal("w", "8")
     place.shut(running)
     assert "Take a multiple, such as 8" in refusal("w", "6")

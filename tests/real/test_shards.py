@@ -155,7 +155,7 @@ def test_a_namespace_that_entered_is_listed_at_each_shards_own_position(replica,
     api.label(inside, team=team)
     gone = api.create_configmap(f"{team}-a", names_in(f"{team}-a", [0])[0])
     entering = [api.create_configmap(f"{team}-b", name) for name in names_in(f"{team}-b", [1, 2])]
-    scope = {"namespace": Namespaces(selector={"team": team})}
+    scope = {"namespace": Namespaces(selector={"team": team}), "kind": ["ConfigMap", "Service"]}
     half, record = apart(**scope)
     api.delete(gone)
     record.wait_for(1)
@@ -233,7 +233,7 @@ def test_serve_runs_each_trigger_on_one_replica_and_a_move_keeps_its_place(
     def serve(shards=4):
         flags = ["--router", receiver.url, "-n", home, f"--lease={home}/serve", f"--shards={shards}"]
         env = {"KUBECONFIG": cluster.kubeconfig, "WATCHER_JOURNAL": postgres.url}
-        return python("-m", "tests.support.replica", "serve", *flags, env=env)
+        return python("-m", "watcher", "serve", *flags, env=env)
 
     def all_hear_of(pod):
         api.create_pod(home, pod)
@@ -255,6 +255,10 @@ def test_serve_runs_each_trigger_on_one_replica_and_a_move_keeps_its_place(
 
     assert replicas[0].stop() == 0
     all_hear_of("moved")
+    for process in replicas:
+        # Those that stayed on a replica did not start again.
+        starts = [line for line in process.stderr if '"watching"' in line and '"trigger/' in line]
+        assert len(starts) == len(names)
     for name in names:
         # A call that a stop cuts off comes again, but nothing starts afresh.
         assert list(dict.fromkeys(triggers.calls(name))) == [

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from watcher import Status, SupervisorStatus
-from watcher.service.health import liveness, readiness
+from watcher.service.health import liveness, readiness, shard_report
+from watcher.supervision.status import ShardStatus
 
 WELL = Status("a", "running", synced=True)
 
@@ -42,3 +43,11 @@ def test_only_a_failed_supervisor_is_dead(phase, error, dead, unready):
     status = SupervisorStatus(phase, (), False, error)
 
     assert (liveness(status), readiness(status)) == (dead, unready)
+
+
+def test_a_replica_says_which_shards_are_behind_and_is_ready_without_what_runs_elsewhere():
+    split = Status("a", "running", synced=True, shards={1: ShardStatus(3, 2.5), 5: ShardStatus(0, None)})
+    status = SupervisorStatus("running", (Status("elsewhere", "standby"), split), True, None, (1, 5))
+
+    assert readiness(status) == []
+    assert shard_report(status) == ["shards held: 1, 5", "a: shard 1 has 3 pending, the oldest for 2.5s"]

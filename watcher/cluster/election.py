@@ -17,6 +17,8 @@ class Term:
     def __init__(self, deadline: float, shards: Shards | None = None) -> None:
         self.deadline = deadline
         self.shards = shards
+        self.by_shard: Mapping[int, Term] = {}
+        """The spell as the holder of each shard, which goes on when only other shards come or go."""
         self._over = False
 
     def valid(self) -> bool:

@@ -29,7 +29,7 @@ Record = dict[str, Any]
 
 
 class ShardElector(Elector):
-    """A term is a spell with one set of shards. `is_busy()` says whether any term's watchers still run."""
+    """A term is a spell with one set of shards. `is_busy()` says whether watchers are still stopping."""
 
     _verbs = VERBS
 
@@ -47,6 +47,7 @@ class ShardElector(Elector):
         self._is_busy = is_busy
         self._duration = seconds(lease.duration)
         self._rivals: dict[str, Candidate] = {}
+        self._by_shard: dict[int, Term] = {}
         self._gaining_since = math.inf
         self._is_spare = False
 
@@ -68,9 +69,7 @@ class ShardElector(Elector):
         members, shards = self._list(session, timeout)
         if not self._renew(session, members, timeout):
             return self._period / 4
-        self._notice_loss()
-        if self.term:
-            self.term.deadline = began + self._renew_deadline
+        self._extend(began + self._renew_deadline)
         expiry = self._remove_the_dead(session, members, timeout)
         me, holders = self._candidate.identity, {shard: _holder(its) for shard, its in shards.items()}
         target = place(self._count, {me, *members}, holders)[me]
@@ -82,7 +81,7 @@ class ShardElector(Elector):
                 if self._save(session, shards.get(shard) or self._new(shard), spec, timeout):
                     held.add(shard)
         if surplus := held - target:
-            self._end_term()
+            self._end_term(keep=target & held)
             self._wait_for_hooks()
             self._free(session, [shards[shard] for shard in sorted(surplus)], timeout, timeout)
         self._work_on(target & held, target, began + self._renew_deadline)
@@ -98,6 +97,19 @@ class ShardElector(Elector):
         self._may_hold = True
         spec = self._candidate.claim((record or {}).get("spec") or {}, time.time())
         return self._save(session, record or self._new(None), spec, timeout)
+
+    def _extend(self, deadline: float) -> None:
+        self._notice_loss()
+        for term in filter(None, (self.term, *self._by_shard.values())):
+            if term.valid():
+                term.deadline = deadline
+        if not all(term.valid() for term in self._by_shard.values()):
+            self._end_term()
+
+    def _abstain(self, obstacle: str) -> float:
+        for term in self._by_shard.values():
+            term.end()
+        return super()._abstain(obstacle)
 
     def _remove_the_dead(self, session: Session, members: dict[str, Record], timeout: float) -> float:
         """Delete the member Leases that have expired, and return the seconds until the next may."""
@@ -116,8 +128,8 @@ class ShardElector(Elector):
         if not target and not self._is_spare:
             self._log().info("standing by; there are more replicas than shards")
         self._is_spare = not target
-        if not present <= ours:
-            self._end_term()
+        if not self._by_shard.keys() <= ours:
+            self._end_term(keep=ours)
         elif ours == present:
             self._gaining_since = math.inf
             return
@@ -126,17 +138,22 @@ class ShardElector(Elector):
             self._gaining_since = min(self._gaining_since, time.monotonic())
             if time.monotonic() < self._gaining_since + self._period:
                 return
-        self._end_term()
+        self._end_term(keep=ours)
         self._gaining_since = math.inf
         if ours and time.monotonic() < deadline:
-            self.term = Term(deadline, Shards(self._count, ours))
+            self._by_shard = {shard: self._by_shard.get(shard) or Term(deadline) for shard in ours}
+            term = Term(deadline, Shards(self._count, ours))
+            term.by_shard, self.term = dict(self._by_shard), term
             self._log().info("holding shards", shards=sorted(ours), of=self._count)
 
-    def _end_term(self) -> None:
+    def _end_term(self, keep: Collection[int] = ()) -> None:
+        """End the term, and the spells with all shards but these."""
         if self.term:
             self.term.end()
             self.term = None
-            self._changed()
+        for shard in self._by_shard.keys() - keep:
+            self._by_shard.pop(shard).end()
+        self._changed()
 
     def _wait_for_hooks(self) -> None:
         """They get as long as when a renewal fails. After that, the journal refuses what they did."""

@@ -46,7 +46,7 @@ class ShardPositions(Positions):
     def by_position(self, stream: str) -> dict[str, Shards]:
         """Return the shards at each position, the lowest first."""
         each = self.by_shard(stream)
-        found = sorted(set(filter(None, each.values())), key=lambda position: (len(position), position))
+        found = sorted(set(filter(None, each.values())), key=in_order)
         return {at: self._only(shard for shard in each if each[shard] == at) for at in found}
 
     def next_unlisted(self, stream: str) -> Unlisted | None:
@@ -158,6 +158,11 @@ def multiplied(progress: Progress, old: int, new: int) -> Progress:
     return replace(progress, apart=apart, fresh=tuple(n for n in range(new) if n % old in progress.fresh))
 
 
+def in_order(position: str) -> tuple[int, str]:
+    """Sorts whole numbers by value, and does not fail on other text."""
+    return len(position), position
+
+
 def _split(each: Mapping[int, str | None]) -> tuple[str | None, ByShard]:
     """Return the stream's position, and the shards that differ from it."""
     found = set(filter(None, each.values()))
@@ -165,7 +170,7 @@ def _split(each: Mapping[int, str | None]) -> tuple[str | None, ByShard]:
         # An aggregated API's versions may have no order.
         return _split({shard: None if at else at for shard, at in each.items()})
     without = None if None in each.values() else NEVER_LISTED
-    common = min(found, key=lambda position: (len(position), position), default=without)
+    common = min(found, key=in_order, default=without)
     return common, {shard: at for shard, at in each.items() if at != common}
 
 

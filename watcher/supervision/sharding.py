@@ -1,31 +1,19 @@
-"""What a Lease's shards mean for each child of its supervisor."""
+"""What a Lease's shards mean for each child of its supervisor.
+
+A watcher is split by object, and starts again whenever the replica's set of shards changes. A class that has
+`_watcher_shard_key(name)` is not split: it runs whole, for as long as the replica has the shard of that key.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
-from enum import Enum, auto
 
 from watcher.behaviour.spec import ChildSpec
+from watcher.cluster.election import Term
 from watcher.journal.records import Entry
 from watcher.journal.shared import is_url
 from watcher.model.errors import ConfigError
 from watcher.model.shards import Shards
 from watcher.supervision.status import ShardStatus
-
-
-class Sharing(Enum):
-    """How replicas share a watcher. A class names any but the first as `_watcher_sharing`."""
-
-    BY_OBJECT = auto()
-    BY_OBJECT_IN_MEMORY = auto()
-    """It has no journal, and lists its objects anew for each set of shards."""
-    BY_NAME = auto()
-    """It runs whole, on the replica that has the shard of its name."""
-    BY_STARTER = auto()
-    """It runs whole, on the replica that starts it."""
-
-
-def _sharing(spec: ChildSpec) -> Sharing:
-    return getattr(spec.cls, "_watcher_sharing", Sharing.BY_OBJECT)
 
 
 def check_journal(journal: str | None, who: str) -> None:
@@ -38,17 +26,16 @@ def check_journal(journal: str | None, who: str) -> None:
 
 
 def check_can_be_shared(spec: ChildSpec) -> None:
-    if _sharing(spec) is not Sharing.BY_OBJECT_IN_MEMORY:
+    if not getattr(spec.cls, "_watcher_needs_no_journal", False):
         check_journal(spec.settings.journal, spec.name)
 
 
-def runs_here(spec: ChildSpec, held: Shards | None) -> bool:
-    return held is None or _sharing(spec) is not Sharing.BY_NAME or held.has(spec.name)
-
-
-def shards_of(spec: ChildSpec, held: Shards | None) -> Shards | None:
-    """Return the shards whose objects a run handles, or None for all objects."""
-    return None if _sharing(spec) in (Sharing.BY_NAME, Sharing.BY_STARTER) else held
+def term_for(spec: ChildSpec, term: Term) -> Term | None:
+    """Return the term for which a child may run, or None if it is another replica's."""
+    shard_key = getattr(spec.cls, "_watcher_shard_key", None)
+    if term.shards is None or shard_key is None:
+        return term
+    return term.by_shard.get(term.shards.of(shard_key(spec.name)))
 
 
 def backlog_by_shard(shards: Shards, pending: Iterable[Entry], now: float) -> dict[int, ShardStatus]:

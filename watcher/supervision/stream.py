@@ -12,7 +12,7 @@ from watcher.cluster.site import Site
 from watcher.delivery.dispatcher import Dispatcher
 from watcher.journal.journal import Journal
 from watcher.journal.records import Entry
-from watcher.journal.shard_positions import Unlisted
+from watcher.journal.shard_positions import ShardPositions, Unlisted, in_order
 from watcher.model.backoff import retrying
 from watcher.model.clock import Clock
 from watcher.model.coverage import Coverage, namespace_of
@@ -30,6 +30,8 @@ from watcher.supervision.namespaces import NamespaceWatch
 # Up to so many namespaces are listed one by one, and more in one list of the whole cluster.
 _LISTS_BY_NAMESPACE = 5
 _NAMES_CACHED = 4096
+# How often the position is committed while all changes are other replicas'.
+_POSITION_INTERVAL = 1.0
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class _KindSource(Source):
         self._stream = stream
 
     def check(self, position: str) -> None:
-        super().check(self._stream.highest_position or position)
+        super().check(self._stream.highest_position(position))
 
     def rediscover(self) -> None:
         with contextlib.suppress(UnknownKind):
@@ -119,6 +121,7 @@ class Stream:
         # Labels may have changed while we were down.
         self._unswept = self._namespaces is not None or journal.is_unswept(self.id)
         self._changes_seen = -1
+        self._position_due = 0.0
         self._ended = threading.Event()
         self._is_watching = False
         self._error: str | None = None
@@ -142,10 +145,9 @@ class Stream:
     def repairs(self) -> int:
         return self._earlier_repairs + self.reader.repairs
 
-    @property
-    def highest_position(self) -> str | None:
-        """That of the shard which is furthest ahead, if there are shards."""
-        return next(reversed(self._shards.by_position(self.id)), None) if self._shards else None
+    def highest_position(self, position: str) -> str:
+        """Return the position that the server must have reached. A shard may be ahead of the watch."""
+        return max([position, *self._shards.by_position(self.id)], key=in_order) if self._shards else position
 
     def run(self, strict: bool) -> None:
         """Return once it has ended. If `strict`, raise what a person must fix before the first watch."""
@@ -287,8 +289,8 @@ class Stream:
                 if item.version is not None:
                     self._unswept, self._is_watching, self._changes_seen = False, True, -1
             elif isinstance(item, Watched):
-                if self._shards:
-                    item.observations[:] = self._shards.news(self.id, item.observations)
+                if self._shards and item.observations and not self._keep_ours(self._shards, item):
+                    continue
                 self._prepare(item.observations)
                 if self._is_stale():
                     return
@@ -301,6 +303,14 @@ class Stream:
                 return
             # Or a page of a list would stay in memory while the next is read.
             del item
+
+    def _keep_ours(self, shards: ShardPositions, batch: Watched) -> bool:
+        """Drop other replicas' changes. Return whether what is left is worth a commit."""
+        batch.observations[:] = shards.news(self.id, batch.observations)
+        now = self._intake.clock.now()
+        if is_worth_it := bool(batch.observations) or now >= self._position_due:
+            self._position_due = now + _POSITION_INTERVAL
+        return is_worth_it
 
     def _prepare(self, observations: list[Observation]) -> None:
         for seen in observations if self._prefix else ():

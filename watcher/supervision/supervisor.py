@@ -111,7 +111,9 @@ class Supervisor:
         cluster = self._lease.cluster or (first.cluster if first else Cluster())
         patience = first.settings.start_timeout if first else 30
         if self._lease.shards:
-            return ShardElector(self._lease, cluster, patience, self._tree.notify, self._tree.has_runs)
+            return ShardElector(
+                self._lease, cluster, patience, self._tree.notify, self._tree.has_deposed_runs
+            )
         return Elector(self._lease, cluster, patience, self._tree.notify)
 
 

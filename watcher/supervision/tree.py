@@ -42,7 +42,7 @@ from watcher.supervision.lifecycle import (
 )
 from watcher.supervision.run import Run, start_thread
 from watcher.supervision.run_policy import RunPolicy
-from watcher.supervision.sharding import runs_here, shards_of
+from watcher.supervision.sharding import term_for
 from watcher.supervision.status import Phase, SupervisorStatus
 from watcher.supervision.waker import Waker
 
@@ -77,8 +77,9 @@ class Tree:
         with self._changed:
             return list(self._children.values())
 
-    def has_runs(self) -> bool:
-        return any(child.run for child in self.children())
+    def has_deposed_runs(self) -> bool:
+        runs = [child.run for child in self.children()]
+        return any(run and not run.policy.may_run() for run in runs)
 
     def refuse_on_loop(self, call: str, cure: str) -> None:
         """Raise if a call that waits for hooks was made on the loop that they need."""
@@ -317,9 +318,10 @@ class Tree:
 
     def _stop_children(self) -> None:
         self._take_dismissals()
-        deposed = self._term is not None and not self._term.valid()
+        is_over = self._term is not None and not self._term.valid()
         later_guests = later_others = False
         for child in reversed(self.children()):
+            deposed = not child.run.policy.may_run() if child.run else is_over
             guest = child.temporary and not child.founding
             # Temporary children that were added one after another stop together: there may be hundreds.
             its_turn = child.run is None or (not later_others and (guest or not later_guests))
@@ -338,7 +340,7 @@ class Tree:
     def _follow_lease(self) -> None:
         if self._elector is None:
             return
-        if self._term and not self._term.valid() and not self.has_runs():
+        if self._term and not self._term.valid() and not self.has_deposed_runs():
             self._term = None
         if self._term is None and (term := self._elector.term) and term.valid():
             self._term = term
@@ -354,14 +356,15 @@ class Tree:
             return delays
         in_order = True
         for child in self._children.values():
-            if not runs_here(child.spec, self._term.shards if self._term else None):
+            term = self._term and term_for(child.spec, self._term)
+            if self._term and term is None:
                 self._apply_to(child, StoodBy())
                 continue
             if isinstance(child.state, Waiting) and (in_order or not child.founding):
                 if (delay := child.state.not_before - time.monotonic()) > 0:
                     delays.append(delay)
                 else:
-                    self._launch(child)
+                    self._launch(child, term)
             if child.run and (left := child.run.enforce_start_timeout()) is not None:
                 delays.append(left)
             if child.founding and not (child.run and child.run.started):
@@ -370,9 +373,9 @@ class Tree:
             self._apply(Started())
         return delays
 
-    def _launch(self, child: Child) -> None:
-        term, start = self._term, child.state.start
-        if term and not term.shards and child.spec._memory is None:
+    def _launch(self, child: Child, term: Term | None) -> None:
+        start = child.state.start
+        if self._term and not self._term.shards and child.spec._memory is None:
             # An outage can cost us the Lease with no handover, and must not cost us our place as well.
             child.spec = with_memory(child.spec, MemoryStore())
         policy = RunPolicy(
@@ -383,7 +386,7 @@ class Tree:
             may_run=term.valid if term else lambda: True,
             siblings=frozenset(name for name, other in self._children.items() if other.founding),
             caller_loop=self.caller_loop,
-            shards=shards_of(child.spec, term.shards if term else None),
+            shards=term.shards if term else None,
         )
         child.run = Run(child.spec, policy, child, self.notify)
         self._apply_to(child, Launched())

@@ -16,11 +16,10 @@ from watcher.model.events import EventType
 from watcher.model.logs import describe
 from watcher.model.outcomes import SYNCED
 from watcher.model.scope import NamespaceScope
-from watcher.supervision.sharding import Sharing
 from watcher.supervision.supervisor import Supervisor
 from watcher.triggers import conditions
 from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, TRIGGERS
-from watcher.triggers.plan import Plan
+from watcher.triggers.plan import Plan, key_in
 from watcher.triggers.runner import Runner
 
 _TICK = 0.25
@@ -61,7 +60,7 @@ class Controller(Watcher[Fleet]):
 
     kind = RESOURCE
     fields = ["metadata.generation", "spec"]
-    _watcher_sharing = Sharing.BY_OBJECT_IN_MEMORY
+    _watcher_needs_no_journal = True
 
     def init(self, fleet: Fleet, /) -> Fleet:
         self._journal: str | None = fleet.plan.options.get("journal")
@@ -71,15 +70,15 @@ class Controller(Watcher[Fleet]):
         self._orphans_sought = False
         self._shards = self._watcher_instance.dependencies.shards
         # These have moved to another replica, and must not pass for deleted.
-        for name in [name for name in fleet.tracked if not self._is_ours(fleet, name)]:
+        for name in [name for name in fleet.tracked if not self._is_ours(name)]:
             del fleet.tracked[name]
         status = fleet.supervisor.status
         if self._journal and status.phase == "starting":
             self._check_journal(self._journal, fleet, alone=status.leader is None)
         return fleet
 
-    def _is_ours(self, fleet: Fleet, name: str) -> bool:
-        return self._shards is None or self._shards.has(fleet.plan.key_in(name))
+    def _is_ours(self, name: str) -> bool:
+        return self._shards is None or self._shards.has(key_in(name))
 
     def _check_journal(self, journal: str, fleet: Fleet, alone: bool) -> None:
         try:
@@ -189,7 +188,7 @@ class Controller(Watcher[Fleet]):
                 server = summary.progress.subject.server if summary.progress else self._session.server
                 if (
                     home
-                    and self._is_ours(fleet, summary.name)
+                    and self._is_ours(summary.name)
                     and (self.namespace is None or home in NamespaceScope.parse(self.namespace).names)
                     and server == self._session.server
                 ):

@@ -30,6 +30,11 @@ _NOT_FOR_ALL = frozenset(
 }
 
 
+def key_in(name: str) -> str:
+    """Take what `Plan.name_of` gives. Return the trigger's namespace and name, which decide its shard."""
+    return "/".join(name.split("/")[1:3])
+
+
 @dataclass(frozen=True)
 class Plan:
     """What holds for every trigger of one controller."""
@@ -69,10 +74,6 @@ class Plan:
     def name_of(self, trigger: Mapping[str, Any]) -> str:
         metadata = trigger["metadata"]
         return f"{self.prefix}/{metadata['namespace']}/{metadata['name']}/{metadata['uid']}"
-
-    def key_in(self, name: str) -> str:
-        """Return the trigger's namespace and name, which decide its shard."""
-        return "/".join(name.split("/")[1:3])
 
     def namespace_in(self, name: str) -> str | None:
         """Return the namespace, if this is the name of one of our triggers."""

@@ -13,10 +13,9 @@ from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.logs import describe, logger
 from watcher.supervision.ref import WatcherRef
-from watcher.supervision.sharding import Sharing
 from watcher.supervision.supervisor import Supervisor
 from watcher.triggers.conditions import Verdict, not_watching, watching
-from watcher.triggers.plan import Plan
+from watcher.triggers.plan import Plan, key_in
 
 # A fault that passes sooner is not worth two writes to every trigger.
 _PATIENCE = 4.0
@@ -28,7 +27,7 @@ class TriggerInvoker(FunctionInvoker[None]):
     adopt_journal = True
     timeout = 3600
     start_timeout = None
-    _watcher_sharing = Sharing.BY_STARTER
+    _watcher_shard_key = staticmethod(key_in)
 
     def init(self, runner: "Runner", /) -> HookResult[None]:
         self._runner = runner

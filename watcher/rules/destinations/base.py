@@ -22,7 +22,6 @@ from watcher.model.outcomes import SYNCED, HeldBack, Reject, Retry
 from watcher.rules.definitions import Destination
 from watcher.rules.notification import Notification, decode, notification_id
 from watcher.supervision.outbox_reader import OutboxReader
-from watcher.supervision.sharding import Sharing
 
 # The outbox is trimmed only between waits, so no wait may be long.
 _LONGEST_RETRY_AFTER = 300.0
@@ -57,7 +56,7 @@ class Sink(Watcher[None]):
 
     kind = "Notification"
     # A destination's order, pace and bound hold only if one replica sends to it.
-    _watcher_sharing = Sharing.BY_NAME
+    _watcher_shard_key = str
     retry_for = None
     max_pending = 100_000
 

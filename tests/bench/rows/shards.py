@@ -31,8 +31,8 @@ class Replica(Probed):
         super().__init__("a replica", "-m", "tests.bench.replica", *arguments)
         self.shards, self.objects, self.handled = [], 0, []
 
-    def look(self):
-        self.shards, self.objects, handled = self._ask("look")
+    def look(self, command="look"):
+        self.shards, self.objects, handled = self._ask(command)
         self.handled += handled
 
 
@@ -57,7 +57,9 @@ def take_turn(replicas, population):
         replicas, "even shards", lambda: {len(each.shards) for each in replicas} == {SHARDS / len(replicas)}
     )
     names = population.names if replicas[1:] else population.names[:CHANGES_ALONE]
-    population.write(range(len(names)))
+    population.wait_for_server(population.write(range(len(names))))
+    for replica in replicas:
+        replica.look("begin")
     until(replicas, "the changes", lambda: sum(len(each.handled) for each in replicas) >= len(names))
     seen, times = zip(*(event for each in replicas for event in each.handled), strict=True)
     if sorted(seen) != sorted(names):

@@ -55,7 +55,8 @@ def deploy(python, api, namespace, tmp_path):
             if not source.get("optional"):
                 env[variable["name"]] = secret[source["key"]]
         arguments = [argument.replace("/var/lib/watcher", str(tmp_path)) for argument in container["args"]]
-        process = python(*container["command"][1:], *arguments, LISTEN, env=env)
+        arguments = [LISTEN if argument.startswith("--listen") else argument for argument in arguments]
+        process = python(*container["command"][1:], *arguments, env=env)
         probes = Probes(process)
         for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
             probes.wait_for(container[probe]["httpGet"]["path"], 200)

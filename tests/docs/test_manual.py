@@ -46,7 +46,7 @@ def test_the_reference_has_every_variable_that_the_code_names():
 
 
 def test_the_page_for_on_call_has_every_alert_and_no_other():
-    shipped = re.findall(r"- alert: (\w+)", (ROOT / "docs" / "production.md").read_text())
+    shipped = re.findall(r"- alert: (\w+)", (ROOT / "docs" / "monitoring.md").read_text())
     covered = re.findall(r"`(Watcher[A-Z]\w+)`", (ROOT / "docs" / "on-call.md").read_text())
     assert shipped and set(covered) == set(shipped)
 

@@ -1,4 +1,4 @@
-"""The alert rules of the production guide, as Prometheus evaluates them."""
+"""The alert rules of the monitoring page, as Prometheus evaluates them."""
 
 import shutil
 import subprocess

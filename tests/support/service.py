@@ -77,7 +77,8 @@ def at_home_in(namespace: str, kubeconfig: Path) -> Path:
 
 
 def documented(containing: str) -> str:
-    """Return the one block of code in the production guide that holds this text."""
-    blocks = re.findall(r"^```\w*\n(.*?)^```", (ROOT / "docs" / "production.md").read_text(), re.M | re.S)
+    """Return the one block of code in the production and monitoring pages that holds this text."""
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("production.md", "monitoring.md"))
+    blocks = re.findall(r"^```\w*\n(.*?)^```", pages, re.M | re.S)
     (block,) = [block for block in blocks if containing in block]
     return block

@@ -177,6 +177,12 @@ class Session:
         with self._lock:
             self._retire()
 
+    def take_connections(self, other: Session) -> None:
+        """Go on with the open connections of a session that nobody uses any more."""
+        with self._lock, other._lock:
+            self._retire()
+            self._transport, other._transport = other._transport, None
+
     def _forked(self) -> None:
         for transport in (*self._idle, *self._in_use):
             transport.network.disown()

@@ -62,6 +62,8 @@ class Streams:
         self._wake = wake
         self._stop = stop
         self._sessions: list[Session] = []
+        self._discovery: Session | None = None
+        """Kept for the first stream. A TLS handshake would leave 25 KB with that reader's thread."""
         self._store: Store | None = None
         self._opening_error: str | None = None
         self._named: dict[str, Resource] = {}
@@ -204,6 +206,10 @@ class Streams:
     def _start(self, stream: Stream) -> None:
         strict = self._policy.strict and stream.named and not (self._follower and self._follower.has_begun)
 
+        if discovery := self._discovery:
+            stream.reader.source.session.take_connections(discovery)
+            self._discovery = None
+
         def read() -> None:
             stream.run(strict)
             if self._follower:
@@ -217,6 +223,11 @@ class Streams:
             stream.scope_changed(namespace)
 
     def close(self, snapshot: Callable[[], Saved]) -> None:
+        if self._discovery:
+            self._discovery.close()
+        # A reader that never got its thread may have taken that connection.
+        for stream in self._streams:
+            stream.reader.source.session.close()
         if isinstance(self._store, MemoryStore) and self._spec._memory:
             self._store.saved = snapshot()
         if self._store:
@@ -300,6 +311,9 @@ class Streams:
                 for name in scope.names
             }
             catalog = self._site.catalog(session, fresh=True) if scope.patterns else None
+            self._discovery = self._discovery or Session(self._site.credentials)
+            self._discovery.take_connections(session)
+        self._sessions = []
         for resource in named.values():
             kinds.check_watchable(resource)
         if catalog is None:

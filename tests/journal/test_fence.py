@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.journals import brief, query, rows, seen, watch
+from tests.support.journals import brief, query, relist, rows, seen, watch
 from tests.support.waiting import TIMEOUT
 from watcher.journal import postgres as driver
 from watcher.journal.schema import watcher_tables
@@ -88,7 +88,7 @@ def test_watcher_with_nothing_to_write_notices_after_it_reconnects(postgres, pla
     place = place_at(postgres.url)
     journal = place.start()
     restore = back_up(place)
-    journal.watched("a", [], "11")
+    relist(journal, 11)
     restore()
     postgres.execute("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory'")
     assert place.woken.wait(TIMEOUT)

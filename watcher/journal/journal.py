@@ -183,8 +183,12 @@ class Journal:
 
     # New entries.
 
-    def watched(self, stream: str, observations: Iterable[Observation], position: str) -> list[Entry]:
+    def watched(self, stream: str, observations: Sequence[Observation], position: str) -> list[Entry]:
         batch = self._positions.moving(stream, position)
+        if batch.progress and not (observations or batch.positions or self._positions.changed):
+            self.store.move(batch.progress)
+            self._positions.committed(batch)
+            return []
         self._compare(observations, "watch", batch)
         return self._commit(batch)
 

@@ -67,6 +67,10 @@ class RunningSet:
         return frozenset(self._begun.union(self._ahead))
 
     @property
+    def last_stored(self) -> frozenset[int]:
+        return self._stored
+
+    @property
     def changed(self) -> bool:
         return self.to_store() != self._stored
 

@@ -24,6 +24,9 @@ class Tenant(Protocol):
     def flush(self) -> bool:
         """Write what has been put off. Return False to be called again within about a second."""
 
+    def write_position(self) -> Callable[[], None] | None:
+        """Write a position that was put off, in the caller's transaction. Return what to call after it."""
+
     def polled(self, letters: dict[int, tuple[int, bool]]) -> None:
         """Take the number of dead letters, and whether a replay, retry or skip is asked for, by watcher."""
 
@@ -76,6 +79,7 @@ class Shared:
         self._lock = threading.Lock()
         self._tenants: list[Tenant] = []
         self._unflushed: set[Tenant] = set()
+        self._moved: set[Tenant] = set()
         self._flush_wanted = threading.Event()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
@@ -157,6 +161,9 @@ class Shared:
         if not self._flush_wanted.is_set():
             self._flush_wanted.set()
 
+    def write_position_soon(self, tenant: Tenant) -> None:
+        self._moved.add(tenant)
+
     def _stopping(self) -> bool:
         return any(tenant.stopping() for tenant in self._tenants)
 
@@ -174,6 +181,7 @@ class Shared:
             self._flush()
             if time.monotonic() >= poll_at and self._tenants:
                 poll_at = time.monotonic() + POLL_INTERVAL
+                self._write_positions()
                 try:
                     self._poll()
                 except BaseException as error:
@@ -187,6 +195,21 @@ class Shared:
                     self._unflushed.add(tenant)
             except BaseException as error:
                 _report(error, tenant)
+
+    def _write_positions(self) -> None:
+        """In one commit: thousands of idle watchers get dozens of bookmarks a second."""
+        if not (moved := self._moved.copy()):
+            return
+        self._moved -= moved
+        try:
+            with self.database.exclusively():
+                with self.database.transaction():
+                    callbacks = [tenant.write_position() for tenant in moved]
+                for committed in filter(None, callbacks):
+                    committed()
+        except Exception:
+            # Each then writes alone, and so finds out whether the fault is its own.
+            self._unflushed.update(moved)
 
     def _poll(self) -> None:
         with contextlib.suppress(JournalUnavailable):

@@ -60,6 +60,8 @@ class SqlStore:
         self._lock = threading.Lock()
         self._put_off: list[Batch] = []
         self._open: Batch | None = None
+        self._moved: Progress | None = None
+        """From `move`, until it or a later position is written."""
         self._lost: JournalTaken | None = None
         self._abandoned = False
         self._closed = False
@@ -220,6 +222,8 @@ class SqlStore:
         if self._abandoned and batch.progress:
             # That commit may have gone through, and this position would then lag behind the index.
             raise Interrupted("the watcher is stopping")
+        if batch.progress:
+            self._moved = None
         if batch.entries:
             with self._lock:
                 self._running.mark_new((entry.seq for entry in batch.entries), self._clock.now())
@@ -228,6 +232,29 @@ class SqlStore:
         except Interrupted:
             self._abandoned = True
             raise
+
+    def move(self, progress: Progress) -> None:
+        if self._abandoned:
+            raise Interrupted("the watcher is stopping")
+        with self._lock:
+            self._moved = progress
+        self._shared.write_position_soon(self)
+
+    def write_position(self) -> Callable[[], None] | None:
+        if self._closed or self._lost or (moved := self._moved) is None:
+            return None
+        self._write_rows([], self._running.last_stored)
+
+        def committed() -> None:
+            self._fence.committed()
+            self._position_written(moved)
+
+        return committed
+
+    def _position_written(self, progress: Progress | None) -> None:
+        with self._lock:
+            if self._moved is progress:
+                self._moved = None
 
     def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:
         seqs, now = [entry.seq for entry in entries], self._clock.now()
@@ -328,7 +355,7 @@ class SqlStore:
             return True
         with self._lock:
             self._running.expire(self._clock.now())
-            wanted = self._open or self._put_off or self._running.changed
+            wanted = self._open or self._put_off or self._moved or self._running.changed
         try:
             # With nothing to write, we would not learn that a failover has lost commits.
             if wanted or self._reconnects != self._database.reconnects:
@@ -427,9 +454,10 @@ class SqlStore:
         with self._database.exclusively():
             if self._closed:
                 return
-            earlier, running = self._unwritten()
+            (earlier, running), moved = self._unwritten(), self._moved
             with self._transaction():
                 self._write_rows([*earlier, batch], running)
+            self._position_written(moved)
             if batch.entries:
                 self._bodies.committed(batch.bodies)
             for written in (*earlier, batch):
@@ -443,7 +471,7 @@ class SqlStore:
         self._used |= batch.progress is not None and batch.progress.started
         self._expire_soon()
         # A write that changes nothing may succeed on a full disk.
-        if earlier or batch.progress or marks_changed:
+        if earlier or batch.progress or moved or marks_changed:
             self._recovered()
 
     @contextlib.contextmanager
@@ -455,6 +483,6 @@ class SqlStore:
             self._reconnects = self._database.reconnects
 
     def _write_rows(self, batches: list[Batch], running: Collection[int]) -> None:
-        self._fence.record(running, batches[-1].progress if batches else None)
+        self._fence.record(running, (batches[-1].progress if batches else None) or self._moved)
         for batch in batches:
             self._rows.write(batch)

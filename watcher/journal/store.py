@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Saved, Subject
+from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
 from watcher.journal.waiting import Ask
 
 
@@ -36,6 +36,9 @@ class Store(Protocol):
 
     def commit(self, batch: Batch) -> None:
         """Write the batch, after all that was put off. It survives a power cut once this returns."""
+
+    def move(self, progress: Progress) -> None:
+        """Note a position that nothing else came with, as from a bookmark. It is put off for a second."""
 
     def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:
         """See to it that, if the process dies now, these entries are among the next one's suspects.
@@ -99,6 +102,9 @@ class MemoryStore:
         pass
 
     def commit(self, batch: Batch) -> None:
+        pass
+
+    def move(self, progress: Progress) -> None:
         pass
 
     def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:

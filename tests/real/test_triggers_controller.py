@@ -73,6 +73,31 @@ def test_unchanged_status_causes_no_request(cluster, triggers, api, receiver, mo
     assert sorted(path.split("/")[-2] for path in writes) == ["bad", "good"]
 
 
+def test_idle_trigger_keeps_one_thread_and_a_restart_lists_once_for_each(
+    cluster, triggers, api, receiver, monkeypatch, tmp_path
+):
+    lists, request, names = [], controller.Session.open, ("f", "g", "h")
+
+    def counted(self, method, path, **options):
+        lists.extend([path] if path.endswith("/pods") and "watch" not in options["params"] else [])
+        return request(self, method, path, **options)
+
+    def threads():
+        return [each.name for each in threading.enumerate() if f"/{triggers.namespace}/" in each.name]
+
+    monkeypatch.setattr(controller.Session, "open", counted)
+    monkeypatch.setattr("watcher.delivery.worker.IDLE_THREAD_LIFETIME", 0.02)
+    for name in names:
+        triggers.create(name)
+    for count, pod in enumerate(("before-the-start", "while-it-was-down"), 1):
+        api.create_pod(triggers.namespace, pod)
+        lists.clear()
+        with in_process(Controller, cluster, triggers, receiver, journal=str(tmp_path / "journal.db")):
+            assert [triggers.calls(name, count)[count - 1 :] for name in names] == [[("ADDED", pod)]] * 3
+            wait_for(lambda: len(threads()) == 3 and all("reader" in name for name in threads()), threads)
+        assert len(lists) == 3
+
+
 def test_broken_hanging_and_failing_triggers_affect_no_other(triggers, api, receiver):
     home, never = triggers.namespace, threading.Event()
     answers = {"hangs": Reply(hold=never), "fails": 500, "refuses": 400}

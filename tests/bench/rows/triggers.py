@@ -50,15 +50,20 @@ def require_ready(rig, serve, total):
         while (ready := count_ready(api)) < total:
             if serve.process.poll() is not None or time.monotonic() > deadline:
                 raise serve.broken(f"made {ready} of {total} triggers Ready")
-            time.sleep(0.5)
+            time.sleep(0.5 + total / 500)
 
 
-def add_triggers(rig, serve, router, pods, total):
+def add_triggers(rig, serve, router, population, indexes, rate):
+    """The Pods come last. Or the server would read all of them from etcd for each trigger's first list."""
+    pods = [population.names[index] for index in indexes]
     router.begin(deliveries(pods))
     with Api(rig.access) as api:
         for pod in pods:
             api.request("POST", TRIGGERS, trigger(pod))
-    require_ready(rig, serve, total)
+    require_ready(rig, serve, indexes.stop)
+    for index in indexes:
+        population.write([index])
+        time.sleep(1 / rate)
     span = router.end()
     time.sleep(SETTLE)
     return span
@@ -85,6 +90,7 @@ def change_all(router, population, rate):
 def measure(settings):
     with fresh_rig() as rig, rig.receiver("watcher serve") as router, TemporaryDirectory() as directory:
         population = rig.populate(NAMESPACE, settings.triggers)
+        population.delete(range(settings.triggers))
         cluster = ["--kubeconfig", rig.cluster.kubeconfig]
         with Python("watcher install", "-m", "watcher", "install", *cluster) as install:
             install.output()
@@ -102,10 +108,10 @@ def measure(settings):
 
 def measure_idle(settings, rig, serve, router, population):
     count, pid = settings.triggers, serve.process.pid
-    add_triggers(rig, serve, router, population.names[:1], 1)
+    add_triggers(rig, serve, router, population, range(1), settings.rate)
     (with_one, _), threads_with_one = memory(pid), count_threads(serve)
     progress(f"creating {count:,} triggers")
-    started = add_triggers(rig, serve, router, population.names[1:], count)
+    started = add_triggers(rig, serve, router, population, range(1, count), settings.rate)
 
     progress(f"idle for {settings.idle:g} s")
     before = serve.cpu()

@@ -3,6 +3,7 @@
 python -m watcher.run handlers.audit_log --journal audit.db --set file=audit.jsonl
 """
 
+import errno
 import json
 import os
 import stat
@@ -37,7 +38,7 @@ class AuditLog(BatchWatcher[None]):
             if isinstance(error, BrokenPipeError):
                 # Returning Stop here would mark the events done.
                 self.send("the reader has gone")
-            self.log.warning("cannot write; events wait", error=error.strerror)
+            self.log.warning("cannot write; events wait", file=str(self.file or "-"), error=error.strerror)
             raise Retry(why=error.strerror, counted=False) from None
 
     def handle_info(self, message: object, state: None) -> Stop[None] | None:
@@ -98,6 +99,9 @@ def part(value: Any, step: str) -> Any:
 
 def append(file: Path | None, data: bytes) -> None:
     """Return once the data would survive a power cut. The file is opened each time, so it can be rotated."""
+    if file and file.resolve().is_fifo():
+        # Opening one blocks until it has a reader, and each close tells that reader to stop.
+        raise OSError(errno.ESPIPE, "it is a named pipe, which works only as standard output")
     with _writing, open(file or sys.stdout.fileno(), "ab", closefd=file is not None) as output:
         found = os.fstat(output.fileno())
         if file and found.st_size:

@@ -24,7 +24,7 @@ class Replicator(Reconciler[None]):
         selector = meta.get("annotations", {}).get(SELECTOR, "").strip()
         if not selector or is_token or COPY in meta.get("labels", {}):
             return
-        copies = self.secrets if source["kind"] == "Secret" else self.maps
+        copies, errors = self.secrets if source["kind"] == "Secret" else self.maps, []
         content = {field: source.get(field) for field in ("type", "data", "binaryData")}
         for target in (each["metadata"] for each in self.namespaces.list(labels=selector)):
             if target["name"] != meta["namespace"] and "deletionTimestamp" not in target:
@@ -32,5 +32,7 @@ class Replicator(Reconciler[None]):
                 try:
                     copies.apply({"metadata": place, **content})
                 except WatcherError as error:
-                    self.record("NotCopied", str(error), warning=True)
-                    self.event.revisit(30)
+                    errors.append(str(error))
+        if errors:
+            self.record("NotCopied", f"{len(errors)} not copied: {'; '.join(errors)}", warning=True)
+            self.event.revisit(30)

@@ -2,16 +2,21 @@
 
 import base64
 import json
+import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psycopg
 import pytest
 
+from handlers.audit_log import AuditLog
 from tests.support.journal_commands import as_json
 from tests.support.manual import ROOT, blocks, write_examples
 from tests.support.objects import manifest
 from tests.support.waiting import TIMEOUT, wait_for
+from watcher import ConfigError
+from watcher.testing import Harness
 
 
 @pytest.fixture
@@ -77,6 +82,25 @@ def test_a_file_is_appended_to_and_an_event_waits_until_its_line_is_written(run,
     file.unlink()
     wait_for(lambda: file.exists() and file.read_text().endswith("\n"))
     assert json.loads(file.read_text())["name"] == "b"
+
+
+def test_a_named_pipe_is_refused(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(ConfigError, match="it is a named pipe"):
+        Harness(AuditLog, file=pipe, kind="ConfigMap")
+
+
+def test_events_wait_while_the_files_folder_is_missing(tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    options = {"file": folder / "audit.jsonl", "kind": "ConfigMap", "cluster": SimpleNamespace(name=None)}
+    with Harness(AuditLog, **options) as harness:
+        folder.rename(tmp_path / "moved")
+        harness.create("a")
+        harness.advance(600)
+        assert (harness.status.pending, harness.dead_letters) == (1, [])
+        folder.mkdir()
+        harness.advance(60)
+    assert json.loads((folder / "audit.jsonl").read_text())["name"] == "a"
 
 
 def test_when_the_reader_has_gone_it_stops_and_the_event_stays_pending(cluster, api, namespace, tmp_path):

@@ -95,6 +95,17 @@ def test_replicator_copies_no_token_and_no_copy():
         assert harness.status.pending == 0
 
 
+def test_replicator_records_one_event_however_many_copies_fail():
+    names = [f"n{number}" for number in range(12)]
+    objects = [manifest("v1", "Namespace", None, name, labels={"on": ""}) for name in names]
+    objects += (secret(name, "s") for name in names)
+    with Harness(Replicator, namespace="a", objects=objects) as harness:
+        harness.create(secret("a", "s", annotations={SELECTOR: "on"}))
+        harness.advance(61)
+        (event,) = harness.list("Event", "a")
+        assert event["count"] == 3 and event["message"].startswith("12 not copied: Secret n0/s exists")
+
+
 @pytest.mark.parametrize("namespace", [None, "*", ["a", "team-?"], "selector=x"])
 def test_replicator_needs_its_source_namespaces_named(namespace):
     with pytest.raises(ConfigError, match="Name each with -n"):

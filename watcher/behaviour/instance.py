@@ -61,9 +61,9 @@ class Instance:
         result, self.unfinished = self.unfinished, None
         return self._guarded(self._follow, result)
 
-    def call(self, hook: str, *arguments: Any) -> Any:
+    def call(self, hook: Callable[[], Any]) -> Any:
         """From within `handle_event`, run another hook to its end. What it raises is raised."""
-        return self._result_of(getattr(self.watcher, hook)(*arguments))
+        return self._result_of(hook())
 
     def handle_event(self, entry: Entry, event: Event, notes: Notes) -> Outcome:
         attributes = self.watcher.__dict__

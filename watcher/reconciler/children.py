@@ -147,10 +147,13 @@ class Children:
                         unwanted.append(child)
         for child in unwanted:
             for cache, was_failing in list(current.was_failing.items()):
-                if was_failing or cache.feed.is_failing():
+                if was_failing or current.is_failing(cache):
                     raise Retry(why=f"nothing is pruned while the cache {cache.name} is failing")
             if runtime.dispatcher.freshness.is_failing(current.key):
                 raise Retry(why="nothing is pruned while the stream of the object itself is failing")
+            # The caches have dropped the owner's namespace too, so the pass may have read nothing.
+            if runtime.place_of(runtime.resource_of(current.key), key_of(current.obj)) is None:
+                raise Retry(why="nothing is pruned for an object that has left the scope")
             runtime.check_may_write()
             if runtime.server.delete(child):
                 current.wrote(target_of(child), "deleted")

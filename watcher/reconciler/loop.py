@@ -151,14 +151,19 @@ class Loop:
         runtime, finalizer, obj, result = self._runtime, self._finalizer, decode(event.raw), None
         resource, known = runtime.resource_of(entry.key), self._states.get(entry.key)
         state = known if known and known.uid == entry.uid else _State(entry.uid, failures=event.attempt - 1)
-        finalized = state.finalized or _FINALIZED in runtime.dependencies.journal.marks(entry.uid)
+        is_released = _FINALIZED in runtime.dependencies.journal.marks(entry.uid)
         try:
-            if (finalizer or self._finalizes) and not finalized:
+            if (finalizer or self._finalizes) and not is_released:
                 if present := writes.newest(runtime, resource, obj):
-                    if finalizer:
-                        writes.release(runtime, resource, present, finalizer)
-                elif not finalizer or self._had_finalizer(state, event):
-                    result = self._call(instance, state, Pass(runtime, entry.key, obj, True), "finalize")
+                    # A deletion that began in our view is ours to finish.
+                    is_due = is_deleting(obj) and writes.has_finalizer(present, finalizer)
+                else:
+                    is_due = not finalizer or self._had_finalizer(state, event)
+                if is_due and not state.finalized:
+                    current = Pass(runtime, entry.key, obj, is_gone=not present)
+                    result, state.finalized = self._call(instance, state, current, "finalize"), True
+                if present and finalizer:
+                    writes.release(runtime, resource, present, finalizer)
         except BaseException as error:
             if not isinstance(outcome_of(error, in_event=True, stopping=False), Rejected):
                 self._failed(instance, entry, state, error, "finalize")
@@ -182,13 +187,8 @@ class Loop:
     # One call of a hook.
 
     def _call(self, instance: Instance, state: _State, current: Pass, hook: str) -> Stop[Any] | None:
-        attributes = vars(instance.watcher)
-        attributes["_watcher_pass"] = current
         try:
-            try:
-                result = instance.call(hook, decode(msgspec.json.encode(current.obj)))
-            finally:
-                current.has_ended, attributes["_watcher_pass"] = True, None
+            result = current.run(instance, hook)
             if isinstance(result, Retry | Reject) or result is Retry or result is Reject:
                 raise result
             if hook == "reconcile":

@@ -1,14 +1,35 @@
 """One call of `reconcile` or `finalize`: what it reads, writes and wants written."""
 
+from collections.abc import Awaitable
+from contextvars import ContextVar
+from inspect import isawaitable
+from typing import Any
+
 import msgspec
 
+from watcher.behaviour.instance import Instance
 from watcher.model.errors import WatcherError
+from watcher.model.events import decode
 from watcher.reconciler.cache import Query, RelatedCache
 from watcher.reconciler.marks import owner_name
 from watcher.reconciler.reads import Target
 from watcher.reconciler.runtime import Runtime
 from watcher.reconciler.server import Object, key_of
 from watcher.reconciler.status import WantedStatus
+
+# The instance outlives a failed pass, and so do the other tasks of a `gather` in which one has raised.
+_task_began_in = ContextVar["Pass | None"]("pass", default=None)
+
+
+def pass_in_hand(watcher: object) -> "Pass | None":
+    running: Pass | None = vars(watcher).get("_watcher_pass")
+    return running
+
+
+def callers_pass(watcher: object) -> "Pass | None":
+    """Return the pass that the calling task was begun in, if that has ended, and else the one in hand."""
+    began_in = _task_began_in.get()
+    return began_in if began_in and began_in.has_ended else pass_in_hand(watcher)
 
 
 def target_of(obj: Object) -> Target:
@@ -35,11 +56,35 @@ class Pass:
         self.was_failing: dict[RelatedCache, bool] = {}
         """For each cache that was read, whether it was failing at the first read."""
 
+    def run(self, instance: Instance, hook: str) -> Any:
+        def begin() -> Any:
+            result = getattr(instance.watcher, hook)(decode(msgspec.json.encode(self.obj)))
+            return self._marking_tasks(result) if isawaitable(result) else result
+
+        attributes = vars(instance.watcher)
+        attributes["_watcher_pass"] = self
+        try:
+            return instance.call(begin)
+        finally:
+            self.has_ended, attributes["_watcher_pass"] = True, None
+
+    async def _marking_tasks(self, hook: Awaitable[Any]) -> Any:
+        _task_began_in.set(self)
+        try:
+            return await hook
+        finally:
+            _task_began_in.set(None)
+
     def read(self, query: Query) -> None:
         if query.cache not in self.was_failing:
-            self.was_failing[query.cache] = query.cache.feed.is_failing()
+            self.was_failing[query.cache] = self.is_failing(query.cache)
         if not self.is_gone:
             self.runtime.reads.record(self.key, query)
+
+    def is_failing(self, cache: RelatedCache) -> bool:
+        """Whether the cache may lack objects, as it does while the owner's namespace enters or leaves."""
+        namespace = self.obj["metadata"].get("namespace") if cache.resource.namespaced else None
+        return cache.feed.is_failing() or bool(namespace and cache.feed.is_filling(namespace))
 
     def wrote(self, target: Target, intent: object) -> None:
         """Note a write that changed something. Equal intents mean that the write had been undone."""

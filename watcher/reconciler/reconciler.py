@@ -16,7 +16,7 @@ from watcher.model.pool import Pool
 from watcher.model.settings import Settings
 from watcher.reconciler.feeds import Feeds
 from watcher.reconciler.observed import ObservedCluster
-from watcher.reconciler.passes import Pass, target_of
+from watcher.reconciler.passes import Pass, callers_pass, target_of
 from watcher.reconciler.related import engine_of
 from watcher.reconciler.server import Object, version_of
 from watcher.reconciler.status import checked_reason
@@ -94,7 +94,7 @@ class Reconciler(Watcher[S]):
         return ObservedCluster(shared, engine_of(self).runtime.saw, self.__wrote)
 
     def __wrote(self, reply: Object, body: object) -> None:
-        current: Pass | None = vars(self).get("_watcher_pass")
+        current = callers_pass(self)
         if current and "resourceVersion" in reply.get("metadata", ()):
             changed_nothing = target_of(reply) == target_of(current.obj) and version_of(reply) == version_of(
                 current.obj
@@ -103,9 +103,9 @@ class Reconciler(Watcher[S]):
                 current.wrote(target_of(reply), body)
 
     def __current(self, method: str) -> Pass:
-        current: Pass | None = vars(self).get("_watcher_pass")
-        if current is None:
+        if (current := callers_pass(self)) is None:
             raise WatcherError(f"{method} is about the object in hand. Call it in reconcile or finalize")
+        current.check_running()
         return current
 
     @classmethod

@@ -13,7 +13,7 @@ from watcher.reconciler.cache import ALL, Declaration, Query, RelatedCache, Tag,
 from watcher.reconciler.children import Children, check_watched
 from watcher.reconciler.engine import Engine
 from watcher.reconciler.feeds import Feeds
-from watcher.reconciler.passes import Pass
+from watcher.reconciler.passes import Pass, callers_pass, pass_in_hand
 from watcher.reconciler.server import Object
 
 _THE_WATCHERS: Any = object()
@@ -70,7 +70,7 @@ class Related:
             return self
         # Tied to this pass, so that a thread which outlives it cannot act for the next object.
         bound = object.__new__(type(self))
-        vars(bound).update(vars(self), _watcher=watcher, _pass=vars(watcher).get("_watcher_pass"))
+        vars(bound).update(vars(self), _watcher=watcher, _pass=callers_pass(watcher))
         return bound
 
     def get(self, name: str, namespace: str | None = None) -> dict[str, Any] | None:
@@ -121,11 +121,7 @@ class Related:
         return runtime.caches[self._name]
 
     def _current(self) -> Pass | None:
-        return (
-            self._pass
-            if self._pass and not self._pass.has_ended
-            else vars(self._watcher).get("_watcher_pass")
-        )
+        return self._pass if self._pass and not self._pass.has_ended else pass_in_hand(self._watcher)
 
     def _select(
         self, cache: RelatedCache, tags: builtins.list[Tag], selector: str = ""
@@ -198,7 +194,7 @@ class Owned(Related):
         return loop.children
 
     def _running_pass(self) -> Pass:
-        current = self._pass or self._current()
+        current = self._pass or callers_pass(self._watcher)
         if current is None:
             raise WatcherError(f"self.{self._name} needs an object in hand. Use it in reconcile or finalize")
         current.check_running()

@@ -53,7 +53,7 @@ class Server(Protocol):
     def create(self, obj: Object) -> Object: ...
 
     def apply(self, obj: Object, manager: str, force: bool) -> Object:
-        """Make a server-side apply. With a UID in `obj`, refuse unless the object exists and has that UID."""
+        """Apply on the server. With a UID in `obj` it only changes that object, and without, only creates."""
 
     def patch(self, obj: Object, patch: Object, manager: str, subresource: str | None = None) -> Object:
         """Make a merge patch to the object that `obj` names. A stale resourceVersion in it is a 409."""
@@ -97,6 +97,9 @@ class ClusterServer:
         return self._cluster.create(obj)
 
     def apply(self, obj: Object, manager: str, force: bool) -> Object:
+        if "uid" not in obj["metadata"]:
+            # The server ignores the version when it creates, and no stored object has this one.
+            obj = {**obj, "metadata": {**obj["metadata"], "resourceVersion": "1"}}
         return self._cluster.apply(obj, manager=manager, force=force)
 
     def patch(self, obj: Object, patch: Object, manager: str, subresource: str | None = None) -> Object:

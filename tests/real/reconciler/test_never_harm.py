@@ -147,7 +147,7 @@ def test_an_object_that_takes_a_childs_name_just_before_our_write_is_untouched(
     def overtaken(*arguments, **options):
         if not theirs:
             api.http.delete(api.path(sites.map("c")))
-            theirs.append(api.create_configmap(sites.namespace, "c", {"v": "theirs"}))
+            theirs.append(api.create_configmap(sites.namespace, "c", {"no-conflict": "theirs"}))
         try:
             return real(*arguments, **options)
         finally:

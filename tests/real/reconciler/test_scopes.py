@@ -50,6 +50,28 @@ def test_a_namespace_that_enters_is_read_whole_and_one_that_leaves_is_released(s
     assert api.exists(sites.map("c", far))
 
 
+def test_a_pass_that_finds_its_namespace_gone_from_a_cache_prunes_nothing(sites, api):
+    class Reading(Scripted):
+        accounts = Related("ServiceAccount")
+
+    def reconcile(self, site):
+        if site["spec"].get("leave"):
+            api.label(namespace, **{sites.name: None})
+            wait_for(lambda: not self.accounts.list())
+        for account in self.accounts.list():
+            self.maps.apply(named(account["metadata"]["name"]))
+
+    namespace = manifest("v1", "Namespace", None, sites.namespace)
+    api.label(namespace, **{sites.name: "on"})
+    api.create(manifest("v1", "ServiceAccount", sites.namespace, "c"))
+    sites.reconcile, site = reconcile, sites.create()
+    ref = sites.start(Reading, namespace=Namespaces(selector={sites.name: "on"}))
+    api.patch(site, {"spec": {"leave": True}})
+    wait_for(lambda: ref.status.objects == 0)
+    sites.rest()
+    assert api.exists(sites.map("c"))
+
+
 def test_the_children_of_a_deleted_crds_objects_go_too(sites, api):
     definition, far = api.create_crd(), api.create_namespace()
     api.create(custom(definition, sites.namespace, "a"))

@@ -17,13 +17,12 @@ from watcher.cluster.session import Session
 from watcher.model.errors import ApiError, ConfigError, Interrupted, Unreachable, Unreadable
 
 
-@pytest.fixture(params=[True, False], ids=["for streams", "for calls"])
-def session_to(request):
-    return lambda url: closing(Session(load_credentials(None, None, url), streams=request.param))
+def session_to(url):
+    return closing(Session(load_credentials(None, None, url)))
 
 
 @pytest.fixture
-def session(receiver, session_to):
+def session(receiver):
     with session_to(receiver.url) as opened:
         yield opened
 
@@ -40,7 +39,7 @@ def listener():
     [("https", b""), ("http", b""), ("http", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n123")],
     ids=["handshake", "headers", "body"],
 )
-def test_abort_wakes_a_request_wherever_it_waits_and_fails_later_ones(session_to, listener, scheme, sent):
+def test_abort_wakes_a_request_wherever_it_waits_and_fails_later_ones(listener, scheme, sent):
     with (
         session_to(f"{scheme}://127.0.0.1:{listener.getsockname()[1]}") as session,
         ThreadPoolExecutor() as pool,
@@ -56,7 +55,7 @@ def test_abort_wakes_a_request_wherever_it_waits_and_fails_later_ones(session_to
             session.read("GET", "/")
 
 
-def test_abort_does_not_wait_for_the_resolver(session_to, monkeypatch):
+def test_abort_does_not_wait_for_the_resolver(monkeypatch):
     asked, answer = threading.Event(), threading.Event()
 
     def getaddrinfo(*arguments, **options):
@@ -74,7 +73,7 @@ def test_abort_does_not_wait_for_the_resolver(session_to, monkeypatch):
     wait_for(lambda: "watcher-resolver" not in [thread.name for thread in threading.enumerate()])
 
 
-def test_next_address_of_a_name_is_tried(session_to, receiver, monkeypatch):
+def test_next_address_of_a_name_is_tried(receiver, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         addresses = [deaf.getsockname(), ("127.0.0.1", receiver.port)]
@@ -169,7 +168,7 @@ def test_refusal_keeps_only_what_the_api_server_said(receiver, session, reply, t
     [(b"", Unreachable), (b"HTTP/1.1 400 Bad Request\r\n\r\n", ConfigError)],
     ids=["a hang-up can pass", "plain HTTP cannot"],
 )
-def test_failed_handshake(session_to, listener, answer, error):
+def test_failed_handshake(listener, answer, error):
     with (
         session_to(f"https://127.0.0.1:{listener.getsockname()[1]}") as session,
         ThreadPoolExecutor() as pool,
@@ -186,7 +185,7 @@ def test_failed_handshake(session_to, listener, answer, error):
     [b"SSH-2.0-secret\r\n\r\n", b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n9\r\n123"],
     ids=["not HTTP", "a chunk cut short"],
 )
-def test_answer_that_breaks_the_protocol_is_unreachable(session_to, listener, answer):
+def test_answer_that_breaks_the_protocol_is_unreachable(listener, answer):
     with (
         session_to(f"http://127.0.0.1:{listener.getsockname()[1]}") as session,
         ThreadPoolExecutor() as pool,
@@ -198,7 +197,7 @@ def test_answer_that_breaks_the_protocol_is_unreachable(session_to, listener, an
         assert isinstance(call.exception(TIMEOUT), Unreachable)
 
 
-def test_path_and_query_follow_the_servers_own_path_also_after_a_redirect(session_to, receiver):
+def test_path_and_query_follow_the_servers_own_path_also_after_a_redirect(receiver):
     receiver.reply_next(Reply(307, headers={"Location": "/other/k8s/api/a.b?x=1"}))
     with session_to(f"{receiver.url}/k8s") as session:
         session.read("GET", "/api/a.b", params={"labels": "a=é,b", "force": True})

@@ -244,7 +244,7 @@ class Cluster:
     def _session(self) -> Session:
         with self._opening:
             if self._opened is None:
-                self._opened = Session(self._site.credentials, retry_until=self._stop, streams=False)
+                self._opened = Session(self._site.credentials, retry_until=self._stop)
                 weakref.finalize(self, self._opened.close)
             return self._opened
 

@@ -20,7 +20,6 @@ from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE
 from watcher.model.errors import ConfigError, Interrupted, Unreachable, Unreadable
 
 if TYPE_CHECKING:
-    from watcher.cluster.calls import CallTransport
     from watcher.cluster.streaming import Body
     from watcher.cluster.transport import Transport
 
@@ -48,20 +47,16 @@ class Session:
     """Connections to one API server. Safe from any thread.
 
     With `retry_until`, a request is repeated when the server asks for that, until the event is set.
-    Without `streams`, calls cost less, and `stream` cannot be used.
     """
 
-    def __init__(
-        self, credentials: Credentials, retry_until: threading.Event | None = None, streams: bool = True
-    ) -> None:
+    def __init__(self, credentials: Credentials, retry_until: threading.Event | None = None) -> None:
         self.server = credentials.server
         self._credentials = credentials
         self._retry_until = retry_until
-        self._streams = streams
         self._aborted = threading.Event()
         self._lock = threading.Lock()
-        self._idle: list[Transport | CallTransport] = []
-        self._in_use: dict[Transport | CallTransport, bool] = {}
+        self._idle: list[Transport] = []
+        self._in_use: dict[Transport, bool] = {}
         """For each, whether it is to be kept afterwards."""
         after_fork(self, Session._forked)
 
@@ -181,7 +176,7 @@ class Session:
         """Go on with the open connections of a session that nobody uses any more."""
         with self._lock, other._lock:
             self._retire()
-            self._transport, other._transport = other._transport, None
+            self._idle, other._idle = other._idle, []
 
     def _forked(self) -> None:
         for transport in (*self._idle, *self._in_use):
@@ -194,10 +189,9 @@ class Session:
         self._in_use = dict.fromkeys(self._in_use, False)
 
     @contextlib.contextmanager
-    def _borrow(self, access: Access) -> Iterator[Transport | CallTransport]:
+    def _borrow(self, access: Access) -> Iterator[Transport]:
         """Lend a transport to one request alone. A shared one would poll all its sockets twice for each."""
         # It brings httpcore, which httpx also leaves until the first connection.
-        from watcher.cluster.calls import CallTransport
         from watcher.cluster.transport import Transport
 
         with self._lock:
@@ -208,10 +202,7 @@ class Session:
                 self._idle.pop().close()
             if not self._idle:
                 proxy, name = self._credentials.proxy, self._credentials.tls_server_name
-                is_plain = not (proxy or self._streams)
-                self._idle.append(
-                    CallTransport(access.tls, name) if is_plain else Transport(access.tls, proxy, name)
-                )
+                self._idle.append(Transport(access.tls, proxy, name))
             self._in_use[transport := self._idle.pop()] = True
         try:
             yield transport

@@ -26,7 +26,6 @@ from watcher.cluster.libraries import require_attributes
 from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE, verifying_as_go
 from watcher.model.errors import ConfigError
 
-KEEP_ALIVE = 30.0
 _TLS_RECORD = 16384
 _SMALL_REQUEST = 32768
 # recv() allocates what it is asked for, and a much larger block would be mapped and unmapped each time.
@@ -53,7 +52,7 @@ class Transport(httpx.HTTPTransport):
     """Kept-alive HTTP/1.1 connections. `network` ends them from any thread."""
 
     def __init__(self, tls: ssl.SSLContext | None, proxy: str | None, tls_name: str | None = None) -> None:
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=KEEP_ALIVE)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=30)
         try:
             super().__init__(verify=tls or _TRUSTS_NOBODY, proxy=_proxy(proxy), limits=limits)
         except ImportError:

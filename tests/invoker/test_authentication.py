@@ -153,6 +153,17 @@ def test_long_secret_that_a_refusal_quotes_reaches_no_log_or_dead_letter(receive
     assert quote(value)[:8].decode() not in repr(logs)
 
 
+def test_secret_and_key_that_a_failure_quotes_reach_no_log(receiver, tmp_path):
+    (tmp_path / "token").write_text("t-123")
+    receiver.default = Reply(503, b"t-123 cannot store hunter2-hunter2")
+    options = {"kind": "Secret", "url": receiver.url, "token_file": str(tmp_path / "token")}
+    with capture_logs() as logs, Harness(Invoker, **options) as harness:
+        harness.create("a", data={"key": base64.b64encode(b"hunter2-hunter2").decode()})
+        harness.advance(10)
+    assert "503: [hidden] cannot store [hidden]" in repr(logs)
+    assert "hunter2" not in repr(logs)
+
+
 def test_401_through_the_router_names_fissions_secret(receiver):
     receiver.default = 401
     with capture_logs() as logs, Harness(Invoker, router=receiver.url, function="f") as harness:

@@ -323,3 +323,16 @@ def test_endless_reply_is_cut_off(endless, head, piece, pause, expected):
     with Harness(Invoker, url=url, timeout=HOUR if answered else 0.3) as harness:
         harness.create("a")
         assert (outcome(harness), harness.status.error) == (expected, None)
+
+
+@pytest.mark.parametrize(
+    ("body", "ending"),
+    [(b"KeyError: 'team'\n", "failed: 500: KeyError: 'team'"), (b"\n", "failed: 500")],
+    ids=["with text", "blank"],
+)
+def test_failed_call_quotes_what_the_function_said(receiver, body, ending):
+    receiver.default = Reply(500, body)
+    with Harness(Invoker, url=receiver.url, retry_for=1) as harness:
+        harness.create("a")
+        harness.advance(5)
+        assert harness.dead_letters[0].reason.endswith(ending)

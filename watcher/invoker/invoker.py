@@ -160,6 +160,8 @@ class FunctionInvoker(Watcher[S]):
         status, delivered = str(reply.status), accepted(reply)
         if not delivered and (passing := failure_in(reply, routed, self.format == "cloudevents")):
             after = parse_retry_after(reply.retry_after, time.time())
+            if not passing.advice and (said := self._excerpt_of(reply, event).strip()):
+                passing = passing._replace(advice=f": {said}")
             raise self._failed(id, where, status, passing, after)
         if breaker.answered(id):
             self.log.info("the function answers again")

@@ -131,6 +131,20 @@ def test_mistaken_command_says_why_and_changes_nothing(durable, letters):
     assert as_json(durable.location, "journal", "status") == before
 
 
+def test_object_names_its_dead_letter_unless_it_has_several(place_at, path):
+    journal = place_at(path).start()
+    only, *_ = [bury(journal, seen(name, 11 + n)) for n, name in enumerate("xyy")]
+    assert [as_json(path, "dead-letters", "show", word)["id"] for word in ("a/x", "x")] == [only.id] * 2
+    result = command(path, "dead-letters", "drop", "a/y")
+    assert (result.status, "2 dead letters have" in result.err) == (2, True)
+    assert len(as_json(path, "dead-letters", "list")) == 3
+
+
+def test_part_of_a_watchers_name_brings_the_whole_as_a_suggestion(place_at, path):
+    place_at(path).start(name="rules/to/ops")
+    assert "Did you mean rules/to/ops?" in command(path, "pending", "list", "--name", "ops").err
+
+
 def test_start_of_several_ids_chooses_none(place_at, path):
     journal = place_at(path).start()
     starts = [bury(journal, seen("x", 11 + n)).id[0] for n in range(17)]

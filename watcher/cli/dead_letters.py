@@ -12,6 +12,7 @@ from watcher.cli.tables import SHORT_ID, age, object_fields, print_event, print_
 from watcher.journal.admin import Admin
 from watcher.journal.letters import Filed
 from watcher.model.errors import ConfigError
+from watcher.model.events import split_key, split_resource
 
 _flags = together(click.option("--name", metavar="WATCHER", help="Only this watcher's."), journal_flags)
 _choice = together(
@@ -23,7 +24,9 @@ _choice = together(
 
 @click.group("dead-letters")
 def command() -> None:
-    """Events that could not be handled. The start of an ID will do.
+    """Events that could not be handled.
+
+    The start of an ID will do, and so will the NAME or NAMESPACE/NAME of an object that has one dead letter.
 
     \b
     Examples:
@@ -75,7 +78,7 @@ def replay(
 ) -> None:
     """Deliver them again: within seconds if their watcher runs, else when it starts.
 
-    Exits 1 if one that was named by its ID is skipped.
+    Exits 1 if one that was named is skipped.
 
     \b
     Examples:
@@ -111,14 +114,24 @@ def _choose(admin: Admin, name: str | None, ids: Sequence[str], everything: bool
         raise ConfigError("give either IDs from `watcher dead-letters list`, or --all.")
     check_name(admin, name)
     letters = admin.letters(name)
-    for id in ids:
-        matches = sum(filed.letter.id.startswith(id) for filed in letters) if id else 0
-        if matches != 1:
-            problem = (
-                f"{matches} dead letters have an ID that starts" if matches else "no dead letter has the ID"
-            )
-            raise ConfigError(f"{problem} {id!r}. See `watcher dead-letters list`.")
-    return [filed for filed in letters if everything or filed.letter.id.startswith(tuple(ids))]
+    chosen = {_find(letters, id).letter.id for id in ids}
+    return [filed for filed in letters if everything or filed.letter.id in chosen]
+
+
+def _find(letters: Sequence[Filed], word: str) -> Filed:
+    def is_named(key: str) -> bool:
+        return word in (key, split_resource(key)[1], split_key(key)[1])
+
+    matches = [
+        each for each in letters if word and (each.letter.id.startswith(word) or is_named(each.letter.key))
+    ]
+    if len(matches) != 1:
+        many = f"{len(matches)} dead letters have an ID that starts"
+        raise ConfigError(
+            f"{many if matches else 'no dead letter has the ID'} {word!r}, or an object of that name. "
+            "Give IDs from `watcher dead-letters list`."
+        )
+    return matches[0]
 
 
 def _report(results: Sequence[tuple[Filed, str]], output: str) -> None:

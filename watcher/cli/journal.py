@@ -25,7 +25,10 @@ journal_flags = together(
 def check_name(admin: Admin, name: str | None) -> None:
     names = admin.names()
     if name is not None and name not in names:
-        cure = suggestion(name, names) or " See `watcher journal status`."
+        # As when a rule's destination is called `oncall`, and its watcher `rules/to/oncall`.
+        longer = [each for each in names if name in re.split(r"[/.]", each)]
+        cure = f" Did you mean {longer[0]}?" if len(longer) == 1 else suggestion(name, names)
+        cure = cure or " See `watcher journal status`."
         raise ConfigError(f"the journal has no watcher named {name}.{cure}")
 
 

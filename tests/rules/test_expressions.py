@@ -98,3 +98,23 @@ def test_a_template_that_fails_in_part_still_gives_its_text():
 
 def test_a_message_has_a_limit():
     assert len(render("${object.many}" * 10)) == 2000
+
+
+@pytest.mark.parametrize("field", ["{{ object.n }}", "{{.object.n}}", "{object.n}"])
+def test_a_field_in_another_template_language_is_refused_with_its_spelling_here(field):
+    with pytest.raises(ExpressionError, match=r"Write \$\{object\.n\}"):
+        render(f"there are {field}")
+    assert render(f"${{'{field}'}}") == field
+
+
+@pytest.mark.parametrize(
+    ("source", "cure"),
+    [
+        ("object.n > 1 and object.n < 3", "`and` as &&"),
+        ("not object.map.a", "`not` as !"),
+        ("object.text = 'this or that'", "CEL's syntax"),
+    ],
+)
+def test_pythons_operators_are_refused_with_their_spelling_in_cel(source, cure):
+    with pytest.raises(ExpressionError, match=cure):
+        holds(source)

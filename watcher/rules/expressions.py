@@ -29,6 +29,9 @@ UNKNOWN = "[unknown]"
 
 _BOOL, _DYN, _ERROR = cel.Type.BOOL, cel.Type.DYN, cel.Type.ERROR
 _TOO_COSTLY = "it needs more than the limit of 10,000 loop steps. Loop over less, or nest fewer loops"
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+# A field as Jinja, Go's templates or Python's f-strings would insert it.
+_FOREIGN_FIELD = re.compile(r"(?<!\$)\{\{?\s*\.?((?:object|oldObject)\.[\w.]+)\s*\}\}?")
 
 
 class ExpressionError(Exception):
@@ -51,7 +54,7 @@ class Expression:
         try:
             self._program = _environment(has_old).compile(source)
         except RuntimeError as error:
-            raise ExpressionError(_explain_compiling(str(error))) from None
+            raise ExpressionError(_explain_compiling(str(error), source)) from None
         self.type = self._program.return_type()
         if self.type.name().startswith("optional"):
             raise ExpressionError("it gives an optional value. End it with .orValue(...) or .hasValue()")
@@ -100,7 +103,11 @@ class Template:
             raise ExpressionError(
                 f"it has {len(source):,} characters, and the limit is {LONGEST_EXPRESSION:,}. Shorten it"
             )
-        self._parts = [Expression(text, has_old) if code else text for text, code in _split(source.strip())]
+        pieces = list(_split(source.strip()))
+        for text, code in pieces:
+            if not code and (found := _FOREIGN_FIELD.search(text)):
+                raise ExpressionError(f"{found[0]} would be sent as it stands. Write ${{{found[1]}}}")
+        self._parts = [Expression(text, has_old) if code else text for text, code in pieces]
 
     def render(self, variables: Variables, failed: Callable[[ExpressionError], None]) -> str:
         """A part that fails becomes UNKNOWN, since an alert with a gap is better than no alert."""
@@ -163,7 +170,7 @@ def _bare(error: str) -> str:
     return printable(shorten(re.sub(r"^[A-Z_]+: | \[[A-Z_]+\]$", "", error), 200))
 
 
-def _explain_compiling(error: str) -> str:
+def _explain_compiling(error: str, source: str) -> str:
     if "recursion limit" in error:
         return "it is nested deeper than the limit of 32. Split the rule"
     first = re.search(r"<input>:(\d+):(\d+): (.*)", error)
@@ -171,7 +178,9 @@ def _explain_compiling(error: str) -> str:
         return f"{_bare(error)}. Check it against CEL's syntax"
     line, column, cause = first[1], first[2], _bare(first[3]).replace(" (in container '')", "")
     cure = "Check it against CEL's syntax"
-    if "reference to 'oldObject" in cause:
+    if "Syntax error" in cause and re.search(r"(^|[\s(])(and|or|not)[\s(]", _QUOTED.sub("''", source)):
+        cure = "CEL writes `and` as &&, `or` as || and `not` as !"
+    elif "reference to 'oldObject" in cause:
         cure = "Only a rule with `events` has oldObject"
     elif "undeclared reference" in cause:
         cure = "Begin a field with `object.`, put text in quotes, and check the names of functions"

@@ -15,6 +15,12 @@ class Feed(Watcher):
         pass
 
 
+def test_start_async_that_is_never_entered_warns_at_the_line_of_the_call():
+    with pytest.warns(RuntimeWarning, match="Feed was never started; write: async with") as caught:
+        Feed.start_async()
+    assert [each.filename for each in caught] == [__file__]
+
+
 def test_start_async_without_async_with_names_the_cure():
     async def awaited():
         await Feed.start_async()

@@ -1,5 +1,7 @@
 """`Supervisor`: runs watchers side by side, and stops them together."""
 
+import warnings
+import weakref
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, Self
@@ -131,8 +133,14 @@ class AsyncStart(AbstractAsyncContextManager[WatcherRef]):
     def __init__(self, spec: ChildSpec) -> None:
         self._spec = spec
         self._tree = Tree(MAX_RESTARTS, ends_when_empty=True)
+        self._cure = f"write: async with {spec.cls.__name__}.start_async(...) as ref"
+        # As for a coroutine that is never awaited: nothing else would show that no watcher runs.
+        self._warning = weakref.finalize(
+            self, warnings.warn, f"{spec.cls.__name__} was never started; {self._cure}", RuntimeWarning, 2
+        )
 
     async def __aenter__(self) -> WatcherRef:
+        self._warning.detach()
         child = self._tree.admit(self._spec)
         await aio.start(self._tree, lambda: None)
         return WatcherRef(self._tree, child)
@@ -141,6 +149,7 @@ class AsyncStart(AbstractAsyncContextManager[WatcherRef]):
         await aio.stop(self._tree, error)
 
     def _refuse(self, *arguments: object) -> NoReturn:
-        raise TypeError(f"write: async with {self._spec.cls.__name__}.start_async(...) as ref")
+        self._warning.detach()
+        raise TypeError(self._cure)
 
     __await__ = __enter__ = __exit__ = _refuse

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from watcher import ConfigError, Lease
-from watcher.cluster.election import Candidate, Term
+from watcher.cluster.election import Candidate, Members, Term
 
 EPOCH, LATER = "1970-01-01T00:00:00.000000Z", "1970-01-01T00:01:00.500000Z"
 HELD = {
@@ -87,3 +87,15 @@ def test_name_that_the_server_would_refuse_is_refused(name):
 def test_timings_that_would_allow_two_leaders_or_none_are_refused(timings):
     with pytest.raises(ConfigError, match="retry_period < renew_deadline < duration"):
         Lease("one", **timings)
+
+
+def test_a_member_is_dead_once_its_lease_has_been_seen_to_stand_still_for_its_duration():
+    members = Members(15, longest_gap=10)
+    for now in (0, 10, 20, 30):
+        left = members.expire_in({"still": HELD, "renewing": {**HELD, "renewTime": str(now)}}, now)
+        assert left == {"still": 30 - now, "renewing": 30}
+
+
+def test_the_first_replica_to_come_back_from_an_outage_takes_nobody_for_dead():
+    members = Members(15, longest_gap=10)
+    assert [members.expire_in({"rival": HELD}, now)["rival"] for now in (0, 60, 62)] == [30, 30, 28]

@@ -67,5 +67,26 @@ class Candidate:
         }
 
 
+class Members:
+    """Times the Leases of the other replicas that share some shards.
+
+    After `longest_gap` seconds without a look, the timing starts again. An outage that kept us from the
+    server may have kept them too, and the first replica to come back must not take all others for dead.
+    """
+
+    def __init__(self, duration: float, longest_gap: float) -> None:
+        self._duration = duration
+        self._longest_gap = longest_gap
+        self._looked_at = -math.inf
+        self._timers: dict[str, Candidate] = {}
+
+    def expire_in(self, specs: Mapping[str, Spec], now: float) -> dict[str, float]:
+        """Return the seconds until each member counts as dead, which are 0 if it does."""
+        kept = self._timers if now - self._looked_at <= self._longest_gap else {}
+        self._looked_at = now
+        self._timers = {name: kept.get(name) or Candidate("", self._duration) for name in specs}
+        return {name: timer.free_in(specs[name], now) for name, timer in self._timers.items()}
+
+
 def _stamp(wall: float) -> str:
     return datetime.fromtimestamp(wall, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from watcher.cluster.client import Cluster
-from watcher.cluster.election import Candidate, Spec, Term
+from watcher.cluster.election import Candidate, Members, Spec, Term
 from watcher.cluster.lease import GROUP, RELEASE_TIMEOUT, Elector, Lease, new_identity
 from watcher.cluster.placement import place
 from watcher.cluster.session import Session
@@ -46,7 +46,7 @@ class ShardElector(Elector):
         self._count = lease.shards
         self._is_busy = is_busy
         self._duration = seconds(lease.duration)
-        self._rivals: dict[str, Candidate] = {}
+        self._members = Members(self._duration, self._renew_deadline)
         self._by_shard: dict[int, Term] = {}
         self._gaining_since = math.inf
         self._is_spare = False
@@ -113,10 +113,9 @@ class ShardElector(Elector):
 
     def _remove_the_dead(self, session: Session, members: dict[str, Record], timeout: float) -> float:
         """Delete the member Leases that have expired, and return the seconds until the next may."""
-        me, now, soonest = self._candidate.identity, time.monotonic(), math.inf
-        self._rivals = {name: self._rivals.get(name) or Candidate(me, self._duration) for name in members}
-        for name, rival in self._rivals.items():
-            if left := rival.free_in(members[name]["spec"], now):
+        specs, soonest = {name: record["spec"] for name, record in members.items()}, math.inf
+        for name, left in self._members.expire_in(specs, time.monotonic()).items():
+            if left:
                 soonest = min(soonest, left)
             elif self._delete(session, members[name], timeout):
                 self._log().warning("a replica has stopped renewing; its shards are free", replica=name)

@@ -12,7 +12,7 @@ from tests.support.journals import brief, bury, finish, query, relist, rows, see
 from tests.support.waiting import wait_for
 from watcher.journal.database import escape
 from watcher.journal.records import Finished
-from watcher.model.errors import ConfigError, JournalRolledBack, JournalTaken
+from watcher.model.errors import ConfigError, Interrupted, JournalRolledBack, JournalTaken
 from watcher.model.events import event_id
 from watcher.model.notes import Notes
 from watcher.model.shards import Shards, shard_of
@@ -114,6 +114,16 @@ def test_a_replica_that_has_lost_a_shard_changes_nothing_and_the_others_go_on(pl
     place.shut(paused)
     assert rows(place) == before
     assert brief(watch(other, seen(C, 12))) == [f"created a/{C} 12 watch"]
+
+
+@pytest.mark.parametrize("shards", [Shards(4, frozenset({0})), None])
+def test_a_replica_that_wakes_on_its_way_to_a_takeover_takes_nothing_back(place, shards):
+    holder = place.start(shards=shards)
+    before = rows(place)
+    with pytest.raises(Interrupted):
+        place.open(evict=True, shards=shards, leads=False)
+    assert rows(place) == before
+    assert brief(watch(holder, seen(A, 11))) == [f"created a/{A} 11 watch"]
 
 
 def test_a_replica_that_froze_in_mid_commit_does_not_hold_the_takeover_up(place, postgres):

@@ -70,11 +70,13 @@ class Place:
         self.woken = threading.Event()
         self._stores = []
 
-    def open(self, name="w", *, evict=False, subject=None, store=None, shards=None, **options):
+    def open(self, name="w", *, evict=False, subject=None, store=None, shards=None, leads=True, **options):
         """With `evict`, an owner that is still open is left as a kill would leave it."""
         settings = Recorder.child_spec(name=name, **options).settings
         if self.location:
-            store = SqlStore(self.location, name, evict, self.stop, self.woken.set, self.clock, shards)
+            store = SqlStore(
+                self.location, name, evict, self.stop, self.woken.set, self.clock, shards, lambda: leads
+            )
         store = store or MemoryStore()
         with ExitStack() as undo:
             undo.callback(store.close)

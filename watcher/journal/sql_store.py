@@ -36,7 +36,10 @@ _LONGEST_PAUSE = 5.0
 
 
 class SqlStore:
-    """See Store. `wake` is called, on any thread, when `replays` has something to return or to raise."""
+    """See Store. `wake` is called, on any thread, when `replays` has something to return or to raise.
+
+    `may_run` says whether the Lease is still ours.
+    """
 
     durable = True
 
@@ -49,10 +52,12 @@ class SqlStore:
         wake: Callable[[], None],
         clock: Clock,
         shards: Shards | None = None,
+        may_run: Callable[[], bool] = lambda: True,
     ) -> None:
         self.dead_letters = 0
         self._name = name
         self._shards = shards
+        self._may_run = may_run
         self._ours = shards.condition() if shards else EVERYTHING
         self._stop = stop
         self._wake = wake
@@ -164,6 +169,9 @@ class SqlStore:
         return saved
 
     def _use(self, fence: Fence) -> None:
+        # The name's row is locked now, so whoever gets the Lease after this check also takes over after us.
+        if not self._may_run():
+            raise Interrupted("the watcher is stopping")
         self._fence, self._id, self._reconnects = fence, fence.id, self._database.reconnects
         self._bodies = Bodies(self._database, fence, self._shared.bodies)
         self._rows = Rows(self._database, fence.id, fence.holder, self._ours, self._clock)

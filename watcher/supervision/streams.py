@@ -341,6 +341,7 @@ class Streams:
                         self._wake,
                         clock,
                         policy.shards,
+                        policy.may_run,
                     )
                 undo.callback(store.close)
                 if settings.journal:

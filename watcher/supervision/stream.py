@@ -220,11 +220,13 @@ class Stream:
         position, source = self._journal.position(self.id), self.reader.source
         try:
             if self._shards and (unlisted := self._shards.next_unlisted(self.id)):
-                self._list_alone(unlisted)
+                with self._rediscovering():
+                    self._list_alone(unlisted)
                 return
             if position is not None:
                 try:
-                    self._sweep(position)
+                    with self._rediscovering():
+                        self._sweep(position)
                 except ApiError as error:
                     self._relist_after(error)
                     position = None
@@ -240,6 +242,16 @@ class Stream:
         finally:
             self._is_watching = False
             self._replace_reader(self._journal.position(self.id))
+
+    @contextlib.contextmanager
+    def _rediscovering(self) -> Iterator[None]:
+        """For requests that are not the reader's. The kind may be gone, or have another version now."""
+        try:
+            yield
+        except ApiError as error:
+            if error.status == 404:
+                self.reader.source.rediscover()
+            raise
 
     def _list_alone(self, unlisted: Unlisted) -> None:
         source, token = self.reader.source, None
@@ -262,8 +274,6 @@ class Stream:
 
     def _relist_after(self, error: ApiError) -> None:
         """Raise the error unless it says that the position is lost."""
-        if error.status == 404:
-            self.reader.source.rediscover()
         if not position_lost(error):
             raise error
         if in_the_future(error):

@@ -48,6 +48,27 @@ class Fleet:
     tracked: dict[str, _Tracked] = field(default_factory=dict)
     claim: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Keeps a second controller off the journal."""
+    _has_checked: bool = False
+
+    def claim_journal(self, name: str, shards: int) -> None:
+        """Refuse another count of shards than the journal's. A standby does so when it first gets a shard."""
+        journal, status = self.plan.options.get("journal"), self.supervisor.status
+        if not journal or self._has_checked or not (shards or status.phase == "starting"):
+            return
+        try:
+            with contextlib.ExitStack() as stack:
+                admin = stack.enter_context(Admin(journal, create=True))
+                admin.check_shards(name, shards)
+                if shards:
+                    admin.share(name, shards)
+                elif status.leader is None:
+                    admin.hold(name)
+                if shards or status.leader is None:
+                    self.claim.push(stack.pop_all())
+            self._has_checked = True
+        except JournalUnavailable as error:
+            if status.phase == "starting":
+                raise error.at_start() from None
 
     def track(self, name: str) -> _Tracked:
         if name not in self.tracked:
@@ -72,27 +93,11 @@ class Controller(Watcher[Fleet]):
         # These have moved to another replica, and must not pass for deleted.
         for name in [name for name in fleet.tracked if not self._is_ours(name)]:
             del fleet.tracked[name]
-        status = fleet.supervisor.status
-        if self._journal and status.phase == "starting":
-            self._check_journal(self._journal, fleet, alone=status.leader is None)
+        fleet.claim_journal(self.name, self._shards.count if self._shards else 0)
         return fleet
 
     def _is_ours(self, name: str) -> bool:
         return self._shards is None or self._shards.has(key_in(name))
-
-    def _check_journal(self, journal: str, fleet: Fleet, alone: bool) -> None:
-        try:
-            with contextlib.ExitStack() as stack:
-                admin = stack.enter_context(Admin(journal, create=True))
-                admin.check_shards(self.name, self._shards.count if self._shards else 0)
-                if self._shards:
-                    admin.share(self.name, self._shards.count)
-                elif alone:
-                    admin.hold(self.name)
-                if self._shards or alone:
-                    fleet.claim.push(stack.pop_all())
-        except JournalUnavailable as error:
-            raise error.at_start() from None
 
     def handle_event(self, event_type: EventType, trigger: dict[str, Any], fleet: Fleet, /) -> None:
         # The cache may be ahead of this event, and SYNCED has acted on the cache.

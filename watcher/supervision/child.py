@@ -22,6 +22,7 @@ class Child:
     state: State = dataclasses.field(default_factory=Waiting)
     run: Run | None = None
     thread: threading.Thread | None = None
+    """The last one that its run has had. That thread and the waker set this, with no lock."""
     last_status: Status | None = None
     """The status with which its last run ended."""
 

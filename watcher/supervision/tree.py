@@ -396,19 +396,22 @@ class Tree:
             self._exited.append((child, failure(error)))
 
     def _give_thread(self, child: Child, run: Run) -> None:
-        child.thread = start_thread(f"watcher {child.spec.name}", partial(self._host, child, run))
+        def host() -> None:
+            child.thread = threading.current_thread()
+            self._host(child, run)
+
+        start_thread(f"watcher {child.spec.name}", host)
 
     # Other threads.
 
     def _resume(self, child: Child, run: Run) -> bool:
         """On the waker's thread, for an idle run that has been woken. Return False to be called again."""
-        with self._changed:
-            left, child.thread = child.thread, None
+        # Without the lock: at a stop, each run that ends has the supervisor look at all children under it.
+        left, child.thread = child.thread, None
         if left:
             left.join()
         try:
-            with self._changed:
-                self._give_thread(child, run)
+            self._give_thread(child, run)
         except WatcherError as error:
             run.lacks_thread(error)
             if not run.group.ended:

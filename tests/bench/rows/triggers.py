@@ -101,8 +101,11 @@ def measure(settings):
         command = ["watcher serve", "-m", "watcher", "serve", *flags, *cluster]
         with Python(*command) as serve:
             idle = measure_idle(settings, rig, serve, router, population)
+            progress("stopping")
+            began = time.monotonic()
             serve.process.terminate()
-            serve.output()
+            serve.output(timeout=120 + settings.triggers)
+            idle.table.rows.append(["Seconds to stop", f"{time.monotonic() - began:.1f}"])
         return {"triggers": idle, "restart": measure_restart(settings, rig, command, router, population)}
 
 

@@ -17,7 +17,8 @@ def test_every_replayed_letter_gets_a_call_of_its_own(
             patch.setattr(circuit_breaker, "PROBE_INTERVAL", 0)
             for name in names:
                 api.create_configmap(namespace, name)
-            wait_for(lambda: ref.status.dead_letters == 20)
+            # The status counts a dead letter a moment before the journal has it.
+            wait_for(lambda: len(as_json(journal, "dead-letters", "list")) == 20)
         receiver.default = 200
         receiver.requests.clear()
         as_json(journal, "dead-letters", "replay", "--all")

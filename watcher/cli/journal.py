@@ -100,7 +100,12 @@ def reset(names: tuple[str, ...], everything: bool, journal: str, output: str) -
 @click.argument("count", type=int)
 @journal_flags
 def reshard(name: str, count: int, journal: str, output: str) -> None:
-    """Split a stopped watcher into COUNT shards, or its shards into more. It keeps all that it has."""
+    """Split a stopped watcher into COUNT shards, or its shards into more. It keeps all that it has.
+
+    \b
+    Example:
+      watcher journal reshard feed 16 --journal postgresql://watcher@db/watcher
+    """
     check_count(count)
     check_journal(journal, name)
     with Admin(journal) as admin:

@@ -33,7 +33,8 @@ class Etcd:
         ]
         if self._quick_progress:
             # Without it, a watch with no resource version can fail with a 504.
-            flags.append(f"{self._progress_flag()}=200ms")
+            # More often would keep both servers busy when idle: a sixth of a core at 200 ms.
+            flags.append(f"{self._progress_flag()}=1s")
         with httpx.Client(base_url=self.url, trust_env=False) as client:
             self._server.start(flags, lambda: _answers_as(name, client))
 

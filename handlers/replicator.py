@@ -26,13 +26,14 @@ class Replicator(Reconciler[None]):
             return
         copies, errors = self.secrets if source["kind"] == "Secret" else self.maps, []
         content = {field: source.get(field) for field in ("type", "data", "binaryData")}
-        for target in (each["metadata"] for each in self.namespaces.list(labels=selector)):
+        for target in (targets := [each["metadata"] for each in self.namespaces.list(labels=selector)]):
             if target["name"] != meta["namespace"] and "deletionTimestamp" not in target:
                 place = {"name": meta["name"], "namespace": target["name"], "labels": {COPY: "true"}}
                 try:
                     copies.apply({"metadata": place, **content})
                 except WatcherError as error:
                     errors.append(str(error))
-        if errors:
-            self.record("NotCopied", f"{len(errors)} not copied: {'; '.join(errors)}", warning=True)
+        if errors or not targets:
+            why = "; ".join(errors) or f"no namespace has labels that match {selector!r}"
+            self.record("NotCopied", f"{len(errors)} not copied: {why}" if errors else why, warning=True)
             self.event.revisit(30)

@@ -106,6 +106,13 @@ def test_replicator_records_one_event_however_many_copies_fail():
         assert event["count"] == 3 and event["message"].startswith("12 not copied: Secret n0/s exists")
 
 
+def test_replicator_says_so_when_names_are_given_in_place_of_a_selector():
+    with Harness(Replicator, namespace="a", objects=[manifest("v1", "Namespace", None, "b")]) as harness:
+        harness.create(secret("a", "s", annotations={SELECTOR: "b,c"}))
+        (event,) = harness.list("Event", "a")
+        assert event["message"] == "no namespace has labels that match 'b,c'"
+
+
 @pytest.mark.parametrize("namespace", [None, "*", ["a", "team-?"], "selector=x"])
 def test_replicator_needs_its_source_namespaces_named(namespace):
     with pytest.raises(ConfigError, match="Name each with -n"):

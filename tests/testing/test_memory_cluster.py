@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from structlog.testing import capture_logs
 
 from tests.support.objects import crd
 from watcher import Owned, Reconciler, Related, Watcher, WatcherError
@@ -109,6 +110,15 @@ def test_an_object_that_is_not_ours_is_left_alone():
         before = harness.get("Deployment", "web")
         harness.create("a", spec={"children": ["web"]})
         assert (harness.status.pending, harness.get("Deployment", "web")) == (1, before)
+
+
+def test_a_status_fails_as_on_a_server_if_the_crd_has_no_status_subresource():
+    definition = crd("example.com", "Website")
+    del definition["spec"]["versions"][0]["subresources"]
+    with capture_logs() as logs, Harness(Sites, [], objects=[definition]) as harness:
+        harness.create("a", spec={"children": ["web"]})
+        assert harness.status.pending and "status" not in harness.get("Website", "a")
+    assert "add `subresources: {status: {}}`" in str(logs)
 
 
 @pytest.mark.parametrize("kind", ["Website", "websites", "websites.example.com"])

@@ -13,10 +13,14 @@ class Kinds:
 
     def __init__(self, objects: Iterable[Mapping[str, Any]]) -> None:
         self._known: list[Resource] = []
+        self.without_status: set[Resource] = set()
+        """The kinds whose CRD has no `status` subresource."""
         typed = []
         for obj in objects:
             if obj.get("kind") == "CustomResourceDefinition" and "spec" in obj:
-                self._known.append(_defined_by(obj["spec"]))
+                self._known.append(resource := _defined_by(obj["spec"]))
+                if (obj["spec"]["versions"][0].get("subresources") or {}).get("status") is None:
+                    self.without_status.add(resource)
             elif obj.get("kind") and obj.get("apiVersion"):
                 typed.append((obj["kind"], obj["apiVersion"]))
         for kind, api_version in typed:

@@ -64,6 +64,8 @@ class MemoryServer:
         with self._storage.lock:
             if (live := self._storage.get(resource, key_of(obj))) is None:
                 raise ApiError(404, f"{resource} {key_of(obj)} not found")
+            if subresource == "status" and resource in self._kinds.without_status:
+                raise ApiError(404, f"{resource} has no status subresource")
             _check_preconditions(patch, live)
             changes = {"status": patch.get("status", {})} if subresource == "status" else patch
             return self._storage.update(resource, merged(live, changes))

@@ -12,6 +12,7 @@ from watcher.delivery.worker import Worker
 from watcher.model.bell import Bell
 from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted, WatcherError
+from watcher.model.events import DELETED
 from watcher.model.logs import describe, logger
 from watcher.supervision import waits
 from watcher.supervision.extension import Extension, extension_for
@@ -304,10 +305,16 @@ class Run:
             return
         if self._spec.settings.journal:
             self._log.info("stopped; the backlog stays in the journal", pending=pending)
+        elif self._next_start_repeats_backlog():
+            self._log.info("stopped; the next start reconciles every object again", pending=pending)
         elif self._spec._memory:
             self._log.warning("stopped with a backlog, which is kept only in memory", pending=pending)
         else:
             self._log.warning("stopped with a backlog, and no durable journal to keep it", pending=pending)
+
+    def _next_start_repeats_backlog(self) -> bool:
+        is_reconciler = "reconcile" in self._spec.cls._watcher_hooks
+        return is_reconciler and all(entry.type is not DELETED for entry in self.group.dispatcher.pending())
 
 
 def _until_interrupted(job: Callable[[], None]) -> None:

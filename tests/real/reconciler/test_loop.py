@@ -116,6 +116,14 @@ def test_status_is_merged_into_the_newest_object_and_describes_the_one_reconcile
     )
 
 
+def test_a_stop_with_a_failing_object_warns_of_no_loss(sites, api):
+    sites.reconcile = lambda self, site: 1 / 0
+    api.create(sites.map("a"))
+    with capture_logs() as logs:
+        sites.start(kind="ConfigMap").stop()
+    assert logged(logs, "the next start reconciles") and not logged(logs, "stopped with a backlog")
+
+
 def test_status_on_a_kind_that_has_none_names_the_cure(sites, api):
     sites.reconcile = lambda self, site: self.set_condition("Ready", True)
     api.create(sites.map("a"))

@@ -24,7 +24,7 @@ def refused(cluster, *phrases, **options):
     ("options", "phrases"),
     [
         ({"kind": "Deploymnet"}, ["no kind 'Deploymnet'", "Did you mean Deployment"]),
-        ({"kind": "pods.nowhere.example"}, ["no kind 'pods.nowhere.example'", "kubectl api-resources"]),
+        ({"kind": "pods.nowhere.example"}, ["no kind 'pods.nowhere.example'", "api-resources", "its CRD"]),
         ({"kind": "Deployment", "api_version": "apps/v9"}, ["no kind 'Deployment' in apps/v9"]),
         ({"kind": "pods/log"}, ["no kind 'pods/log'"]),
         ({"kind": "TokenReview"}, ["cannot be watched", "only create"]),

@@ -53,7 +53,8 @@ class Catalog:
             raise next(iter(failed.values())).with_traceback(None)
         where = f" in {api_version}" if api_version else ""
         known = [word for named in kinds for word in (named.resource.plural, named.resource.kind)]
-        cure = suggestion(kind.partition(".")[0], known, 3) or " See kubectl api-resources."
+        cure = suggestion(kind.partition(".")[0], known, 3)
+        cure = cure or " See kubectl api-resources. For a custom kind, apply its CRD first."
         unasked = f"\nDiscovery failed for {', '.join(failed)}, which may have it." if failed else ""
         raise UnknownKind(f"the server has no kind {kind!r}{where}.{cure}{unasked}")
 

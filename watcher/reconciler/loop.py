@@ -12,7 +12,7 @@ from watcher.behaviour.outcome import Crashed, Rejected, Retried, outcome_of
 from watcher.behaviour.spec import overrides
 from watcher.delivery.failure_log import FailureLog
 from watcher.journal.records import Entry
-from watcher.model.errors import WatcherError
+from watcher.model.errors import ApiError, WatcherError
 from watcher.model.events import DELETED, Event, decode
 from watcher.model.logs import describe
 from watcher.model.outcomes import Reject, Retry, Stop
@@ -280,7 +280,9 @@ class Loop:
             if outcome.outage:
                 self._log.retry(entry, outcome, why)
             elif state.failures == 1 or why != state.error:
-                instance.log.info(f"{hook} will be tried again", why=why or None, retry_in=round(delay, 1))
+                # The server answers some mistakes in a child with a 500, which no wait cures.
+                log = instance.log.warning if isinstance(error, ApiError) else instance.log.info
+                log(f"{hook} will be tried again", why=why or None, retry_in=round(delay, 1))
         state.error, state.retry_at = why, self._clock.now() + delay
         raise Retry(delay, why=why, counted=False) from None
 

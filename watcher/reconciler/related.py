@@ -4,7 +4,7 @@ import asyncio
 import builtins
 from collections.abc import Callable, Coroutine, Hashable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from watcher.model.errors import ConfigError, WatcherError, suggestion
 from watcher.model.events import decode, object_key, split_key
@@ -17,6 +17,7 @@ from watcher.reconciler.passes import Pass, callers_pass, pass_in_hand
 from watcher.reconciler.server import Object
 
 _THE_WATCHERS: Any = object()
+_WRITES = ("apply", "apply_async", "keep", "create", "update", "replace", "patch", "delete")
 
 
 def engine_of(watcher: Any) -> Engine:
@@ -72,6 +73,20 @@ class Related:
         bound = object.__new__(type(self))
         vars(bound).update(vars(self), _watcher=watcher, _pass=callers_pass(watcher))
         return bound
+
+    # Hidden from type checkers, which would otherwise accept any attribute.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _WRITES:
+                cure = suggestion(name, [each for each in dir(type(self)) if not each.startswith("_")])
+            elif not isinstance(self, Owned):
+                cure = " It only reads. Declare children with Owned, and write others with self.cluster."
+            elif name == "delete":
+                cure = " Give it prune=True, which deletes each child that a pass does not apply."
+            else:
+                cure = " Use apply, which creates the child or changes it."
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{cure}")
 
     def get(self, name: str, namespace: str | None = None) -> dict[str, Any] | None:
         """Return an object, or None. `namespace` defaults to that of the object in hand."""

@@ -61,7 +61,7 @@ class WantedStatus:
     ) -> None:
         text = "Unknown" if status is None else str(status)
         if text not in ("True", "False", "Unknown"):
-            raise ValueError('a condition\'s status is True, False or "Unknown"')
+            raise ValueError(f'a condition\'s status is True, False or "Unknown"; got {status!r:.80}')
         if not isinstance(type, str) or not type:
             raise ValueError('a condition\'s type is text, such as "Ready"')
         if reason is None:

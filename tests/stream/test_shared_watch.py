@@ -104,6 +104,15 @@ def test_an_idle_worker_reads_and_the_readers_thread_does_while_it_is_busy(rig):
     assert rig.taken == [("3", "worker"), ("4", "reader"), ("5", "worker")]
 
 
+def test_a_second_stream_of_the_watcher_is_left_to_its_own_thread(rig):
+    with rig.shared.place(True) as is_shared:
+        other = rig.shared.share(iter([Watched("other", [], "8"), Watched("other", [], "9")]))
+        assert (is_shared, next(other).position) == (False, "8")
+        rig.send_to_the_worker(chunk(changes("3")))
+        assert next(other).position == "9"
+    assert rig.taken == [("3", "worker")]
+
+
 @pytest.mark.parametrize("cut", [1, 20])
 def test_half_a_line_does_not_keep_the_worker(rig, cut):
     data = chunk(changes("3"))

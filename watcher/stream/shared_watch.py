@@ -71,9 +71,8 @@ class SharedWatch:
 
     def share(self, items: Iterator[StreamItem | Idle]) -> Iterator[StreamItem]:
         """Yield the items that no worker has taken."""
-        self._items = items
         for item in items:
-            left = self._park(item) if isinstance(item, Idle) else item
+            left = self._park(item, items) if isinstance(item, Idle) else item
             if isinstance(left, Exception):
                 raise left
             if left is not None and not isinstance(left, Idle):
@@ -81,12 +80,13 @@ class SharedWatch:
             # Or a page of a list would stay in memory while the next is read.
             del item, left
 
-    def _park(self, idle: Idle) -> StreamItem | Idle | Exception | None:
+    def _park(self, idle: Idle, items: Iterator[StreamItem | Idle]) -> StreamItem | Idle | Exception | None:
         socket, timeout = idle.body.socket, idle.until - time.monotonic()
         if socket is None or timeout <= 0:
             return None
         assert self._alarm is not None
-        self._idle, self._socket, self._left, self._is_recalled = idle, socket, None, False
+        self._items, self._idle, self._socket = items, idle, socket
+        self._left, self._is_recalled = None, False
         self._poll = select.poll()
         self._poll.register(socket, select.POLLIN)
         self._poll.register(self._alarm, select.POLLIN)

@@ -87,7 +87,7 @@ class ModelServer:
     def open(self, method: str, path: str, params: dict[str, Any], **request: Any) -> Iterator[Any]:
         self._admit()
         pieces = [self._list(params)]
-        yield SimpleNamespace(headers={}, iter_bytes=lambda: pieces)
+        yield SimpleNamespace(headers={}, iter_raw=lambda: pieces)
 
     @contextmanager
     def stream(self, path: str, *limits: Any, params: dict[str, Any], **request: Any) -> Iterator[Any]:

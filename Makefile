@@ -9,8 +9,10 @@ OLDEST_KUBERNETES := 1.29
 .PHONY: test test-newest test-oldest lint demo simulate soak converge bench
 
 # The programs are installed first, where progress shows and no test's time limit applies. If that
-# fails, the tests that need them say so.
+# fails, the tests that need them say so. The source is compiled first, since hundreds of tests start a
+# process, and with PYTHONDONTWRITEBYTECODE each would compile it again.
 test: lint
+	$(BIN)/python -m compileall -q watcher handlers tests/support
 	-$(BIN)/python -c "from watcher.testing.programs import find_program; find_program('kube-apiserver')"
 	$(BIN)/python -m pytest -n $(JOBS) --ignore=tests/bench $(ARGS)
 
@@ -18,9 +20,11 @@ test-newest: $(VENV)/.installed-test
 	test -x $(NEWEST)/bin/pip || $(BIN)/python -c "from pathlib import Path; from watcher.testing import conda; \
 		conda.install(Path('$(NEWEST)').resolve(), ['python=3.14', 'pip'])"
 	$(MAKE) VENV=$(NEWEST) $(NEWEST)/.installed-test
+	$(NEWEST)/bin/python -m compileall -q watcher handlers tests/support
 	$(NEWEST)/bin/python -m pytest -n $(JOBS) --ignore=tests/bench --ignore=tests/real $(ARGS)
 
 test-oldest: $(OLDEST)/.installed-oldest $(OLDEST)/kubernetes/bin/kube-apiserver
+	$(OLDEST)/bin/python -m compileall -q watcher handlers tests/support
 	KUBEBUILDER_ASSETS=$(abspath $(OLDEST))/kubernetes/bin \
 		$(OLDEST)/bin/python -m pytest -n $(JOBS) --ignore=tests/bench $(ARGS)
 

@@ -81,7 +81,7 @@ class ModelServer:
 
     def read(self, method: str, path: str, **request: Any) -> bytes:
         with self.open(method, path, **request) as response:
-            return b"".join(response.iter_bytes())
+            return b"".join(response.iter_raw())
 
     @contextmanager
     def open(self, method: str, path: str, params: dict[str, Any], **request: Any) -> Iterator[Any]:

@@ -25,6 +25,10 @@ def test_writer_that_waits_for_the_hook_is_seldom_delayed():
     assert sum(map(bool, pauses([1] * 1000, gap=0.001))) <= 5
 
 
+def test_one_stall_of_the_server_does_not_end_the_gathering_for_long():
+    assert pauses([1] * 11, gap=0.001)[4:] == [GATHER] + [0] * 4 + [GATHER, 0]
+
+
 def test_lull_in_a_busy_stream_ends_the_gathering_only_briefly():
     taken = pauses([1, 1, 1, 1, 1, 5, 1, 1, 1, 1, 1], gap=0.001)
     assert taken[4:] == [GATHER] * 2 + [0] * 4 + [GATHER]

@@ -19,6 +19,7 @@ from watcher.model.bell import Bell
 from watcher.model.clock import Clock
 from watcher.model.observations import Resource, Watched
 from watcher.stream.machine import Watching
+from watcher.stream.pace import Pace
 from watcher.stream.reader import Reader
 from watcher.stream.shared_watch import SharedWatch
 from watcher.stream.source import Source
@@ -151,6 +152,16 @@ def test_a_batch_that_has_to_wait_goes_to_the_readers_thread(rig):
     rig.refusal = "no room"
     rig.send_to_the_worker(chunk(changes("3")))
     assert wait_for(lambda: rig.taken) == [("3", "reader")]
+
+
+def test_a_busy_stream_goes_to_the_readers_thread(rig, monkeypatch):
+    wait_for(lambda: not rig.shared._turn.locked())
+    monkeypatch.setattr(Pace, "pause", lambda *_: 0.001)
+    rig.send_to_the_worker(chunk(changes("3")))
+    rig.to_send.put(chunk(changes("4")))
+    rig.shared.wait(rig.bell, 0.01)
+    wait_for(lambda: len(rig.taken) == 2)
+    assert rig.taken == [("3", "worker"), ("4", "reader")]
 
 
 def test_an_error_in_the_commit_ends_the_reading_as_it_would_on_the_readers_thread(rig):

@@ -40,13 +40,13 @@ _GATEWAY_TIMEOUTS = (408, 502, 504, 524)
 
 
 class Idle(Struct, gc=False):
-    """All that has arrived on the watch is committed. Its times are on the monotonic clock."""
+    """All that has arrived on the watch is committed."""
 
     body: "Body"
-    not_before: float
-    """When to read again, if events are to gather first."""
+    pause: float
+    """The seconds for which events are to gather before the next read."""
     until: float
-    """When the server will end the watch."""
+    """When the server will end the watch, on the monotonic clock."""
 
 
 class Reader:
@@ -192,9 +192,9 @@ class Reader:
                     self._state = machine.step(self._state, Moved(batch.position))
                     self._check_stop()
                     continue
-                pause = self._pace.pause(now := self._clock.now())
+                pause = self._pace.pause(self._clock.now())
                 if self._tells_idle:
-                    yield Idle(self.source.body, pause and now + pause, until)
+                    yield Idle(self.source.body, pause, until)
                 elif pause:
                     time.sleep(pause)
         except Exception:

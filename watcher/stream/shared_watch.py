@@ -6,6 +6,7 @@ waits on the socket itself, commits what arrives, and puts the turn down again b
 
 While nobody has the turn, the socket is in the parked thread's epoll set, so a slow hook never stops the
 reading. Anything but a plain batch is left to the parked thread too, so a worker never waits for a server.
+So is a busy stream, whose events gather and then share one wake-up.
 """
 
 import os
@@ -75,15 +76,17 @@ class SharedWatch:
             left = self._park(item, items) if isinstance(item, Idle) else item
             if isinstance(left, Exception):
                 raise left
-            if left is not None and not isinstance(left, Idle):
+            if isinstance(left, Idle):
+                time.sleep(left.pause)
+            elif left is not None:
                 yield left
             # Or a page of a list would stay in memory while the next is read.
             del item, left
 
     def _park(self, idle: Idle, items: Iterator[StreamItem | Idle]) -> StreamItem | Idle | Exception | None:
         socket, timeout = idle.body.socket, idle.until - time.monotonic()
-        if socket is None or timeout <= 0:
-            return None
+        if socket is None or timeout <= 0 or idle.pause:
+            return idle
         assert self._alarm is not None
         self._items, self._idle, self._socket = items, idle, socket
         self._left, self._is_recalled = None, False
@@ -98,8 +101,6 @@ class SharedWatch:
             self._ring()
             self._turn.acquire()
         self._parking.unregister(socket)
-        if self._left is None and (pause := self._idle.not_before - time.monotonic()) > 0:
-            time.sleep(pause)
         return self._left
 
     def wait(self, bell: Bell, timeout: float | None) -> None:
@@ -140,11 +141,6 @@ class SharedWatch:
                 os.eventfd_write(self._alarm, 1)
 
     def _is_readable(self, bell: Bell, timeout: float | None) -> bool:
-        if self._idle.not_before and (pause := self._idle.not_before - time.monotonic()) > 0:
-            is_due_first = timeout is not None and timeout < pause
-            if bell.wait(timeout if is_due_first else pause) or is_due_first:
-                return False
-            timeout = None if timeout is None else timeout - pause
         self._waiter = bell
         milliseconds = None if timeout is None else min(max(timeout, 0), _LONGEST_WAIT) * 1000
         ready = () if bell.rung else self._poll.poll(milliseconds)
@@ -167,7 +163,7 @@ class SharedWatch:
         except Exception as error:
             item = error
         body.may_wait = True
-        if isinstance(item, Idle) and body.socket is not None:
+        if isinstance(item, Idle) and body.socket is not None and not item.pause:
             self._idle = item
             return has_taken
         self._left = item

@@ -1,8 +1,9 @@
 """How a call to a hook went, and what each exception means. Pure."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from watcher.model.backoff import LONGEST_RETRY_AFTER
 from watcher.model.durations import seconds
@@ -17,18 +18,15 @@ class HookCancelled(WatcherError):
     """The task of a hook on the caller's event loop was cancelled, and not by the hook."""
 
 
-@dataclass(frozen=True)
-class Returned:
+class Returned(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Stopped:
+class Stopped(Struct, frozen=True):
     reason: Any
 
 
-@dataclass(frozen=True)
-class Retried:
+class Retried(Struct, frozen=True):
     after: float | None = None
     why: str = ""
     counted: bool = True
@@ -38,20 +36,17 @@ class Retried:
     """Whether nothing was tried, so that this cannot be the last attempt."""
 
 
-@dataclass(frozen=True)
-class Rejected:
+class Rejected(Struct, frozen=True):
     why: str
 
 
-@dataclass(frozen=True)
-class Crashed:
+class Crashed(Struct, frozen=True):
     error: BaseException
     outage: bool = False
     """The hook is not at fault, so this does not count towards `max_restarts`."""
 
 
-@dataclass(frozen=True)
-class CutShort:
+class CutShort(Struct, frozen=True):
     """A stop ended the hook. Its event is neither done nor failed."""
 
 

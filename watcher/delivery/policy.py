@@ -1,7 +1,8 @@
 """What becomes of an event, given how its hook went. Pure."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from watcher.behaviour.outcome import Crashed, Rejected, Retried, Returned, Stopped
 from watcher.journal.records import Entry
@@ -11,21 +12,18 @@ from watcher.model.logs import describe
 _ROUNDING = 1e-6
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Struct, frozen=True):
     max_attempts: int
     retry_for: float | None
     backoff: Callable[[int], float]
     """The delay after so many failures in a row."""
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class RetryAt:
+class RetryAt(Struct, frozen=True):
     at: float
     why: str
     held: float
@@ -35,8 +33,7 @@ class RetryAt:
     crashed: bool = False
 
 
-@dataclass(frozen=True)
-class DeadLetter:
+class DeadLetter(Struct, frozen=True):
     why: str
     held: float
 

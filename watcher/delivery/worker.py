@@ -1,8 +1,9 @@
 """One worker: it asks for its next job, runs the hook, and reports how that went."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.instance import Instance

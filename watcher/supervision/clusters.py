@@ -10,8 +10,8 @@ from watcher.cluster.lease import Elector, Lease
 from watcher.model.errors import ApiError, ConfigError, Unreachable
 from watcher.model.logs import describe, logger
 from watcher.supervision.lifecycle import Start, Waiting
-from watcher.supervision.run import start_thread
 from watcher.supervision.supervisor import Supervisor
+from watcher.supervision.threads import start_thread
 
 # Clusters that all refuse the same slip do so at about the same time, and then none need try again.
 _PAUSE = 1.0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from watcher.cluster.lease import Elector
 from watcher.journal.shared import POLL_INTERVAL, Shared, is_url
 from watcher.model.errors import ConfigError, JournalUnavailable
-from watcher.supervision.run import start_thread
+from watcher.supervision.threads import start_thread
 
 # An outage that is shorter, as when the database restarts, is not worth a handover.
 PATIENCE = 8.0

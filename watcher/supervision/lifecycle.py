@@ -9,13 +9,14 @@ unless the child only lost its turn: another process has the Lease or the journa
 loaded again.
 """
 
-from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
 
-@dataclass(frozen=True)
-class Ending:
+
+class Ending(Struct, frozen=True):
     """Why a watcher or a supervisor ends. Without an error, the end is clean."""
 
     reason: Any
@@ -40,37 +41,31 @@ class Start(Enum):
     """It has started before, so even what a person must mend is tried again."""
 
 
-@dataclass(frozen=True)
-class Waiting:
+class Waiting(Struct, frozen=True):
     start: Start = Start.AWAITED
     not_before: float = 0.0
 
 
-@dataclass(frozen=True)
-class Starting:
+class Starting(Struct, frozen=True):
     start: Start
 
 
-@dataclass(frozen=True)
-class Running:
+class Running(Struct, frozen=True):
     start: Start = Start.REPEATED
 
 
-@dataclass(frozen=True)
-class Yielding:
+class Yielding(Struct, frozen=True):
     """Its run is ending because the Lease is lost."""
 
     start: Start
 
 
-@dataclass(frozen=True)
-class Stopping:
+class Stopping(Struct, frozen=True):
     start: Start
     ending: Ending
 
 
-@dataclass(frozen=True)
-class Ended:
+class Ended(Struct, frozen=True):
     start: Start
     ending: Ending
 
@@ -78,33 +73,27 @@ class Ended:
 State = Waiting | Starting | Running | Yielding | Stopping | Ended
 
 
-@dataclass(frozen=True)
-class Launched:
+class Launched(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class StoodBy:
+class StoodBy(Struct, frozen=True):
     """Another process has the Lease, so nobody waits for a start any more."""
 
 
-@dataclass(frozen=True)
-class Deposed:
+class Deposed(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Dismissed:
+class Dismissed(Struct, frozen=True):
     ending: Ending = SHUTDOWN
 
 
-@dataclass(frozen=True)
-class RunEnded:
+class RunEnded(Struct, frozen=True):
     ending: Ending
     retake_at: float | None = None
     """When to try again, if it ended because another process took its journal, or that was rolled back."""

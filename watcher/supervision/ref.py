@@ -2,7 +2,6 @@
 
 from typing import Any, NoReturn, Self
 
-from watcher.journal.admin import Admin
 from watcher.journal.waiting import WaitingObject
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
@@ -44,6 +43,8 @@ class WatcherRef:
                 return run.group.dispatcher.waiting()
         if not journal:
             return []
+        from watcher.journal.admin import Admin
+
         with Admin(journal) as admin:
             return [pending.waiting for pending in admin.pending(self.name)]
 

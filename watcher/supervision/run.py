@@ -24,6 +24,7 @@ from watcher.supervision.sharding import backlog_by_shard
 from watcher.supervision.start_timeout import timed_out
 from watcher.supervision.status import Status
 from watcher.supervision.streams import Streams
+from watcher.supervision.threads import start_thread
 from watcher.supervision.watchdog import Watchdog
 
 # How long a worker may go without a thread, as under a limit on processes, before the watcher fails.
@@ -320,14 +321,3 @@ class Run:
 def _until_interrupted(job: Callable[[], None]) -> None:
     with contextlib.suppress(Interrupted):
         job()
-
-
-def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=target, name=name, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError as error:
-        raise WatcherError(
-            f"cannot start the thread {name!r}: {error}. Raise the limit on processes or on memory."
-        ) from error
-    return thread

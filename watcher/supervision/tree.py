@@ -40,10 +40,11 @@ from watcher.supervision.lifecycle import (
     failure,
     step,
 )
-from watcher.supervision.run import Run, start_thread
+from watcher.supervision.run import Run
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.sharding import term_for
 from watcher.supervision.status import Phase, SupervisorStatus
+from watcher.supervision.threads import start_thread
 from watcher.supervision.waker import Waker
 
 _RETAKE_DELAY = 1.0

@@ -1,0 +1,24 @@
+"""Starting a thread, in a process that may have thousands."""
+
+import sys
+import threading
+from collections.abc import Callable
+
+from watcher.model.errors import WatcherError
+
+# Each thread that waits for the GIL wakes once in every switch interval. A thousand of them at the default
+# 5 ms leave no CPU for the thread that has it, so the process stalls for minutes after one burst of events.
+_SWITCH_INTERVAL_PER_THREAD = 50e-6
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    if (interval := threading.active_count() * _SWITCH_INTERVAL_PER_THREAD) > sys.getswitchinterval():
+        sys.setswitchinterval(interval)
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise WatcherError(
+            f"cannot start the thread {name!r}: {error}. Raise the limit on processes or on memory."
+        ) from error
+    return thread

@@ -48,6 +48,9 @@ from watcher.supervision.threads import start_thread
 from watcher.supervision.waker import Waker
 
 _RETAKE_DELAY = 1.0
+# Each pass looks at every child. Among hundreds, changes gather for this long for each, and share a pass.
+_MANY_CHILDREN = 100
+_GATHER_PER_CHILD = 100e-6
 
 
 class Tree:
@@ -67,6 +70,7 @@ class Tree:
         self._term: Term | None = None
         self._thread: threading.Thread | None = None
         self._waker = Waker()
+        self._starts_awaited = 0
         self._emptied: Ending | None = None
         """How the last child ended by itself, while there is no other."""
 
@@ -113,7 +117,7 @@ class Tree:
                 self._apply(Launched())
                 after_fork(self, Tree._end_in_fork)
         try:
-            self._wait(self.children(), lambda: self._has_started or isinstance(self._state, Ended), None)
+            self._wait_for_start(self.children(), lambda: self._has_started or isinstance(self._state, Ended))
         except BaseException:
             # Ctrl-C: the caller will never get a handle to stop it with.
             self.dismiss(None)
@@ -123,8 +127,8 @@ class Tree:
 
     def await_start(self, child: Child) -> None:
         if not child.founding:
-            self._wait(
-                [child], lambda: child.ending is not None or child.state.start is not Start.AWAITED, None
+            self._wait_for_start(
+                [child], lambda: child.ending is not None or child.state.start is not Start.AWAITED
             )
             if child.ending and child.ending.error and child.state.start is not Start.REPEATED:
                 raise child.ending.error
@@ -199,6 +203,16 @@ class Tree:
                 raise TimeoutError(f"still running after {seconds:g}s")
             return possible
 
+    def _wait_for_start(self, children: list[Child], condition: Callable[[], bool]) -> None:
+        with self._changed:
+            self._starts_awaited += 1
+            self._changed.notify_all()
+        try:
+            self._wait(children, condition, None)
+        finally:
+            with self._changed:
+                self._starts_awaited -= 1
+
     def _journals(self) -> list[str | None]:
         return [child.spec.settings.journal for child in self.children()]
 
@@ -230,6 +244,9 @@ class Tree:
                     if self._ending and not self._children:
                         break
                     self._changed.wait(timeout)
+                    if (count := len(self._children)) > _MANY_CHILDREN:
+                        # Starts that somebody waits for come one after another, so they would not gather.
+                        self._changed.wait_for(lambda: self._starts_awaited, count * _GATHER_PER_CHILD)
         except BaseException as error:
             with self._changed:
                 self._apply(Dismissed(failure(error)))

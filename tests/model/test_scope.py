@@ -96,7 +96,9 @@ def test_manifests_grant_secrets_only_where_they_are_named():
     def granted(*flags):
         result = CliRunner().invoke(manifests.command, ["tests.support.recorder", "--image=x", *flags])
         assert result.exit_code == 0, result.exception
-        roles = [obj for obj in yaml.safe_load_all(result.stdout) if obj["kind"] == "ClusterRole"]
+        # Before click 8.2, a warning on standard error comes first in this text.
+        documents = result.stdout[result.stdout.index("apiVersion:") :]
+        roles = [obj for obj in yaml.safe_load_all(documents) if obj["kind"] == "ClusterRole"]
         return {(rule["apiGroups"][0], rule["resources"][0]) for role in roles for rule in role["rules"]}
 
     everything = granted("--kind=*", "--kind=!cm")

@@ -1,6 +1,7 @@
 """Rules as processes, through kills, failovers and edits."""
 
 import json
+import re
 import signal
 import time
 from functools import partial
@@ -206,7 +207,9 @@ def test_a_pattern_of_kinds_is_run_and_tried(run, python, cluster, api, namespac
 
 def test_the_api_server_agrees_with_what_we_expect_of_quantities(api, namespace):
     definition = crd(f"{unique('g')}.example.com", "Sum")
-    checks = [{"rule": rule} for rule in (*TRUE_IN_KUBERNETES, "quantity('1') == quantity('2')")]
+    # Kubernetes 1.29 takes == between quantities for too costly, so compareTo asks the same.
+    rules = (*TRUE_IN_KUBERNETES, "quantity('1') == quantity('2')")
+    checks = [{"rule": re.sub(r" == (quantity\('[^']*'\))", r".compareTo(\1) == 0", rule)} for rule in rules]
     definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["x-kubernetes-validations"] = checks
     with pytest.raises(AssertionError, match="failed rule") as refusal:
         api.create(custom(api.create(definition), namespace, "a"))

@@ -17,4 +17,5 @@ def test_fixture_gives_a_real_cluster_only_to_a_project_that_asks_for_it(
     assert without.wait() == 1
     assert "fixture 'local_cluster' not found" in without.output
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["watcher.testing.pytest_plugin"]\n')
-    assert python("-m", "pytest", "-q", "-W", "error", cwd=tmp_path).wait(timeout=120) == 0
+    # The plugin of an older anyio has warnings of its own.
+    assert python("-m", "pytest", "-q", "-W", "error", "-p", "no:anyio", cwd=tmp_path).wait(timeout=120) == 0

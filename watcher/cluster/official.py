@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import urllib3
 from kubernetes.client import ApiClient, Configuration
+from urllib3.response import BaseHTTPResponse
 
 from watcher.cluster.auth.credentials import Access, Credentials
 from watcher.cluster.libraries import require_attributes
@@ -55,7 +56,7 @@ class _Pools:
         self._tls = credentials.current().tls
         self._manager = self._open(self._tls)
 
-    def request(self, method: str, url: str, **options: Any) -> urllib3.BaseHTTPResponse:
+    def request(self, method: str, url: str, **options: Any) -> BaseHTTPResponse:
         access = self._credentials.current()
         response = self._send(access, method, url, **options)
         if response.status == 401 and self._credentials.refresh(access):
@@ -68,7 +69,7 @@ class _Pools:
 
     def _send(
         self, access: Access, method: str, url: str, headers: dict[str, str] | None = None, **options: Any
-    ) -> urllib3.BaseHTTPResponse:
+    ) -> BaseHTTPResponse:
         merged = urllib3.HTTPHeaderDict(headers)
         merged.discard("Authorization")
         # Impersonated names go as UTF-8, and http.client encodes text as Latin-1.

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -335,6 +336,17 @@ def sibling(
     other._stop = stop or other._stop
     other._before_call = before_call or other._before_call
     return other
+
+
+def name_selector(name: str, fields: str | None) -> str:
+    """Return a field selector for one name, within another field selector."""
+    by_name = "metadata.name=" + re.sub(r"([\\,=])", r"\\\1", name)
+    return f"{fields},{by_name}" if fields else by_name
+
+
+def metadata_headers(kind: str) -> dict[str, str]:
+    """Ask for objects' metadata alone, as a PartialObjectMetadata or a list of those."""
+    return {"Accept": f"application/json;as={kind};g=meta.k8s.io;v=v1,application/json"}
 
 
 def selector_params(labels: str, fields: str) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from watcher.model.events import (
 )
 from watcher.model.logs import logger
 from watcher.model.notes import Notes
-from watcher.model.observations import Observation, Resource
+from watcher.model.observations import Observation, Resource, is_before
 from watcher.model.outbox import Item
 from watcher.model.settings import Settings
 from watcher.model.shards import Shards
@@ -230,7 +230,7 @@ class Journal:
         elif self._follows_labels or self.is_unswept(stream):
             # What the watch would have shown is newer than its position. The rest has entered the scope.
             created = (entry for entry in batch.entries if entry.type is CREATED)
-            _as_scope(entry for entry in created if not _is_newer(entry.version, under_way.since))
+            _as_scope(entry for entry in created if not is_before(under_way.since or "", entry.version))
         entries = self._commit(batch)
         if version is not None:
             del self._lists[stream]
@@ -469,10 +469,6 @@ def _as_scope(entries: Iterable[Entry]) -> None:
     salt = os.urandom(8).hex()
     for entry in entries:
         entry.origin, entry.salt = "scope", salt
-
-
-def _is_newer(version: str, position: str | None) -> bool:
-    return bool(position and position.isdecimal() and version.isdecimal() and int(version) > int(position))
 
 
 def _show(subject: Subject, name: str) -> str:

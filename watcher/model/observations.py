@@ -15,6 +15,11 @@ class Observation(msgspec.Struct, gc=False):
     gone: bool = False
 
 
+def is_before(version: str, other: str) -> bool:
+    """Whether one resourceVersion of a kind is known to be older than another."""
+    return version.isdecimal() and other.isdecimal() and int(version) < int(other)
+
+
 class Listed(msgspec.Struct, frozen=True, gc=False):
     """One page of a list. `version` is the list's resourceVersion, and None until the last page."""
 

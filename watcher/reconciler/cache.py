@@ -10,11 +10,11 @@ import msgspec
 
 from watcher.model.events import decode, split_key
 from watcher.model.logs import describe, logger
-from watcher.model.observations import Resource
+from watcher.model.observations import Resource, is_before
 from watcher.model.secrets import hide_values
 from watcher.model.selectors import LabelSelector
 from watcher.reconciler.marks import OWNER_ANNOTATION, annotation
-from watcher.reconciler.server import Object, is_before, key_of, version_of
+from watcher.reconciler.server import Object, key_of, version_of
 
 Tag = tuple[Hashable, ...]
 """Something to find an object by: its key, namespace or owner, one of its labels, or a value of an index."""

@@ -15,6 +15,7 @@ from watcher.journal.records import Entry
 from watcher.model.errors import ApiError, WatcherError
 from watcher.model.events import DELETED, Event, decode
 from watcher.model.logs import describe
+from watcher.model.observations import is_before
 from watcher.model.outcomes import Reject, Retry, Stop
 from watcher.reconciler import writes
 from watcher.reconciler.cache import only_metadata
@@ -25,7 +26,7 @@ from watcher.reconciler.pace import Pace
 from watcher.reconciler.passes import Pass, target_of
 from watcher.reconciler.reads import Target
 from watcher.reconciler.runtime import Runtime
-from watcher.reconciler.server import Object, is_before, key_of, version_of
+from watcher.reconciler.server import Object, key_of, version_of
 
 LONGEST_BACKOFF = 300.0
 # A parked object's event waits, so that `pending` shows it, until a change replaces it.

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
+from watcher.model.observations import is_before
 from watcher.reconciler.cache import Item, Query, RelatedCache, Tag
-from watcher.reconciler.server import is_before
 
 Target = tuple[str, str]
 """An object's kind and key."""

@@ -1,10 +1,18 @@
 """All that a reconciler asks of the API server."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from watcher.cluster.client import PAGE, Cluster, resource_of, selector_params, session_of, site_of
+from watcher.cluster.client import (
+    PAGE,
+    Cluster,
+    metadata_headers,
+    name_selector,
+    resource_of,
+    selector_params,
+    session_of,
+    site_of,
+)
 from watcher.cluster.discovery import resource_path
 from watcher.model.errors import ApiError, UnknownKind, Unreadable
 from watcher.model.events import object_key, split_key
@@ -15,9 +23,7 @@ Object = dict[str, Any]
 _DEFINITIONS = Resource(
     "apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition", namespaced=False
 )
-_ONLY_METADATA = {
-    "Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
-}
+_ONLY_METADATA = metadata_headers("PartialObjectMetadataList")
 
 
 def key_of(obj: Object) -> str:
@@ -26,11 +32,6 @@ def key_of(obj: Object) -> str:
 
 def version_of(obj: Object) -> str:
     return str(obj["metadata"]["resourceVersion"])
-
-
-def is_before(version: str, other: str) -> bool:
-    """Whether one resourceVersion of a kind is known to be older than another."""
-    return version.isdigit() and other.isdigit() and int(version) < int(other)
 
 
 class Server(Protocol):
@@ -137,8 +138,7 @@ class ClusterServer:
         self, resource: Resource, key: str, labels: str = "", fields: str = "", headers: Object | None = None
     ) -> Object | None:
         namespace, name = split_key(key)
-        by_name = "metadata.name=" + re.sub(r"([\\,=])", r"\\\1", name)
-        params = selector_params(labels, ",".join(filter(None, (fields, by_name))))
+        params = selector_params(labels, name_selector(name, fields))
         items, _ = self._page(resource, namespace, params, headers)
         return next((item for item in items if item["metadata"]["name"] == name), None)
 

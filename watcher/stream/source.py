@@ -1,18 +1,17 @@
 """The three requests of a stream, for one namespace or for all."""
 
 import contextlib
-import re
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from watcher.cluster import advice
-from watcher.cluster.client import PAGE, Site, selector_params
+from watcher.cluster.client import PAGE, Site, metadata_headers, name_selector, selector_params
 from watcher.cluster.discovery import resource_path
 from watcher.cluster.paging import LONGEST_PAGE, Pager
 from watcher.cluster.session import Session
 from watcher.model.errors import ApiError, ConfigError, WatcherError
-from watcher.model.observations import Observation, Resource, Watched
+from watcher.model.observations import Observation, Resource, Watched, is_before
 from watcher.model.settings import Settings
 from watcher.stream.wire import Lines, Page, Parser
 
@@ -37,10 +36,6 @@ def in_the_future(error: Exception) -> bool:
 
 def _cache_is_behind(error: ApiError) -> bool:
     return "ResourceVersionTooLarge" in error.causes
-
-
-def _metadata(kind: str) -> dict[str, str]:
-    return {"Accept": f"application/json;as={kind};g=meta.k8s.io;v=v1,application/json"}
 
 
 class Source:
@@ -73,7 +68,7 @@ class Source:
             params["continue"] = token
         elif exact:
             params |= {"resourceVersion": exact, "resourceVersionMatch": "Exact"}
-        headers = _metadata("PartialObjectMetadataList") if self._settings.metadata_only else None
+        headers = metadata_headers("PartialObjectMetadataList") if self._settings.metadata_only else None
         body = self._pager.read(self.session, self._path, params, headers)
         page = self._parser.page(body)
         self._pager.check(page.token, self._resource)
@@ -90,8 +85,7 @@ class Source:
                 raise
             # A cache that only lags will serve the watch once it has caught up. A consistent list tells.
             stored = self._version({})
-            are_numbers = stored.isdecimal() and position.isdecimal()
-            if stored != position and not (are_numbers and int(stored) > int(position)):
+            if stored != position and not is_before(position, stored):
                 raise NotReached(error.status, error.message) from None
 
     def _version(self, consistency: dict[str, str]) -> str:
@@ -100,7 +94,7 @@ class Source:
             self._path,
             longest=LONGEST_PAGE,
             params={**self._selectors, "limit": 1, **consistency},
-            headers=_metadata("PartialObjectMetadataList"),
+            headers=metadata_headers("PartialObjectMetadataList"),
             timeout=CHECK_TIMEOUT,
         )
         return self._parser.page(body).version
@@ -110,13 +104,12 @@ class Source:
 
         It is a consistent list by name, which needs no more than the permission to list. Any thread may ask.
         """
-        by_name = "metadata.name=" + re.sub(r"([\\,=])", r"\\\1", name)
-        fields = ",".join(filter(None, (self._settings.field_selector, by_name)))
+        fields = name_selector(name, self._settings.field_selector)
         reply = self.session.json(
             "GET",
             resource_path(self._resource, namespace),
             params=selector_params(self._settings.label_selector, fields),
-            headers=_metadata("PartialObjectMetadataList"),
+            headers=metadata_headers("PartialObjectMetadataList"),
             timeout=CHECK_TIMEOUT,
         )
         return next((str(item["metadata"]["resourceVersion"]) for item in reply.get("items") or ()), None)
@@ -138,7 +131,7 @@ class Source:
         }
         headers = {"Accept-Encoding": "identity"}
         if self._settings.metadata_only:
-            headers |= _metadata("PartialObjectMetadata")
+            headers |= metadata_headers("PartialObjectMetadata")
         end = time.monotonic() + window
 
         def read_timeout() -> float:

@@ -8,7 +8,6 @@ from watcher.stream.machine import (
     Failed,
     Listing,
     Lost,
-    Moved,
     Paged,
     Watching,
     first_state,
@@ -23,13 +22,12 @@ PATHS = {
     "a page that keeps failing restarts the list": (Listing("t", "3"), [Failed()] * 3, Listing(exact="3")),
     "each page has its own strikes": (Listing("t", strikes=2), [Paged("5", "u")], Listing("u")),
     "an expired token restarts the list": (Listing("t"), [Lost()], Listing()),
-    "a whole window needs no check": (Watching("5"), [Moved("6"), Confirmed()], Watching("6")),
-    "a watch cut short is checked": (Watching("5"), [Moved("6"), Failed()], Checking("6")),
+    "a whole window needs no check": (Watching("6"), [Confirmed()], Watching("6")),
+    "a watch cut short is checked": (Watching("6"), [Failed()], Checking("6")),
     "an outage keeps the position": (Watching("5"), [Failed(), Failed(), Confirmed()] * 9, Watching("5")),
     "lost history is repaired": (Watching("5"), [Lost()], Listing()),
     "a position in the future is repaired": (Checking("5"), [Lost()], Listing()),
     "an unreadable line is passed by a list": (Watching("5"), (GARBLED * 3)[:-1], Listing()),
-    "progress forgives unreadable lines": (Watching("5"), [*GARBLED, *GARBLED, Moved("6")], Watching("6")),
 }
 
 

@@ -18,7 +18,8 @@ def test_quiet_stream_is_never_delayed():
 
 
 def test_busy_stream_is_gathered_until_the_burst_ends():
-    assert pauses([1, 1, 1, 1, 1, 20, 20, 0, 1], gap=0.001) == [0] * 4 + [GATHER] * 3 + [0] * 2
+    taken = pauses([1] * 5 + [20] * 50 + [1] * 5, gap=0.001)
+    assert taken == [0] * 4 + [GATHER] * (51 + 3) + [0] * 2
 
 
 def test_writer_that_waits_for_the_hook_is_seldom_delayed():
@@ -29,6 +30,10 @@ def test_one_stall_of_the_server_does_not_end_the_gathering_for_long():
     assert pauses([1] * 11, gap=0.001)[4:] == [GATHER] + [0] * 4 + [GATHER, 0]
 
 
-def test_lull_in_a_busy_stream_ends_the_gathering_only_briefly():
-    taken = pauses([1, 1, 1, 1, 1, 5, 1, 1, 1, 1, 1], gap=0.001)
-    assert taken[4:] == [GATHER] * 2 + [0] * 4 + [GATHER]
+def test_stalls_in_a_busy_stream_do_not_end_the_gathering():
+    assert all(pauses([1] * 5 + [5, 5, 1, 1] * 20, gap=0.001)[4:])
+
+
+def test_lulls_in_a_busy_stream_end_the_gathering_only_briefly():
+    taken = pauses([1] + [1, 1, 1, 1, 5, 1, 1] * 10, gap=0.001)
+    assert taken[1:] == ([0] * 3 + [GATHER] * 3 + [0]) * 10

@@ -13,7 +13,7 @@ from tests.support.recorder import Recorder
 from tests.support.waiting import TIMEOUT
 from watcher.cluster.client import Site
 from watcher.model.observations import Listed, Opened, Relisting, Resource, Rewound, Watched
-from watcher.stream.machine import Checking, Listing, Watching
+from watcher.stream.machine import STRIKES, Checking, Listing, Watching
 from watcher.stream.reader import Reader
 from watcher.stream.source import Source
 
@@ -65,6 +65,15 @@ def test_position_moves_only_when_the_consumer_comes_back(receiver):
         with closing(reader.batches(strict=True)) as items:
             next(item for item in items if isinstance(item, Watched))
     assert ["resourceVersion=1&" in request.path for request in receiver.requests] == [True, True]
+
+
+def test_progress_forgives_unreadable_lines(receiver):
+    versions = [str(version) for version in range(2, 4 + STRIKES)]
+    bodies = (changes(version) + b"nonsense\n" for version in versions)
+    receiver.default = lambda request: Reply(body=next(bodies)) if "watch" in request.path else page("1")
+    with closing(reader_of(receiver.url, Watching("1")).batches(strict=True)) as items:
+        assert next(items) == Opened()
+        assert [next(items).position for _ in versions] == versions
 
 
 @pytest.mark.parametrize("how", ["close", "stop"])

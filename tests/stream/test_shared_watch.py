@@ -5,6 +5,7 @@ import os
 import queue
 import select
 import threading
+import time
 from contextlib import closing
 from unittest.mock import Mock
 
@@ -20,7 +21,7 @@ from watcher.model.clock import Clock
 from watcher.model.observations import Resource, Watched
 from watcher.stream.machine import Watching
 from watcher.stream.pace import Pace
-from watcher.stream.reader import Reader
+from watcher.stream.reader import Idle, Reader
 from watcher.stream.shared_watch import SharedWatch
 from watcher.stream.source import Source
 
@@ -41,7 +42,7 @@ class Rig:
         self.bell = Bell()
         self.shared = SharedWatch(self.take)
 
-    def take(self, batch):
+    def take(self, worker, batch):
         if isinstance(self.refusal, Exception):
             raise self.refusal
         if not self.refusal:
@@ -72,7 +73,7 @@ class Rig:
         wait_for(lambda: not self.shared._turn.locked())
         sender = threading.Thread(target=send, name="test-sender")
         sender.start()
-        self.shared.wait(self.bell, timeout)
+        self.shared.wait(0, self.bell, timeout)
         sender.join()
 
 
@@ -154,14 +155,41 @@ def test_a_batch_that_has_to_wait_goes_to_the_readers_thread(rig):
     assert wait_for(lambda: rig.taken) == [("3", "reader")]
 
 
-def test_a_busy_stream_goes_to_the_readers_thread(rig, monkeypatch):
+def test_a_worker_that_found_the_turn_taken_is_told_when_it_is_free(rig, monkeypatch):
+    late = threading.Thread(target=rig.shared.wait, args=[0, rig.bell, None], name="test-worker")
+
+    def come_late(*_):
+        late.start()
+        wait_for(lambda: rig.shared._latecomer)
+        return 0
+
     wait_for(lambda: not rig.shared._turn.locked())
-    monkeypatch.setattr(Pace, "pause", lambda *_: 0.001)
+    monkeypatch.setattr(Pace, "pause", come_late)
+    rig.to_send.put(chunk(changes("3")))
+    wait_for(lambda: late.ident and not late.is_alive())
+
+
+def test_the_worker_lets_a_busy_stream_gather_and_still_keeps_its_timers(rig, monkeypatch):
+    wait_for(lambda: not rig.shared._turn.locked())
+    pauses = [3600]
+    monkeypatch.setattr(Pace, "pause", lambda *_: pauses.pop() if pauses else 0)
+    monkeypatch.setattr(Idle, "let_gather", lambda _: None)
     rig.send_to_the_worker(chunk(changes("3")))
-    rig.to_send.put(chunk(changes("4")))
-    rig.shared.wait(rig.bell, 0.01)
+    rig.send_to_the_worker(chunk(changes("4")), timeout=1)
     wait_for(lambda: len(rig.taken) == 2)
     assert rig.taken == [("3", "worker"), ("4", "reader")]
+
+
+@pytest.mark.parametrize("who", ["worker", "reader"])
+def test_what_has_gathered_is_read_after_the_pause(rig, monkeypatch, who):
+    wait_for(lambda: not rig.shared._turn.locked())
+    monkeypatch.setattr(Pace, "pause", lambda *_: 0.2)
+    began = time.monotonic()
+    rig.send_to_the_worker(chunk(changes("3")))
+    (rig.send_to_the_worker if who == "worker" else rig.to_send.put)(chunk(changes("4")))
+    wait_for(lambda: len(rig.taken) == 2)
+    assert rig.taken[1] == ("4", who)
+    assert time.monotonic() - began >= 0.2
 
 
 def test_an_error_in_the_commit_ends_the_reading_as_it_would_on_the_readers_thread(rig):
@@ -177,10 +205,10 @@ def test_a_message_or_a_timer_ends_the_workers_wait(rig):
         rig.shared.wake(rig.bell)
 
     wait_for(lambda: not rig.shared._turn.locked())
-    rig.shared.wait(rig.bell, 0.01)
+    rig.shared.wait(0, rig.bell, 0.01)
     ringer = threading.Thread(target=ring, name="test-ringer")
     ringer.start()
-    rig.shared.wait(rig.bell, None)
+    rig.shared.wait(0, rig.bell, None)
     ringer.join()
     assert not rig.bell.rung
     assert rig.taken == []

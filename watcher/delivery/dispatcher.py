@@ -237,9 +237,13 @@ class Dispatcher:
         with self._lock:
             return self._queue.room()
 
-    def _commit_at_once(self, batch: Watched) -> bool:
-        """Take a batch unless that would mean waiting."""
-        if len(batch.observations) > self.room() or not self._commit_lock.acquire(blocking=False):
+    def _commit_at_once(self, worker: int, batch: Watched) -> bool:
+        """Take a batch that an idle worker has read, unless that would mean waiting."""
+        with self._lock:
+            if len(batch.observations) > self._queue.room():
+                return False
+            self._rosters[self._partition(worker)].is_awake(worker)
+        if not self._commit_lock.acquire(blocking=False):
             return False
         try:
             self._add(self.journal.watched(batch.namespace, batch.observations, batch.position))

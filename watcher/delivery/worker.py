@@ -105,7 +105,7 @@ class Worker:
                 if not self.bell.wait(IDLE_THREAD_LIFETIME):
                     return
             else:
-                self._dispatcher.shared_watch.wait(self.bell, timeout)
+                self._dispatcher.shared_watch.wait(self.index, self.bell, timeout)
 
     def step(self) -> bool:
         """Do the next job, and return False if there is none."""

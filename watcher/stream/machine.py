@@ -32,6 +32,8 @@ class Checking(Struct, frozen=True):
 
 
 class Watching(Struct, frozen=True):
+    """Each batch that is committed begins this state anew, at its position and with no strikes."""
+
     position: str
     strikes: int = 0
 
@@ -45,10 +47,6 @@ class Confirmed(Struct, frozen=True):
     """The server has reached our position, or has kept a watch open for its whole window."""
 
 
-class Moved(Struct, frozen=True):
-    position: str
-
-
 class Lost(Struct, frozen=True):
     """The server cannot go on from our position or page: its history is gone, or we are in its future."""
 
@@ -60,7 +58,7 @@ class Failed(Struct, frozen=True):
 
 
 State = Listing | Checking | Watching
-Outcome = Paged | Confirmed | Moved | Lost | Failed
+Outcome = Paged | Confirmed | Lost | Failed
 
 
 def first_state(position: str | None, exact: str | None) -> State:
@@ -69,8 +67,6 @@ def first_state(position: str | None, exact: str | None) -> State:
 
 def step(state: State, outcome: Outcome) -> State:
     match state, outcome:
-        case Watching(), Moved(position):
-            return Watching(position)
         case Listing(), Paged(version, token):
             return Listing(token, state.exact) if token else Watching(version)
         case Listing(), Failed() if state.token and state.strikes + 1 < STRIKES:

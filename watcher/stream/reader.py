@@ -23,7 +23,7 @@ from watcher.model.errors import (
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Listed, Opened, Relisting, Rewound, StreamItem, Watched
 from watcher.stream import machine
-from watcher.stream.machine import Checking, Confirmed, Failed, Listing, Lost, Moved, Paged, Watching
+from watcher.stream.machine import Checking, Confirmed, Failed, Listing, Lost, Paged, Watching
 from watcher.stream.pace import Pace
 from watcher.stream.source import GRACE, Source, bad_start, in_the_future, position_lost
 from watcher.stream.window import Window
@@ -43,10 +43,14 @@ class Idle(Struct, gc=False):
     """All that has arrived on the watch is committed."""
 
     body: "Body"
-    pause: float
-    """The seconds for which events are to gather before the next read."""
+    read_at: float
+    """Until when events are to gather, on the monotonic clock, or 0."""
     until: float
-    """When the server will end the watch, on the monotonic clock."""
+    """When the server will end the watch."""
+
+    def let_gather(self) -> None:
+        if self.read_at:
+            time.sleep(max(0.0, self.read_at - time.monotonic()))
 
 
 class Reader:
@@ -189,14 +193,15 @@ class Reader:
                     self._pace.arrived(len(batch.observations))
                     yield batch
                     self.heard = self._clock.now()
-                    self._state = machine.step(self._state, Moved(batch.position))
+                    self._state = Watching(batch.position)
                     self._check_stop()
                     continue
                 pause = self._pace.pause(self._clock.now())
+                idle = Idle(self.source.body, pause and time.monotonic() + pause, until)
                 if self._tells_idle:
-                    yield Idle(self.source.body, pause, until)
-                elif pause:
-                    time.sleep(pause)
+                    yield idle
+                else:
+                    idle.let_gather()
         except Exception:
             yield from self._last_idle()
             raise

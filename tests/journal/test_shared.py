@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+import time
 
 import pytest
 
@@ -92,6 +93,17 @@ def test_exception_in_the_poll_fails_every_watcher(place_at, path, monkeypatch):
     journals = [place.start(name=name) for name in "ab"]
     monkeypatch.setattr(Shared, "_poll", fail)
     wait_for(lambda: all("a slip of ours" in (journal.store.error or "") for journal in journals))
+
+
+def test_what_a_commit_has_taken_along_needs_no_flush_of_its_own(durable, monkeypatch):
+    monkeypatch.setattr("watcher.journal.shared.FLUSH_DELAY", 3600)
+    journal = durable.start()
+    finish(journal, watch(journal, seen("x", 11)))
+    before = time.monotonic()
+    watch(journal, seen("y", 12))
+    assert as_json(durable.location, "journal", "status")[0]["pending"] == 1
+    ((_, due),) = journal.store._shared._due_times()
+    assert due >= before + 3600
 
 
 def test_journal_opens_after_its_thread_could_not_start(durable, monkeypatch):

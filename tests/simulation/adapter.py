@@ -245,8 +245,8 @@ class Run:
         self._scheduler.sleep(0)
 
     def _flush(self, store: SqlStore) -> None:
-        wanted = store._shared._flush_wanted
-        while self._scheduler.wait(lambda: wanted.is_set() or not self._store) and self._store:
+        wanted = store._shared._unflushed
+        while self._scheduler.wait(lambda: wanted or not self._store) and self._store:
             if not self._scheduler.wait(lambda: not self._store, shared.FLUSH_DELAY):
                 wanted.clear()
                 store.flush()

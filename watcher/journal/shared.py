@@ -6,11 +6,12 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from watcher.journal.body_cache import BodyCache
 from watcher.journal.database import Database
+from watcher.model.bell import Bell
 from watcher.model.errors import ConfigError, JournalUnavailable
 
 # How long a finished event may go unrecorded. After a kill, it comes again.
@@ -19,6 +20,9 @@ POLL_INTERVAL = 1.0
 
 
 class Tenant(Protocol):
+    written_at: float
+    """When it last began a write, on the monotonic clock."""
+
     def stopping(self) -> bool: ...
 
     def flush(self) -> bool:
@@ -78,9 +82,12 @@ class Shared:
         self._inherited = False
         self._lock = threading.Lock()
         self._tenants: list[Tenant] = []
-        self._unflushed: set[Tenant] = set()
+        self._unflushed: dict[Tenant, float] = {}
+        """Since when each has put something off."""
+        self._overdue: set[Tenant] = set()
+        """Those to flush with the next poll."""
         self._moved: set[Tenant] = set()
-        self._flush_wanted = threading.Event()
+        self._bell = Bell()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self.database: Database
@@ -135,7 +142,7 @@ class Shared:
     def add(self, tenant: Tenant) -> None:
         with self._lock:
             self._tenants = [*self._tenants, tenant]
-            self._unflushed.add(tenant)
+            self._overdue.add(tenant)
 
     def leave(self, tenant: Tenant | None = None) -> None:
         if self._inherited:
@@ -148,7 +155,7 @@ class Shared:
                 last = not self._users
             if last and self._thread:
                 self._closing.set()
-                self._flush_wanted.set()
+                self._bell.ring()
                 self._thread.join()
                 self._thread = None
                 self.database.close()
@@ -157,9 +164,9 @@ class Shared:
                     self._registry.pop(self._location, None)
 
     def flush_soon(self, tenant: Tenant) -> None:
-        self._unflushed.add(tenant)
-        if not self._flush_wanted.is_set():
-            self._flush_wanted.set()
+        if tenant not in self._unflushed:
+            self._unflushed[tenant] = time.monotonic()
+            self._bell.ring()
 
     def write_position_soon(self, tenant: Tenant) -> None:
         self._moved.add(tenant)
@@ -170,29 +177,43 @@ class Shared:
     def _run(self) -> None:
         poll_at, reconnects = time.monotonic(), self.database.reconnects
         while True:
-            self._flush_wanted.wait(POLL_INTERVAL)
-            if self._closing.wait(FLUSH_DELAY):
+            self._wait(poll_at)
+            if self._closing.is_set():
                 return
-            self._flush_wanted.clear()
+            now = time.monotonic()
             if reconnects != self.database.reconnects:
                 # Each must learn whether a failover has lost its commits.
                 reconnects = self.database.reconnects
-                self._unflushed.update(self._tenants)
-            self._flush()
-            if time.monotonic() >= poll_at and self._tenants:
-                poll_at = time.monotonic() + POLL_INTERVAL
+                self._flush(self._tenants)
+            # Those that are nearly due go too, or a thousand watchers would each have a pass of their own.
+            self._flush([tenant for tenant, due in self._due_times() if due <= now + FLUSH_DELAY / 2])
+            if now >= poll_at:
+                poll_at = now + POLL_INTERVAL
+                self._flush(self._overdue.copy())
                 self._write_positions()
                 try:
                     self._poll()
                 except BaseException as error:
                     _report(error, *self._tenants)
 
-    def _flush(self) -> None:
-        for tenant in self._unflushed.copy():
-            self._unflushed.discard(tenant)
+    def _wait(self, poll_at: float) -> None:
+        if not self._unflushed:
+            self._bell.wait(poll_at - time.monotonic())
+        # Whatever is put off during this wait is due after it.
+        if dues := [due for _, due in self._due_times()]:
+            self._closing.wait(min(dues) - time.monotonic())
+
+    def _due_times(self) -> list[tuple[Tenant, float]]:
+        """A write takes along all that was put off. So a steady stream needs no commits but its events'."""
+        return [(t, max(since, t.written_at) + FLUSH_DELAY) for t, since in self._unflushed.copy().items()]
+
+    def _flush(self, tenants: Iterable[Tenant]) -> None:
+        for tenant in tenants:
+            self._unflushed.pop(tenant, None)
+            self._overdue.discard(tenant)
             try:
                 if not tenant.flush():
-                    self._unflushed.add(tenant)
+                    self._overdue.add(tenant)
             except BaseException as error:
                 _report(error, tenant)
 
@@ -209,9 +230,11 @@ class Shared:
                     committed()
         except Exception:
             # Each then writes alone, and so finds out whether the fault is its own.
-            self._unflushed.update(moved)
+            self._flush(moved)
 
     def _poll(self) -> None:
+        if not self._tenants:
+            return
         with contextlib.suppress(JournalUnavailable):
             self.database.check_in_place()
             rows = self.database.query(

@@ -4,6 +4,7 @@ import contextlib
 import heapq
 import itertools
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -55,6 +56,7 @@ class SqlStore:
         may_run: Callable[[], bool] = lambda: True,
     ) -> None:
         self.dead_letters = 0
+        self.written_at = 0.0
         self._name = name
         self._shards = shards
         self._may_run = may_run
@@ -452,7 +454,9 @@ class SqlStore:
 
     def _unwritten(self) -> tuple[list[Batch], frozenset[int]]:
         """Return what was put off, and the events that may be running, as of one moment."""
+        self.written_at = time.monotonic()
         with self._lock:
+            self._running.expire(self._clock.now())
             if self._open:
                 self._put_off.append(self._open)
                 self._open = None

@@ -66,6 +66,7 @@ class Transport(httpx.HTTPTransport):
         self._pool._network_backend = self.network
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
+        self.network.is_requesting = True
         try:
             return super().handle_request(request)
         except Exception as error:
@@ -73,6 +74,8 @@ class Transport(httpx.HTTPTransport):
             if type(error).__module__.startswith("socksio."):
                 raise httpx.ProxyError(f"the SOCKS proxy failed: {error}") from None
             raise
+        finally:
+            self.network.is_requesting = False
 
 
 def _proxy(url: str | None) -> httpx.Proxy | str | None:
@@ -89,6 +92,7 @@ class Network(httpcore.NetworkBackend):
         self.tls_name = tls_name
         self.deadline: float | None = None
         """A time on the monotonic clock at which any wait fails, however short its own timeout."""
+        self.is_requesting = False
         self._lock = threading.Lock()
         self._sockets: set[socket.socket] = set()
         self._aborted: Future[None] = Future()
@@ -231,7 +235,8 @@ class Stream(httpcore.NetworkStream):
         self._network.release(self._sock)
 
     def get_extra_info(self, info: str) -> Any:
-        if info == "is_readable":
+        # httpcore asks whether the peer has hung up after each reply too. Before each request is enough.
+        if info == "is_readable" and self._network.is_requesting:
             return bool(self._unread) or self._sock.fileno() < 0 or _ready(self._sock, select.POLLIN, 0)
         return None
 

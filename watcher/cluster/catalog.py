@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from watcher.model.errors import UnknownKind, WatcherError, suggestion
 from watcher.model.observations import Resource
@@ -10,15 +11,13 @@ from watcher.model.observations import Resource
 _VERSION = re.compile(r"v\d+((alpha|beta)\d+)?")
 
 
-@dataclass(frozen=True)
-class Named:
+class Named(Struct, frozen=True):
     resource: Resource
     singular: str
     short_names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class GroupVersion:
+class GroupVersion(Struct, frozen=True):
     """What one version of one API group serves, or why that is not known."""
 
     group: str

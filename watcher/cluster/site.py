@@ -5,7 +5,8 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from watcher.cluster.auth.credentials import Credentials, load_credentials
 from watcher.cluster.catalog import Catalog, may_be_core
@@ -22,8 +23,7 @@ RECENT = 5.0
 _ABORT_POLL = 0.05
 
 
-@dataclass(frozen=True)
-class _Fetched:
+class _Fetched(Struct, frozen=True):
     catalog: Catalog
     began: float
     ended: float

@@ -21,10 +21,9 @@ import math
 import zlib
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from watcher.journal.records import Attempt, Entry
 from watcher.model.events import DELETED, MODIFIED
@@ -63,10 +62,9 @@ class _Lane(Struct, eq=False):
     """An attempt whose wait was ended while the key was still lent."""
 
 
-@dataclass(slots=True)
-class _Partition:
+class _Partition(Struct):
     arrivals: deque[Entry] = field(default_factory=deque)
-    timers: list[tuple[Ticket, _Lane]] = field(default_factory=list)
+    timers: list[tuple[Ticket, _Lane]] = []
     ready: deque[_Lane] = field(default_factory=deque)
     awaited: int = 0
     lanes_first: bool = True

@@ -3,8 +3,8 @@
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from watcher.journal.memos import Memos
@@ -34,8 +34,7 @@ from watcher.model.settings import Settings
 from watcher.model.shards import Shards
 
 
-@dataclass
-class _List:
+class _List(Struct):
     """A stream's list that is under way."""
 
     origin: Origin

@@ -212,19 +212,18 @@ class Batch(msgspec.Struct):
     progress: Progress | None = None
 
 
-@dataclass
-class Saved:
+class Saved(msgspec.Struct):
     """What a store held when it was opened."""
 
     progress: Progress | None = None
-    objects: dict[str, Known] = field(default_factory=dict)
-    entries: list[Entry] = field(default_factory=list)
-    marks: dict[str, Marks] = field(default_factory=dict)
-    memos: dict[str, Remembered] = field(default_factory=dict)
-    suspects: set[int] = field(default_factory=set)
+    objects: dict[str, Known] = {}
+    entries: list[Entry] = []
+    marks: dict[str, Marks] = {}
+    memos: dict[str, Remembered] = {}
+    suspects: set[int] = set()
     """The events that may have been running when the last process died."""
     adopted_from: Subject | None = None
     """What some shards were written for, if others had already moved on to `progress.subject`."""
     first_seq: int = 1
     """The lowest number that a new event may have."""
-    positions: dict[str, str | None] = field(default_factory=dict)
+    positions: dict[str, str | None] = {}

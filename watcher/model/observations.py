@@ -1,7 +1,5 @@
 """What the stream hands to the journal."""
 
-from dataclasses import dataclass
-
 import msgspec
 
 
@@ -53,8 +51,7 @@ class Opened(msgspec.Struct, frozen=True):
 StreamItem = Listed | Watched | Rewound | Relisting | Opened
 
 
-@dataclass(frozen=True)
-class Resource:
+class Resource(msgspec.Struct, frozen=True):
     """A kind, as discovery describes it."""
 
     group: str

@@ -52,8 +52,7 @@ class Namespaces:
         return ",".join((*self.names, _SELECTOR + self.selector))
 
 
-@dataclass(frozen=True)
-class _Terms:
+class _Terms(msgspec.Struct, frozen=True):
     """A name counts whatever the exclusions say, since those only narrow the patterns."""
 
     option: ClassVar[str]
@@ -75,8 +74,7 @@ class _Terms:
             )
 
 
-@dataclass(frozen=True)
-class KindScope(_Terms):
+class KindScope(_Terms, frozen=True):
     option = "kind"
 
     @classmethod
@@ -116,8 +114,7 @@ def is_called(resource: Resource, pattern: str) -> bool:
     return any(fnmatchcase(word, pattern) for word in words)
 
 
-@dataclass(frozen=True)
-class NamespaceScope(_Terms):
+class NamespaceScope(_Terms, frozen=True):
     option = "namespace"
 
     selector: str = ""

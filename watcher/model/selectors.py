@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 _WORD = r"[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"
 _KEY = rf"(?:[a-z0-9](?:[-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_WORD}"
@@ -20,8 +21,7 @@ _REQUIREMENT = re.compile(
 _WHOLE_NUMBER = re.compile(r"[0-9]+")
 
 
-@dataclass(frozen=True)
-class _Requirement:
+class _Requirement(Struct, frozen=True):
     key: str
     operator: str
     values: frozenset[str] = frozenset()

@@ -1,7 +1,8 @@
 """Which objects are this replica's, when several replicas share a watcher."""
 
 import hashlib
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from watcher.model.errors import ConfigError
 from watcher.model.events import split_resource
@@ -27,8 +28,7 @@ def shard_of(key: str, count: int) -> int:
     return int.from_bytes(hashlib.sha256(stored.encode()).digest()[:4]) % count
 
 
-@dataclass(frozen=True)
-class Shards:
+class Shards(Struct, frozen=True):
     """Some of `count` shards."""
 
     count: int

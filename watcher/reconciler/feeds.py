@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from watcher.behaviour.batch import BatchWatcher
 from watcher.behaviour.spec import ChildSpec

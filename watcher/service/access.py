@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from watcher.cluster.catalog import Catalog, GroupVersion, Named
 from watcher.cluster.client import Cluster, resource_of, site_of

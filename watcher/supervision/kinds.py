@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Iterable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from watcher.cluster.catalog import Catalog
 from watcher.cluster.session import Session

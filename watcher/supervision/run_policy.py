@@ -1,14 +1,14 @@
 """What a supervisor decides for one run of a child."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from watcher.behaviour.loop import CallerLoop
 from watcher.model.shards import Shards
 
 
-@dataclass(frozen=True)
-class RunPolicy:
+class RunPolicy(Struct, frozen=True):
     max_restarts: int
     strict: bool = True
     """It has never started, so what a person must fix ends it."""

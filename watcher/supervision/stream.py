@@ -3,8 +3,10 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
+
+from msgspec import Struct
 
 from watcher.cluster import advice
 from watcher.cluster.session import Session
@@ -34,8 +36,7 @@ _NAMES_CACHED = 4096
 _POSITION_INTERVAL = 1.0
 
 
-@dataclass(frozen=True)
-class Intake:
+class Intake(Struct, frozen=True):
     """What all streams of one watcher use."""
 
     site: Site

@@ -78,6 +78,7 @@ def fail(*arguments):
 def test_exception_in_the_thread_fails_its_watcher_and_no_other(durable, monkeypatch, method):
     broken, sound = durable.start(name="broken"), durable.start(name="sound")
     monkeypatch.setattr(broken.store, method, fail)
+    broken.store.dead_letters = 1
     assert durable.woken.wait(TIMEOUT)
     watch(broken, seen("x", 11))
     assert "RuntimeError: a slip of ours" in broken.store.error

@@ -6,6 +6,7 @@ arrived. A watch needs all that has arrived in one piece, and must not wait for 
 
 import re
 from collections.abc import Callable, Generator, Iterator
+from typing import cast
 
 import httpcore
 import httpx
@@ -42,7 +43,7 @@ class Body:
             if not self.may_wait:
                 yield b""
             # To httpx the body is now an empty one. Once it has read that, it can use the connection again.
-            self._response.read()
+            list(cast(httpx.SyncByteStream, self._response.stream))
             return
         left = int(headers["Content-Length"]) if "Content-Length" in headers else None
         while left != 0 and (data := self._read()) is not None:

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import ipaddress
 import os
+import re
 import select
 import socket
 import ssl
@@ -41,6 +42,8 @@ _SOCKET_OPTIONS = [
 # httpx builds a context, at the cost of reading every root certificate, unless it is given one.
 _TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 _reading_head = ContextVar("reading_head", default=False)
+# A line break at the very start may follow one that the last read ended with.
+_end_of_head = re.compile(rb"(?:\A|\n)\r?\n").search
 
 
 def leave_body_unread(step: str, details: object) -> None:
@@ -193,9 +196,8 @@ class Stream(httpcore.NetworkStream):
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         data, self._unread = self._unread or self._receive(max_bytes, timeout), b""
-        if _reading_head.get():
-            line, end, self._unread = data.partition(b"\n")
-            return line + end
+        if _reading_head.get() and (end := _end_of_head(data)):
+            data, self._unread = data[: end.end()], data[end.end() :]
         return data
 
     def fileno(self) -> int:

@@ -20,6 +20,7 @@ POLL_INTERVAL = 1.0
 
 
 class Tenant(Protocol):
+    dead_letters: int
     written_at: float
     """When it last began a write, on the monotonic clock."""
 
@@ -247,7 +248,8 @@ class Shared:
                 letters[watcher] = (letters.get(watcher, (0, False))[0], True)
             for tenant in self._tenants:
                 try:
-                    tenant.polled(letters)
+                    if letters or tenant.dead_letters:
+                        tenant.polled(letters)
                 except BaseException as error:
                     _report(error, tenant)
 

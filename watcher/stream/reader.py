@@ -107,6 +107,9 @@ class Reader:
                 for attempt in retrying(self._stop, should_retry, self._report):
                     with attempt:
                         yield from self._until_a_good_watch()
+                        # With no failure to forget, the backoff need not begin anew.
+                        while attempt.retry_state.attempt_number == 1:
+                            yield from self._until_a_good_watch()
 
     def _until_a_good_watch(self) -> Iterator[StreamItem | Idle]:
         """Return after a watch that worked, which ends the backoff. Raise on any other end."""

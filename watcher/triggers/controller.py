@@ -46,6 +46,7 @@ class Fleet:
     supervisor: Supervisor
     cluster: Cluster
     tracked: dict[str, _Tracked] = field(default_factory=dict)
+    unsettled: set[str] = field(default_factory=set)
     claim: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Keeps a second controller off the journal."""
     _has_checked: bool = False
@@ -72,7 +73,9 @@ class Fleet:
 
     def track(self, name: str) -> _Tracked:
         if name not in self.tracked:
-            self.tracked[name] = _Tracked(Runner(name, self.plan, self.supervisor, self.cluster))
+            self.tracked[name] = _Tracked(
+                Runner(name, self.plan, self.supervisor, self.cluster, self.unsettled)
+            )
         return self.tracked[name]
 
 
@@ -112,12 +115,14 @@ class Controller(Watcher[Fleet]):
             triggers = {fleet.plan.name_of(trigger): trigger for trigger in self.cache}
             for name in {*fleet.tracked, *triggers}:
                 self._follow(fleet, name, triggers.get(name), afresh=True)
-        if sweep := time.monotonic() >= self._sweep_at:
+        if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + _SWEEP
             self._seek_orphans(fleet)
-        for name, tracked in list(fleet.tracked.items()):
-            runner = tracked.runner
-            if (not runner.settled or (sweep and runner.may_have_news)) and not self.stopping.is_set():
+            fleet.unsettled.update([name for name, its in fleet.tracked.items() if its.runner.may_have_news])
+        for name in sorted(fleet.unsettled.copy()):
+            if name not in fleet.tracked:
+                fleet.unsettled.discard(name)
+            elif not self.stopping.is_set():
                 self._step(fleet, name)
         self.send_after(_TICK, "tick")
 

@@ -43,11 +43,14 @@ class TriggerInvoker(FunctionInvoker[None]):
 
 
 class Runner:
-    """Belongs to the controller's thread. Its invoker's workers only set what `after_call` sets."""
+    """Belongs to the controller's thread. Its invoker's workers only set what `after_call` sets.
 
-    def __init__(self, name: str, plan: Plan, supervisor: Supervisor, cluster: Cluster) -> None:
-        self.settled = False
-        """Whether nothing is under way, so that it need be looked at only now and then."""
+    `unsettled` has the names of the runners that are not `settled`, so that a tick costs the others nothing.
+    """
+
+    def __init__(
+        self, name: str, plan: Plan, supervisor: Supervisor, cluster: Cluster, unsettled: set[str]
+    ) -> None:
         self.called = self.has_delivered = False
         self.call_error: str | None = None
         self._name = name
@@ -63,6 +66,17 @@ class Runner:
         self._start_at = 0.0
         self._failing_since: float | None = None
         self._was_quiet = False
+        self._unsettled = unsettled
+        self.settled = False
+
+    @property
+    def settled(self) -> bool:
+        """Whether nothing is under way, so that it need be looked at only now and then."""
+        return self._name not in self._unsettled
+
+    @settled.setter
+    def settled(self, is_settled: bool) -> None:
+        (self._unsettled.discard if is_settled else self._unsettled.add)(self._name)
 
     def follow(self, trigger: dict[str, Any] | None) -> None:
         """Take the trigger as it is now. None says that it has been deleted."""

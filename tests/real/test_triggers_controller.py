@@ -11,6 +11,7 @@ from tests.support.receiver import Reply
 from tests.support.triggers import Triggers
 from tests.support.waiting import wait_for
 from watcher import Stop, Supervisor
+from watcher.supervision import parking
 from watcher.triggers import controller, runner
 from watcher.triggers.controller import Controller, Fleet
 from watcher.triggers.plan import FISSION_TYPES, Plan
@@ -73,7 +74,7 @@ def test_unchanged_status_causes_no_request(cluster, triggers, api, receiver, mo
     assert sorted(path.split("/")[-2] for path in writes) == ["bad", "good"]
 
 
-def test_idle_trigger_keeps_one_thread_and_a_restart_lists_once_for_each(
+def test_idle_trigger_keeps_no_thread_and_a_restart_lists_once_for_each(
     cluster, triggers, api, receiver, monkeypatch, tmp_path
 ):
     lists, request, names = [], controller.Session.open, ("f", "g", "h")
@@ -94,7 +95,7 @@ def test_idle_trigger_keeps_one_thread_and_a_restart_lists_once_for_each(
         lists.clear()
         with in_process(Controller, cluster, triggers, receiver, journal=str(tmp_path / "journal.db")):
             assert [triggers.calls(name, count)[count - 1 :] for name in names] == [[("ADDED", pod)]] * 3
-            wait_for(lambda: len(threads()) == 3 and all("reader" in name for name in threads()), threads)
+            wait_for(lambda: len(threads()) == (0 if parking.IS_POSSIBLE else 3), threads)
         assert len(lists) == 3
 
 

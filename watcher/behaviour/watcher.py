@@ -211,6 +211,9 @@ class Watcher(Generic[S]):
         """Have another thread call this once `stopping` is set, to end a call that blocks. Keep it short."""
         self._watcher_instance.at_stop(callback)
 
+    def _watcher_rest(self) -> None:
+        """For a stateless class: called when an idle worker gives its thread up."""
+
     @classmethod
     def _watcher_configure(cls, settings: Settings, options: Mapping[str, Any]) -> Settings:
         """Let a subclass of ours check its own options and hooks, and choose how it is delivered to."""

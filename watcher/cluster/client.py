@@ -19,6 +19,7 @@ from watcher.cluster.paging import list_all
 from watcher.cluster.replies import NoSuchPath, read_body
 from watcher.cluster.session import LONGEST_REPLY, Session
 from watcher.cluster.site import Site as Site
+from watcher.model.bell import Flag
 from watcher.model.errors import ApiError, UnknownKind, Unreadable
 from watcher.model.observations import Resource
 from watcher.model.settings import selector_text
@@ -56,7 +57,7 @@ class Cluster:
         self._site = Site(kubeconfig, context, server)
         self._opening = threading.Lock()
         self._opened: Session | None = None
-        self._stop = threading.Event()
+        self._stop: threading.Event = Flag()
         self._before_call: Callable[[], None] = lambda: None
         after_fork(self, Cluster._forked)
 
@@ -251,7 +252,7 @@ class Cluster:
 
     def _forked(self) -> None:
         # The owner that would set `stop` stays behind in the parent.
-        self._opening, self._opened, self._stop = threading.Lock(), None, threading.Event()
+        self._opening, self._opened, self._stop = threading.Lock(), None, Flag()
 
     def _call(
         self,

@@ -17,6 +17,7 @@ from watcher.cluster.auth.credentials import Access, Credentials
 from watcher.cluster.forks import after_fork
 from watcher.cluster.replies import read_body, refusal_in
 from watcher.cluster.tls import PROXY_TLS_FAILURE, TLS_FAILURE
+from watcher.model.bell import Flag
 from watcher.model.errors import ConfigError, Interrupted, Unreachable, Unreadable
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Session:
         self.server = credentials.server
         self._credentials = credentials
         self._retry_until = retry_until
-        self._aborted = threading.Event()
+        self._aborted = Flag()
         self._lock = threading.Lock()
         self._idle: list[Transport] = []
         self._in_use: dict[Transport, bool] = {}

@@ -32,6 +32,8 @@ class Body:
         self._timeout = timeout
         self.socket: int | None = self._stream.fileno()
         """Readable when there is a next step to take. It is None once the end of the body has been read."""
+        self.has_begun = self._stream.has_unread or response.headers.get("Content-Length") == "0"
+        """Whether there is a first step to take whatever the socket says."""
         self.may_wait = True
         """If not, a step gives no bytes where it would have waited."""
 

@@ -98,13 +98,15 @@ class Network(httpcore.NetworkBackend):
         self.is_requesting = False
         self._lock = threading.Lock()
         self._sockets: set[socket.socket] = set()
-        self._aborted: Future[None] = Future()
+        self._is_aborted = False
+        self._give_up_lookup: Future[None] | None = None
 
     def abort(self) -> None:
         """Fail every call in progress, and every later one."""
         with self._lock:
-            if not self._aborted.done():
-                self._aborted.set_result(None)
+            self._is_aborted = True
+            if self._give_up_lookup and not self._give_up_lookup.done():
+                self._give_up_lookup.set_result(None)
             for sock in self._sockets:
                 # close() would leave the reader blocked; only shutdown() wakes it.
                 with contextlib.suppress(OSError):
@@ -142,8 +144,12 @@ class Network(httpcore.NetworkBackend):
         lookup = BackgroundCall(
             "watcher-resolver", lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         )
-        either: list[Future[Any]] = [lookup.future, self._aborted]
-        wait(either, timeout, return_when="FIRST_COMPLETED")
+        self._give_up_lookup = Future()
+        either: list[Future[Any]] = [lookup.future, self._give_up_lookup]
+        if not self._is_aborted:
+            wait(either, timeout, return_when="FIRST_COMPLETED")
+        with self._lock:
+            self._give_up_lookup = None
         if not lookup.future.done():
             raise TimeoutError("the name was not resolved in time")
         return lookup.collect()
@@ -155,7 +161,7 @@ class Network(httpcore.NetworkBackend):
             for option in _SOCKET_OPTIONS:
                 sock.setsockopt(*option)
             with self._lock:
-                if self._aborted.done():
+                if self._is_aborted:
                     raise OSError("aborted")
                 self._sockets.add(sock)
                 code = sock.connect_ex(address)
@@ -202,6 +208,10 @@ class Stream(httpcore.NetworkStream):
 
     def fileno(self) -> int:
         return self._sock.fileno()
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
 
     def unread(self, data: bytes) -> None:
         """Put bytes back for the next `read`."""

@@ -103,6 +103,8 @@ class Worker:
                 self._idle_in(self.instance.loop, timeout)
             elif timeout is None and self._settings.stateless:
                 if not self.bell.wait(IDLE_THREAD_LIFETIME):
+                    if self.instance and self.instance.initialised:
+                        self.instance.watcher._watcher_rest()
                     return
             else:
                 self._dispatcher.shared_watch.wait(self.index, self.bell, timeout)

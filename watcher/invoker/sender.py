@@ -90,7 +90,6 @@ class Sender:
         self._limits = {
             "timeout": {"connect": min(timeout, CONNECT_TIMEOUT), "read": timeout, "write": timeout}
         }
-        self._ca_file = ca_file
         self._token_file = token_file
         self._token = ""
         self._key = signing_key(secret) if secret else None
@@ -98,8 +97,7 @@ class Sender:
         self._transports: dict[Origin, Transport] = {}
         self._abort: threading.Timer | None = None
         self._calling = self._stopping = False
-        if ca_file:
-            _shared_context(ca_file)
+        self._tls = _shared_context(ca_file) if ca_file else None
         if token_file:
             self._bearer(token_file)
         self._transport(url, self._origin)
@@ -166,8 +164,12 @@ class Sender:
         if timer:
             timer.cancel()
             timer.join()
-        for transport in self._transports.values():
-            transport.close()
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        """Close the connections. A later call opens a new one."""
+        while self._transports:
+            self._transports.popitem()[1].close()
 
     def _time_the_grace(self) -> None:
         if self._stopping and self._calling and self._abort is None:
@@ -185,7 +187,7 @@ class Sender:
 
             if len(self._transports) >= 16:
                 self._transports.pop(next(iter(self._transports))).close()
-            tls = _shared_context(self._ca_file) if url.scheme == "https" else None
+            tls = (self._tls or _shared_context(None)) if url.scheme == "https" else None
             self._transports[origin] = Transport(tls, proxy_for(str(url)))
         return self._transports[origin]
 

@@ -1,5 +1,6 @@
 """The policy for trying a server or a disk again."""
 
+import random
 import threading
 from collections.abc import Callable
 
@@ -9,6 +10,12 @@ from watcher.model.clock import LONGEST_DELAY
 from watcher.model.errors import Interrupted
 
 LONGEST_RETRY_AFTER = 300.0
+
+
+def delay_after(failures: int, error: BaseException | None, longest: float = LONGEST_DELAY) -> float:
+    """Return a delay that doubles, with jitter, or the longer one that the server has asked for."""
+    growing = random.uniform(0.4, min(longest, 1.6 * 2 ** min(failures - 1, 16)))
+    return max(growing, min(getattr(error, "retry_after", None) or 0.0, LONGEST_RETRY_AFTER))
 
 
 def retrying(
@@ -21,12 +28,10 @@ def retrying(
 
     `on_failure` gets each error that will be retried, and the seconds until the next try.
     """
-    growing = tenacity.wait_random_exponential(multiplier=1.6, min=0.4, max=longest)
 
     def wait(state: tenacity.RetryCallState) -> float:
         error = state.outcome.exception() if state.outcome else None
-        asked = min(getattr(error, "retry_after", None) or 0.0, LONGEST_RETRY_AFTER)
-        delay = max(growing(state), asked)
+        delay = delay_after(state.attempt_number, error, longest)
         if error is not None and not stop.is_set():
             on_failure(error, delay)
         return delay

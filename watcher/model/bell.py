@@ -1,6 +1,8 @@
 """Waking a thread."""
 
+import contextlib
 import queue
+import threading
 
 
 class Bell:
@@ -24,3 +26,29 @@ class Bell:
         except queue.Empty:
             return False
         return True
+
+
+class Flag(threading.Event):
+    """An event that is never cleared. It takes a tenth of the memory, and each watcher has several."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        with contextlib.suppress(RuntimeError):
+            self._gate.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if not self._is_set and self._gate.acquire(timeout=-1 if timeout is None else max(0.0, timeout)):
+            # For the next one that waits.
+            self.set()
+        return self._is_set
+
+    def __repr__(self) -> str:
+        return f"<Flag {'set' if self._is_set else 'unset'}>"

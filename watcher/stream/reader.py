@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 from msgspec import Struct
 
 from watcher.cluster.session import NoAnswer
-from watcher.model.backoff import retrying
+from watcher.model.backoff import delay_after
 from watcher.model.clock import Clock
 from watcher.model.errors import (
     ApiError,
@@ -97,19 +97,21 @@ class Reader:
         """
         self._tells_idle = tells_idle
 
-        def should_retry(error: BaseException) -> bool:
-            if isinstance(error, ConfigError):
-                return self.opened or not strict
-            return isinstance(error, WatcherError) and not isinstance(error, Interrupted)
-
+        failures = 0
+        # Not `retrying`, whose state belongs to the thread that began it.
         with contextlib.suppress(Interrupted), contextlib.closing(self.source.session):
-            while not self._stop.is_set():
-                for attempt in retrying(self._stop, should_retry, self._report):
-                    with attempt:
-                        yield from self._until_a_good_watch()
-                        # With no failure to forget, the backoff need not begin anew.
-                        while attempt.retry_state.attempt_number == 1:
-                            yield from self._until_a_good_watch()
+            while True:
+                try:
+                    yield from self._until_a_good_watch()
+                    failures = 0
+                except WatcherError as error:
+                    is_fatal = isinstance(error, ConfigError) and strict and not self.opened
+                    if is_fatal or isinstance(error, Interrupted):
+                        raise
+                    self._check_stop()
+                    failures += 1
+                    self._report(error, delay := delay_after(failures, error))
+                    self._stop.wait(delay)
 
     def _until_a_good_watch(self) -> Iterator[StreamItem | Idle]:
         """Return after a watch that worked, which ends the backoff. Raise on any other end."""
@@ -190,6 +192,8 @@ class Reader:
             raise Interrupted
 
     def _follow(self, batches: Iterator[Watched | None], until: float) -> Iterator[Watched | Idle]:
+        if self._tells_idle and not self.source.body.has_begun:
+            yield Idle(self.source.body, 0, until)
         try:
             for batch in batches:
                 if batch is not None:

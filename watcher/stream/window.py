@@ -4,7 +4,7 @@ import math
 import random
 
 # The seconds that a watch lasts. They vary, so that many watchers do not reconnect together.
-USUAL = (80, 90)
+USUAL = (80, 89)
 # No load balancer is taken to have a limit below this many seconds.
 SHORTEST_LIMIT = 5.0
 # A cut may have been chance, or the limit may have been raised, so the usual window is tried again.

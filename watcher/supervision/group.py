@@ -4,7 +4,6 @@ It starts no thread and reads time only from its clock, so the test harness runs
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -80,7 +79,7 @@ class WorkerGroup:
         self._budget = FailureBudget(policy.max_restarts)
         self._rate = RestartRate(spec.settings.workers)
         self._restarts = 0
-        self._callbacks: deque[Callable[[], object]] = deque()
+        self._callbacks: list[Callable[[], object]] = []
         self._journal: Journal | None = None
         self._sync_handled = self._synced = False
 
@@ -123,7 +122,7 @@ class WorkerGroup:
     def run_callbacks(self) -> None:
         while self._callbacks:
             try:
-                self._callbacks.popleft()()
+                self._callbacks.pop(0)()
             except Exception as error:
                 self.dependencies.log().error("an at_stop callback failed", error=describe(error))
 

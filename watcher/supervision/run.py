@@ -3,33 +3,34 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import sibling, site_of
 from watcher.delivery.worker import Worker
-from watcher.model.bell import Bell
+from watcher.model.bell import Bell, Flag
 from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import DELETED
 from watcher.model.logs import describe, logger
+from watcher.stream.reader import Idle
 from watcher.supervision import waits
 from watcher.supervision.extension import Extension, extension_for
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.lifecycle import SHUTDOWN, Ending
 from watcher.supervision.namespace_check import check_namespaces
+from watcher.supervision.parking import Parked
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.sharding import backlog_by_shard
 from watcher.supervision.start_timeout import timed_out
 from watcher.supervision.status import Status
 from watcher.supervision.streams import Streams
-from watcher.supervision.threads import start_thread
+from watcher.supervision.threads import THREAD_RETRY, start_thread
 from watcher.supervision.watchdog import Watchdog
 
 # How long a worker may go without a thread, as under a limit on processes, before the watcher fails.
 THREAD_PATIENCE = 30.0
-THREAD_RETRY = 0.2
 _SHORTEST_WAIT = 0.05
 
 
@@ -57,12 +58,14 @@ class Run:
         self._worker_threads: dict[Worker, threading.Thread] = {}
         self._threads: set[threading.Thread] = set()
         self._exited: set[threading.Thread] = set()
+        self._roaming: set[Iterator[Idle]] = set()
+        """The readers that have not ended, and that may be parked or on any thread."""
         self._no_thread: tuple[float, str] | None = None
         """Since when no thread could be started, and why."""
         self._has_warned_of_loop = False
-        stop = threading.Event()
+        stop = Flag()
         self._cluster = sibling(spec.cluster, stop, self._warn_of_loop if policy.caller_loop else None)
-        self._streams = Streams(spec, policy, self._clock, stop, self._notify)
+        self._streams = Streams(spec, policy, self._clock, stop, self._notify, self._carry)
         self.group = WorkerGroup(spec, policy, self._cluster, self._clock, self._notify, self._streams.abort)
         self._watchdog = Watchdog(self.group.dependencies)
         self._extension: Extension | None = None
@@ -221,7 +224,7 @@ class Run:
         self.group.run_callbacks()
         self._join_exited()
         while self._streams.jobs:
-            role, job = self._streams.jobs.popleft()
+            role, job = self._streams.jobs.pop(0)
             self._start_thread(role, partial(_until_interrupted, job))
         times = (until, self._start_workers(), self._watchdog.check(self._worker_threads))
         return min((time for time in times if time is not None), default=None)
@@ -261,6 +264,32 @@ class Run:
         self._threads.add(thread)
         return thread
 
+    def _carry(self, steps: Iterator[Idle]) -> None:
+        """Begin a reader on this thread. It yields only if the policy has a place to park it."""
+
+        def guarded() -> Iterator[Idle]:
+            try:
+                yield from steps
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self.group.fail(error)
+            self._roaming.remove(steps)
+            self._notify()
+
+        if self.policy.parking:
+            self._roaming.add(steps)
+            self.policy.parking.carry(Parked(guarded(), self._reader_lacks_thread))
+        else:
+            next(steps, None)
+
+    def _reader_lacks_thread(self, error: WatcherError | None) -> bool:
+        if error:
+            self.lacks_thread(error)
+        else:
+            self._no_thread = None
+        return self.group.ended
+
     def _join_exited(self) -> None:
         while self._exited:
             thread = self._exited.pop()
@@ -285,7 +314,7 @@ class Run:
             self._extension.stop()
         dispatcher.close()
         self._join_exited()
-        while self._threads:
+        while self._threads or self._roaming:
             group.run_callbacks()
             self._wait(self._watchdog.check(self._worker_threads))
             self._join_exited()

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from watcher.behaviour.loop import CallerLoop
 from watcher.model.shards import Shards
+from watcher.supervision.parking import Parking
 
 
 class RunPolicy(Struct, frozen=True):
@@ -20,3 +21,5 @@ class RunPolicy(Struct, frozen=True):
     caller_loop: CallerLoop | None = None
     shards: Shards | None = None
     """It handles only the objects of these."""
+    parking: Parking | None = None
+    """Where its readers wait while they are quiet, if not on their own threads."""

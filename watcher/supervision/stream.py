@@ -1,7 +1,6 @@
 """One stream: a kind in one namespace or in all, read into the journal on a thread of its own."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -16,6 +15,7 @@ from watcher.journal.journal import Journal
 from watcher.journal.records import Entry
 from watcher.journal.shard_positions import ShardPositions, Unlisted, in_order
 from watcher.model.backoff import retrying
+from watcher.model.bell import Flag
 from watcher.model.clock import Clock
 from watcher.model.coverage import Coverage, namespace_of
 from watcher.model.errors import ApiError, ConfigError, Interrupted, UnknownKind, Unreachable, Unreadable
@@ -25,7 +25,7 @@ from watcher.model.observations import Listed, Observation, Relisting, Resource,
 from watcher.model.settings import ALL_NAMESPACES, Settings
 from watcher.model.shards import Shards
 from watcher.stream.machine import first_state
-from watcher.stream.reader import Reader
+from watcher.stream.reader import Idle, Reader
 from watcher.stream.source import Source, in_the_future, position_lost
 from watcher.supervision.namespaces import NamespaceWatch
 
@@ -78,7 +78,7 @@ class _KindSource(Source):
 
 
 class Stream:
-    """`run` belongs to one thread, and the rest is safe from any.
+    """`run` belongs to one thread at a time, and the rest is safe from any.
 
     When a namespace enters or leaves, the watch is closed, the journal is brought in line with the scope at
     the committed position, and a new watch goes on from there. So no list can race the watch.
@@ -123,7 +123,7 @@ class Stream:
         self._unswept = self._namespaces is not None or journal.is_unswept(self.id)
         self._changes_seen = -1
         self._position_due = 0.0
-        self._ended = threading.Event()
+        self._ended = Flag()
         self._is_watching = False
         self._error: str | None = None
         self._was_opened = False
@@ -150,8 +150,11 @@ class Stream:
         """Return the position that the server must have reached. A shard may be ahead of the watch."""
         return max([position, *self._shards.by_position(self.id)], key=in_order) if self._shards else position
 
-    def run(self, strict: bool) -> None:
-        """Return once it has ended. If `strict`, raise what a person must fix before the first watch."""
+    def run(self, strict: bool, tells_idle: bool) -> Iterator[Idle]:
+        """Read until it has ended. If `strict`, raise what a person must fix before the first watch.
+
+        If `tells_idle`, a plain stream yields when it has nothing to read, and any thread may resume it.
+        """
 
         def should_retry(error: BaseException) -> bool:
             if isinstance(error, ConfigError):
@@ -162,6 +165,8 @@ class Stream:
             if self._prefix or self.is_filtered or self._unswept or self._shards:
                 while not self._ended.is_set():
                     retrying(self._ended, should_retry, self._report)(self._read, strict)
+            elif tells_idle:
+                yield from self._read_until_idle(strict)
             else:
                 self._read_all(strict)
         # Not after an error: the start waits for no finished stream, and could succeed before it is told.
@@ -190,7 +195,7 @@ class Stream:
         session.abort()
 
     def _renew(self, position: str | None) -> None:
-        intake, stop = self._intake, threading.Event()
+        intake, stop = self._intake, Flag()
         source = _KindSource(self, intake.site, self._settings)
         exact = None if self._journal.started else self._settings.resource_version
         self._current = (stop, source.session)
@@ -215,6 +220,16 @@ class Stream:
             contextlib.closing(self.reader.items(strict, is_shared)) as items,
         ):
             dispatcher.consume(dispatcher.shared_watch.share(items))
+
+    def _read_until_idle(self, strict: bool) -> Iterator[Idle]:
+        with contextlib.closing(self.reader.items(strict, tells_idle=True)) as items:
+            for item in items:
+                if isinstance(item, Idle):
+                    yield item
+                else:
+                    self._intake.dispatcher.consume([item])
+                # Or a page of a list would stay in memory while the next is read.
+                del item
 
     def _read(self, strict: bool) -> None:
         """Read until the scope changes."""

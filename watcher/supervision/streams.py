@@ -2,8 +2,7 @@
 
 import contextlib
 import threading
-from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -25,7 +24,7 @@ from watcher.model.kinds import kind_name
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Resource
 from watcher.model.settings import ALL_NAMESPACES
-from watcher.stream.reader import Reader
+from watcher.stream.reader import Idle, Reader
 from watcher.supervision import kinds
 from watcher.supervision.follower import Follower
 from watcher.supervision.namespaces import NamespaceWatch, warn_of_idle_patterns
@@ -51,8 +50,9 @@ class Streams:
         clock: Clock,
         stop: threading.Event,
         wake: Callable[[], None],
+        carry: Callable[[Iterator[Idle]], None],
     ) -> None:
-        self.jobs: deque[tuple[str, Callable[[], None]]] = deque()
+        self.jobs: list[tuple[str, Callable[[], None]]] = []
         """What waits for a thread, and the role of each. `wake` is called for a new one."""
         self._spec = spec
         self._clock = clock
@@ -60,6 +60,7 @@ class Streams:
         self._site = site_of(spec.cluster)
         self._policy = policy
         self._wake = wake
+        self._carry = carry
         self._stop = stop
         self._sessions: list[Session] = []
         self._discovery: Session | None = None
@@ -210,12 +211,12 @@ class Streams:
             stream.reader.source.session.take_connections(discovery)
             self._discovery = None
 
-        def read() -> None:
-            stream.run(strict)
+        def read() -> Iterator[Idle]:
+            yield from stream.run(strict, tells_idle=self._policy.parking is not None)
             if self._follower:
                 self._follower.wake()
 
-        self.jobs.append((f"reader {stream.id.replace('//', ' ')}".strip(), read))
+        self.jobs.append((f"reader {stream.id.replace('//', ' ')}".strip(), partial(self._carry, read())))
         self._wake()
 
     def _scope_changed(self, namespace: str) -> None:

@@ -9,6 +9,8 @@ from watcher.model.errors import WatcherError
 # Each thread that waits for the GIL wakes once in every switch interval. A thousand of them at the default
 # 5 ms leave no CPU for the thread that has it, so the process stalls for minutes after one burst of events.
 _SWITCH_INTERVAL_PER_THREAD = 50e-6
+# How soon to try again when a thread could not be started.
+THREAD_RETRY = 0.2
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:

@@ -17,7 +17,7 @@ from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError, JournalRolledBack, JournalTaken, WatcherError
 from watcher.model.logs import describe, logger
 from watcher.model.outcomes import checked_seconds
-from watcher.supervision import waits
+from watcher.supervision import parking, waits
 from watcher.supervision.child import Child
 from watcher.supervision.journal_check import JournalCheck
 from watcher.supervision.lifecycle import (
@@ -70,6 +70,7 @@ class Tree:
         self._term: Term | None = None
         self._thread: threading.Thread | None = None
         self._waker = Waker()
+        self._parking = parking.Parking()
         self._starts_awaited = 0
         self._emptied: Ending | None = None
         """How the last child ended by itself, while there is no other."""
@@ -257,6 +258,7 @@ class Tree:
                     self._apply_to(child, RunEnded(failure(error)))
         finally:
             self._waker.stop()
+            self._parking.stop()
             if self._elector and check:
                 self._elector.stop()
                 check.stop()
@@ -396,6 +398,7 @@ class Tree:
         if self._term and not self._term.shards and child.spec._memory is None:
             # An outage can cost us the Lease with no handover, and must not cost us our place as well.
             child.spec = with_memory(child.spec, MemoryStore())
+        is_one_of_many = child.temporary and child.spec.settings.stateless
         policy = RunPolicy(
             self._max_restarts,
             strict=start is not Start.REPEATED,
@@ -405,6 +408,7 @@ class Tree:
             siblings=frozenset(name for name, other in self._children.items() if other.founding),
             caller_loop=self.caller_loop,
             shards=term.shards if term else None,
+            parking=self._parking if is_one_of_many and parking.IS_POSSIBLE else None,
         )
         child.run = Run(child.spec, policy, child, self.notify)
         self._apply_to(child, Launched())

@@ -33,6 +33,10 @@ class TriggerInvoker(FunctionInvoker[None]):
         self._runner = runner
         return super().init(None)
 
+    def _watcher_rest(self) -> None:
+        # Thousands of idle triggers would each keep a connection to the router open.
+        self._sender.disconnect()
+
     def after_call(self, status: str, delivered: bool) -> None:
         runner, error = self._runner, None if delivered else status
         if delivered and not runner.has_delivered:
@@ -99,8 +103,17 @@ class Runner:
         run = self._ref._child.run if self._ref else None
         return not (self._was_quiet and run and run.is_idle and not run.stream_error)
 
+    @property
+    def _is_still_starting(self) -> bool:
+        """At a restart, thousands are for many ticks, and each one's status would slow all of them."""
+        run = self._ref._child.run if self._ref and self._running == self._wanted else None
+        return bool(run and not (run.started or run.group.ended or run.stream_error))
+
     def step(self) -> dict[str, Verdict] | None:
         """Move towards what is wanted. Return how things stand, or None while that is changing."""
+        if self._is_still_starting:
+            self._failing_since = None
+            return None
         if self._ref:
             self._reap(self._ref)
         if self._ref is None and self._wanted and time.monotonic() >= self._start_at:

@@ -1,0 +1,147 @@
+"""Letting a quiet reader give its thread up. A thread is a quarter of an idle trigger's memory.
+
+A reader is a generator that yields whenever its watch is `Idle`. It is then parked, and one thread waits on
+the sockets of all that are. When a socket is readable, or its watch should have ended, a spare thread or a
+new one carries the reader on to its next `Idle`. So a reader that waits for anything else holds up no other.
+"""
+
+import os
+import queue
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+from msgspec import Struct
+
+from watcher.model.errors import WatcherError
+from watcher.stream.reader import Idle
+from watcher.supervision.threads import THREAD_RETRY, start_thread
+
+IS_POSSIBLE = hasattr(select, "epoll")
+SPARE_THREAD_LIFETIME = 5.0
+_SWEEP = 1.0
+
+
+class Parked(Struct):
+    steps: Iterator[Idle]
+    """It must not raise."""
+    lacks_thread: Callable[[WatcherError | None], bool]
+    """Takes why no thread can be started, or None once one has been. Returns whether the reader is ending."""
+    until: float = 0.0
+    has_lacked_thread: bool = False
+
+
+class Parking:
+    """One supervisor's. Safe from any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._parked: dict[int, Parked] = {}
+        """By socket."""
+        self._spare: list[queue.SimpleQueue[Parked | None]] = []
+        self._carriers: set[threading.Thread] = set()
+        self._thread: threading.Thread | None = None
+        self._is_stopped = False
+
+    def carry(self, reader: Parked) -> None:
+        """Run a reader on this thread, until it has been parked or has ended."""
+        for idle in reader.steps:
+            idle.let_gather()
+            if idle.body.socket is not None and self._park(reader, idle.body.socket, idle.until):
+                return
+
+    def stop(self) -> None:
+        """Call it once every reader has ended."""
+        with self._lock:
+            self._is_stopped = True
+            while self._spare:
+                self._spare.pop().put(None)
+        if self._thread:
+            os.eventfd_write(self._alarm, 1)
+            self._thread.join()
+            for thread in self._carriers.copy():
+                thread.join()
+            self._opened.close()
+
+    def _park(self, reader: Parked, socket: int, until: float) -> bool:
+        if until <= time.monotonic():
+            return False
+        with self._lock:
+            try:
+                self._thread = self._thread or self._start()
+                self._sockets.register(socket, select.EPOLLIN)
+            except (OSError, WatcherError):
+                # With no descriptor or no thread left, the reader keeps the thread that it has.
+                return False
+            reader.until, self._parked[socket] = until, reader
+        return True
+
+    def _start(self) -> threading.Thread:
+        with ExitStack() as undo:
+            self._sockets = undo.enter_context(select.epoll())
+            self._alarm = os.eventfd(0, os.EFD_CLOEXEC)
+            undo.callback(os.close, self._alarm)
+            self._sockets.register(self._alarm, select.EPOLLIN)
+            thread = start_thread("watcher parking", self._run)
+            self._opened = undo.pop_all()
+        return thread
+
+    def _run(self) -> None:
+        due: deque[Parked] = deque()
+        sweep_at = 0.0
+        while not self._is_stopped:
+            timeout = THREAD_RETRY if due else max(0.0, sweep_at - time.monotonic())
+            sockets = {socket for socket, _ in self._sockets.poll(timeout)}
+            with self._lock:
+                if (now := time.monotonic()) >= sweep_at:
+                    sweep_at = now + _SWEEP
+                    sockets.update(socket for socket, reader in self._parked.items() if reader.until <= now)
+                for socket in sockets - {self._alarm}:
+                    self._sockets.unregister(socket)
+                    due.append(self._parked.pop(socket))
+            for _ in range(len(due)):
+                if not self._resume(reader := due.popleft()):
+                    due.append(reader)
+
+    def _resume(self, reader: Parked) -> bool:
+        with self._lock:
+            inbox = self._spare.pop() if self._spare else None
+        if inbox is None:
+            inbox = queue.SimpleQueue()
+            try:
+                self._carriers.add(start_thread("watcher reader", lambda: self._work(inbox)))
+            except WatcherError as error:
+                reader.has_lacked_thread = True
+                if is_ending := reader.lacks_thread(error):
+                    # It has nothing more to wait for.
+                    self.carry(reader)
+                return is_ending
+        if reader.has_lacked_thread:
+            reader.has_lacked_thread = False
+            reader.lacks_thread(None)
+        inbox.put(reader)
+        return True
+
+    def _work(self, inbox: queue.SimpleQueue[Parked | None]) -> None:
+        reader = inbox.get()
+        while reader:
+            self.carry(reader)
+            reader = self._next(inbox)
+        self._carriers.discard(threading.current_thread())
+
+    def _next(self, inbox: queue.SimpleQueue[Parked | None]) -> Parked | None:
+        with self._lock:
+            if self._is_stopped:
+                return None
+            self._spare.append(inbox)
+        try:
+            return inbox.get(timeout=SPARE_THREAD_LIFETIME)
+        except queue.Empty:
+            with self._lock:
+                if inbox in self._spare:
+                    self._spare.remove(inbox)
+                    return None
+            return inbox.get()

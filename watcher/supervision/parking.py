@@ -5,6 +5,7 @@ the sockets of all that are. When a socket is readable, or its watch should have
 new one carries the reader on to its next `Idle`. So a reader that waits for anything else holds up no other.
 """
 
+import math
 import os
 import queue
 import select
@@ -12,7 +13,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 
 from msgspec import Struct
 
@@ -23,6 +25,8 @@ from watcher.supervision.threads import THREAD_RETRY, start_thread
 IS_POSSIBLE = hasattr(select, "epoll")
 SPARE_THREAD_LIFETIME = 5.0
 _SWEEP = 1.0
+# The server sends dozens of bookmarks at once. They take turns on the threads that there are for this long.
+_PATIENCE = 0.05
 
 
 class Parked(Struct):
@@ -31,6 +35,7 @@ class Parked(Struct):
     lacks_thread: Callable[[WatcherError | None], bool]
     """Takes why no thread can be started, or None once one has been. Returns whether the reader is ending."""
     until: float = 0.0
+    """How long it waits: for its socket while it is parked, and then for a thread to come free."""
     has_lacked_thread: bool = False
 
 
@@ -41,6 +46,7 @@ class Parking:
         self._lock = threading.Lock()
         self._parked: dict[int, Parked] = {}
         """By socket."""
+        self._due: deque[Parked] = deque()
         self._spare: list[queue.SimpleQueue[Parked | None]] = []
         self._carriers: set[threading.Thread] = set()
         self._thread: threading.Thread | None = None
@@ -90,58 +96,76 @@ class Parking:
         return thread
 
     def _run(self) -> None:
-        due: deque[Parked] = deque()
         sweep_at = 0.0
         while not self._is_stopped:
-            timeout = THREAD_RETRY if due else max(0.0, sweep_at - time.monotonic())
-            sockets = {socket for socket, _ in self._sockets.poll(timeout)}
+            wake_at = min(sweep_at, self._add_threads())
+            ready = self._sockets.poll(max(0.0, wake_at - time.monotonic()))
+            sockets, now = {socket for socket, _ in ready if socket != self._alarm}, time.monotonic()
             with self._lock:
-                if (now := time.monotonic()) >= sweep_at:
+                if now >= sweep_at:
                     sweep_at = now + _SWEEP
                     sockets.update(socket for socket, reader in self._parked.items() if reader.until <= now)
-                for socket in sockets - {self._alarm}:
+                for socket in sockets:
                     self._sockets.unregister(socket)
-                    due.append(self._parked.pop(socket))
-            for _ in range(len(due)):
-                if not self._resume(reader := due.popleft()):
-                    due.append(reader)
+                    reader = self._parked.pop(socket)
+                    reader.until = now + _PATIENCE
+                    self._make_due(reader)
 
-    def _resume(self, reader: Parked) -> bool:
+    def _add_threads(self) -> float:
+        """Give a new thread to each reader that has waited too long for one. Return when to look again."""
+        while True:
+            with self._lock:
+                if not self._due:
+                    return math.inf
+                if self._carriers and (until := self._due[0].until) > time.monotonic():
+                    return until
+                try:
+                    self._carriers.add(start_thread("watcher reader", partial(self._work, self._due[0])))
+                    self._due.popleft()
+                    continue
+                except WatcherError as error:
+                    failure = error
+            self._tell_of(failure)
+            return time.monotonic() + THREAD_RETRY
+
+    def _tell_of(self, error: WatcherError) -> None:
         with self._lock:
-            inbox = self._spare.pop() if self._spare else None
-        if inbox is None:
-            inbox = queue.SimpleQueue()
-            try:
-                self._carriers.add(start_thread("watcher reader", lambda: self._work(inbox)))
-            except WatcherError as error:
-                reader.has_lacked_thread = True
-                if is_ending := reader.lacks_thread(error):
-                    # It has nothing more to wait for.
-                    self.carry(reader)
-                return is_ending
-        if reader.has_lacked_thread:
-            reader.has_lacked_thread = False
-            reader.lacks_thread(None)
-        inbox.put(reader)
-        return True
+            due, self._due = self._due, deque()
+        for reader in due:
+            reader.has_lacked_thread = True
+            if reader.lacks_thread(error):
+                # It is ending, so it has nothing more to wait for.
+                self.carry(reader)
+            else:
+                with self._lock:
+                    self._make_due(reader)
 
-    def _work(self, inbox: queue.SimpleQueue[Parked | None]) -> None:
-        reader = inbox.get()
+    def _make_due(self, reader: Parked) -> None:
+        if self._spare:
+            self._spare.pop().put(reader)
+        else:
+            self._due.append(reader)
+
+    def _work(self, reader: Parked | None) -> None:
+        inbox = queue.SimpleQueue[Parked | None]()
         while reader:
+            if reader.has_lacked_thread:
+                reader.has_lacked_thread = False
+                reader.lacks_thread(None)
             self.carry(reader)
             reader = self._next(inbox)
-        self._carriers.discard(threading.current_thread())
+        with self._lock:
+            self._carriers.remove(threading.current_thread())
 
     def _next(self, inbox: queue.SimpleQueue[Parked | None]) -> Parked | None:
         with self._lock:
-            if self._is_stopped:
-                return None
+            if self._due or self._is_stopped:
+                return self._due.popleft() if self._due else None
             self._spare.append(inbox)
-        try:
+        with suppress(queue.Empty):
             return inbox.get(timeout=SPARE_THREAD_LIFETIME)
-        except queue.Empty:
-            with self._lock:
-                if inbox in self._spare:
-                    self._spare.remove(inbox)
-                    return None
-            return inbox.get()
+        with self._lock:
+            if inbox in self._spare:
+                self._spare.remove(inbox)
+                return None
+        return inbox.get()

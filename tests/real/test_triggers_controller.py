@@ -74,6 +74,18 @@ def test_unchanged_status_causes_no_request(cluster, triggers, api, receiver, mo
     assert sorted(path.split("/")[-2] for path in writes) == ["bad", "good"]
 
 
+def test_triggers_that_must_wait_their_turn_all_start_and_miss_nothing(
+    cluster, triggers, api, receiver, monkeypatch
+):
+    monkeypatch.setattr("watcher.triggers.starts.MOST_AT_ONCE", 1)
+    api.create_pod(triggers.namespace, "a")
+    created = [triggers.create(name) for name in "fghi"]
+    with in_process(Controller, cluster, triggers, receiver):
+        assert [triggers.calls(name, 1) for name in "fghi"] == [[("ADDED", "a")]] * 4
+        for trigger in created:
+            triggers.condition(trigger)
+
+
 def test_idle_trigger_keeps_no_thread_and_a_restart_lists_once_for_each(
     cluster, triggers, api, receiver, monkeypatch, tmp_path
 ):

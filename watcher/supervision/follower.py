@@ -164,7 +164,8 @@ class Follower:
             if ids.keys() <= streams.keys():
                 continue
             self._intake.dispatcher.commit_with(partial(journal.arrange, resource, ids))
-            alone = replace(settings, kind=self._named[kind][0] if kind in self._named else kind)
+            name = self._named[kind][0] if kind in self._named else kind
+            alone = settings if name == settings.kind else replace(settings, kind=name)
             for id in sorted(ids.keys() - streams.keys()):
                 streams[id] = Stream(
                     self._intake, alone, resource, ids[id], kind in self._named, settings.kinds.several

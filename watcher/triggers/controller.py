@@ -21,6 +21,7 @@ from watcher.triggers import conditions
 from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, TRIGGERS
 from watcher.triggers.plan import Plan, key_in
 from watcher.triggers.runner import Runner
+from watcher.triggers.starts import Starts
 
 _TICK = 0.25
 _SWEEP = 10.0
@@ -47,6 +48,7 @@ class Fleet:
     cluster: Cluster
     tracked: dict[str, _Tracked] = field(default_factory=dict)
     unsettled: set[str] = field(default_factory=set)
+    starts: Starts = field(default_factory=Starts)
     claim: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Keeps a second controller off the journal."""
     _has_checked: bool = False
@@ -73,9 +75,8 @@ class Fleet:
 
     def track(self, name: str) -> _Tracked:
         if name not in self.tracked:
-            self.tracked[name] = _Tracked(
-                Runner(name, self.plan, self.supervisor, self.cluster, self.unsettled)
-            )
+            runner = Runner(name, self.plan, self.supervisor, self.cluster, self.unsettled, self.starts)
+            self.tracked[name] = _Tracked(runner)
         return self.tracked[name]
 
 

@@ -16,6 +16,7 @@ from watcher.supervision.ref import WatcherRef
 from watcher.supervision.supervisor import Supervisor
 from watcher.triggers.conditions import Verdict, not_watching, watching
 from watcher.triggers.plan import Plan, key_in
+from watcher.triggers.starts import Starts
 
 # A fault that passes sooner is not worth two writes to every trigger.
 _PATIENCE = 4.0
@@ -53,7 +54,13 @@ class Runner:
     """
 
     def __init__(
-        self, name: str, plan: Plan, supervisor: Supervisor, cluster: Cluster, unsettled: set[str]
+        self,
+        name: str,
+        plan: Plan,
+        supervisor: Supervisor,
+        cluster: Cluster,
+        unsettled: set[str],
+        starts: Starts,
     ) -> None:
         self.called = self.has_delivered = False
         self.call_error: str | None = None
@@ -71,6 +78,7 @@ class Runner:
         self._failing_since: float | None = None
         self._was_quiet = False
         self._unsettled = unsettled
+        self._starts = starts
         self.settled = False
 
     @property
@@ -103,20 +111,19 @@ class Runner:
         run = self._ref._child.run if self._ref else None
         return not (self._was_quiet and run and run.is_idle and not run.stream_error)
 
-    @property
-    def _is_still_starting(self) -> bool:
-        """At a restart, thousands are for many ticks, and each one's status would slow all of them."""
-        run = self._ref._child.run if self._ref and self._running == self._wanted else None
-        return bool(run and not (run.started or run.group.ended or run.stream_error))
+    def _is_starting(self) -> bool:
+        if self._ref is None or self._ref._child.ending:
+            return False
+        run = self._ref._child.run
+        return run is None or not run.started
 
     def step(self) -> dict[str, Verdict] | None:
         """Move towards what is wanted. Return how things stand, or None while that is changing."""
-        if self._is_still_starting:
-            self._failing_since = None
-            return None
         if self._ref:
             self._reap(self._ref)
-        if self._ref is None and self._wanted and time.monotonic() >= self._start_at:
+        now = time.monotonic()
+        is_due = self._ref is None and now >= self._start_at
+        if is_due and self._wanted and self._starts.admit(self._is_starting, now):
             self._start(self._wanted)
         if self._ref is None:
             self.settled = self._wanted is None

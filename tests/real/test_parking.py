@@ -25,6 +25,10 @@ def threads():
     return sorted(thread.name for thread in threading.enumerate() if thread.name.startswith("watcher"))
 
 
+def fail(*_):
+    raise RuntimeError("a slip of ours")
+
+
 def wait_until_parked():
     wait_for(lambda: threads() == ["watcher parking", "watcher supervisor", "watcher waker"], threads)
 
@@ -101,14 +105,37 @@ def test_stop_leaves_no_thread_or_descriptor(parked):
 
 
 def test_an_error_on_a_borrowed_thread_fails_its_watcher(parked, api, namespace, monkeypatch):
-    def fail(*_):
-        raise RuntimeError("a slip of ours")
-
     with parked("f") as (ref,):
         monkeypatch.setattr("watcher.journal.journal.Journal.watched", fail)
         api.create_configmap(namespace, "a")
         with pytest.raises(RuntimeError, match="a slip of ours"):
             ref.wait(TIMEOUT)
+
+
+def test_an_error_of_the_parking_thread_fails_its_watchers_and_leaves_none_deaf(parked, monkeypatch):
+    with parked("f", "g") as refs:
+        monkeypatch.setattr(parking.Parking, "_add_threads", fail)
+        for ref in refs:
+            with pytest.raises(RuntimeError, match="a slip of ours"):
+                ref.wait(TIMEOUT)
+
+
+def test_an_error_of_the_supervisors_thread_leaves_no_reader_parked(parked, monkeypatch):
+    with parked(*"fghijklm") as refs:
+        runs, tree = [ref._child.run for ref in refs], refs[0]._tree
+        monkeypatch.setattr(tree, "_reconcile", fail)
+        tree.notify()
+        wait_for(lambda: not any(run._roaming for run in runs) and not threads(), threads)
+
+
+def test_a_run_that_has_its_threads_does_not_hide_that_its_reader_has_none(parked):
+    with parked("f") as (ref,):
+        run = ref._child.run
+        run.lacks_thread(WatcherError("no thread"), "reader")
+        ref.send("wake up")
+        wait_for(lambda: len(run.group._instances) == 8)
+        wait_until_parked()
+        assert "no thread" in ref.status.error
 
 
 @pytest.mark.parametrize("ending", ["recovers", "fails", "is stopped"])

@@ -12,7 +12,7 @@ import select
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -30,8 +30,8 @@ _PATIENCE = 0.05
 
 
 class Parked(Struct):
-    steps: Iterator[Idle]
-    """It must not raise."""
+    steps: Generator[Idle, None, None]
+    """It must not raise. An error, even one that is thrown into it, fails its watcher and ends it."""
     lacks_thread: Callable[[WatcherError | None], bool]
     """Takes why no thread can be started, or None once one has been. Returns whether the reader is ending."""
     until: float = 0.0
@@ -60,7 +60,7 @@ class Parking:
                 return
 
     def stop(self) -> None:
-        """Call it once every reader has ended."""
+        """A reader that is still parked fails, and one that is running keeps its thread."""
         with self._lock:
             self._is_stopped = True
             while self._spare:
@@ -76,6 +76,8 @@ class Parking:
         if until <= time.monotonic():
             return False
         with self._lock:
+            if self._is_stopped:
+                return False
             try:
                 self._thread = self._thread or self._start()
                 self._sockets.register(socket, select.EPOLLIN)
@@ -96,6 +98,22 @@ class Parking:
         return thread
 
     def _run(self) -> None:
+        failure: BaseException = WatcherError("the supervisor has ended")
+        try:
+            self._watch_sockets()
+        except BaseException as error:
+            failure = error
+        # Nobody would wake these again.
+        with self._lock:
+            self._is_stopped = True
+            left = [*self._parked.values(), *self._due]
+            self._parked.clear()
+            self._due.clear()
+        for reader in left:
+            with suppress(StopIteration):
+                reader.steps.throw(failure)
+
+    def _watch_sockets(self) -> None:
         sweep_at = 0.0
         while not self._is_stopped:
             wake_at = min(sweep_at, self._add_threads())

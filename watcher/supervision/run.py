@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
 from watcher.behaviour.spec import ChildSpec
@@ -60,8 +60,8 @@ class Run:
         self._exited: set[threading.Thread] = set()
         self._roaming: set[Iterator[Idle]] = set()
         """The readers that have not ended, and that may be parked or on any thread."""
-        self._no_thread: tuple[float, str] | None = None
-        """Since when no thread could be started, and why."""
+        self._no_thread: dict[str, tuple[float, str]] = {}
+        """For "worker" and "reader", since when no thread could be started, and why."""
         self._has_warned_of_loop = False
         stop = Flag()
         self._cluster = sibling(spec.cluster, stop, self._warn_of_loop if policy.caller_loop else None)
@@ -113,13 +113,13 @@ class Run:
         if self._bell.rung:
             self._notify()
 
-    def lacks_thread(self, error: WatcherError) -> None:
+    def lacks_thread(self, error: WatcherError, role: str = "worker") -> None:
         """Show in the status that a thread could not be started, and fail if that has lasted."""
         now = self._clock.now()
-        if self._no_thread is None:
-            self._no_thread = (now, describe(error))
-            self._log.error("cannot start a worker; its events wait", error=describe(error))
-        if now - self._no_thread[0] >= THREAD_PATIENCE or not self.group.initialised:
+        if (lack := self._no_thread.get(role)) is None:
+            lack = self._no_thread[role] = (now, describe(error))
+            self._log.error(f"cannot start a {role}; its events wait", error=describe(error))
+        if now - lack[0] >= THREAD_PATIENCE or not self.group.initialised:
             self.group.fail(error)
 
     def enforce_start_timeout(self) -> float | None:
@@ -151,7 +151,7 @@ class Run:
     def status(self) -> Status:
         status, readers, stream_error = self.group.status(), self._streams.readers, self.stream_error
         heard = [reader.heard for reader in readers if reader.heard is not None]
-        no_thread, shards = self._no_thread, self.policy.shards
+        no_thread, shards = min(self._no_thread.copy().values(), default=None), self.policy.shards
         return dataclasses.replace(
             status,
             error=stream_error
@@ -246,7 +246,7 @@ class Run:
             except WatcherError as error:
                 self.lacks_thread(error)
                 return now + THREAD_RETRY
-        self._no_thread = None
+        self._no_thread.pop("worker", None)
         return None
 
     def _start_thread(self, role: str, target: Callable[[], None]) -> threading.Thread:
@@ -267,7 +267,7 @@ class Run:
     def _carry(self, steps: Iterator[Idle]) -> None:
         """Begin a reader on this thread. It yields only if the policy has a place to park it."""
 
-        def guarded() -> Iterator[Idle]:
+        def guarded() -> Generator[Idle, None, None]:
             try:
                 yield from steps
             except GeneratorExit:
@@ -285,9 +285,9 @@ class Run:
 
     def _reader_lacks_thread(self, error: WatcherError | None) -> bool:
         if error:
-            self.lacks_thread(error)
+            self.lacks_thread(error, "reader")
         else:
-            self._no_thread = None
+            self._no_thread.pop("reader", None)
         return self.group.ended
 
     def _join_exited(self) -> None:

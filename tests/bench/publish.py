@@ -53,7 +53,7 @@ def publish(by_row, command, runs):
     """Replace these rows, and keep the others as they were last published."""
     source = (
         f"Measured by `{command}` on {hardware()}.\nVersions: {software()}.\n"
-        f"Figures are medians of {runs} runs, with the range in brackets. The others are from one run."
+        f"A figure with a range in brackets is the median of {runs} runs. Any other is from one run."
     )
     rows = msgspec.json.decode(KEPT.read_bytes(), type=dict[str, Published]) if KEPT.exists() else {}
     rows |= {row: Published(result, source) for row, result in by_row.items()}
@@ -61,10 +61,11 @@ def publish(by_row, command, runs):
     KEPT.write_bytes(msgspec.json.format(msgspec.json.encode(rows), indent=1) + b"\n")
     results = [published.result for published in rows.values()]
     block = [
-        *sources(rows),
         markdown(verdicts(results)),
         f"![CPU and memory by reader]({CHART.name})\n",
         *(markdown(result.table) for result in results),
+        "### Where they were measured\n",
+        *sources(rows),
     ]
     before, rest = PAGE.read_text().split(BEGIN)
     _, after = rest.split(END)

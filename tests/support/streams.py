@@ -9,7 +9,7 @@ from unittest import mock
 from tests.support.recorder import Record, Recorder
 from tests.support.waiting import wait_for
 from watcher import Cluster, Event, WatcherRef
-from watcher.model.backoff import retrying
+from watcher.model.backoff import delay_after
 from watcher.stream import reader
 
 
@@ -37,7 +37,7 @@ def watching(cluster: Cluster, cls: type[Recorder] = Recorder, **options: Any) -
     """Run a watcher whose backoff stays short, however long a fault lasts."""
     record = Record()
     with (
-        mock.patch.object(reader, "retrying", partial(retrying, longest=0.4)),
+        mock.patch.object(reader, "delay_after", partial(delay_after, longest=0.4)),
         cls.start_link(record, cluster=cluster, **options) as ref,
     ):
         yield Watch(record, ref)

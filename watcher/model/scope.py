@@ -114,7 +114,7 @@ def is_called(resource: Resource, pattern: str) -> bool:
     return any(fnmatchcase(word, pattern) for word in words)
 
 
-class NamespaceScope(_Terms, frozen=True):
+class NamespaceScope(_Terms, frozen=True, dict=True):
     option = "namespace"
 
     selector: str = ""

@@ -112,7 +112,12 @@ def result(turns, objects):
         ],
         Table(
             f"{SHARDS} shards of {objects:,} Pods, and a hook that waits {WAIT * 1000:.0f} ms",
-            ["Replicas", "Events per second", "Objects on the fullest", "CPU per change dropped, µs"],
+            [
+                "Replicas",
+                "Events per second",
+                "Objects on the fullest",
+                "CPU for each change of another replica, µs",
+            ],
             [
                 ["1", spread(turns[1], rate), spread(turns[1], most), "-"],
                 [

@@ -79,6 +79,7 @@ def test_exception_in_the_thread_fails_its_watcher_and_no_other(durable, monkeyp
     broken, sound = durable.start(name="broken"), durable.start(name="sound")
     monkeypatch.setattr(broken.store, method, fail)
     broken.store.dead_letters = 1
+    broken.store._shared.flush_soon(broken.store)
     assert durable.woken.wait(TIMEOUT)
     watch(broken, seen("x", 11))
     assert "RuntimeError: a slip of ours" in broken.store.error

@@ -87,6 +87,8 @@ class Shared:
         """Since when each has put something off."""
         self._overdue: set[Tenant] = set()
         """Those to flush with the next poll."""
+        self._counts_letters = False
+        """Whether any tenant may count dead letters, which a command could remove."""
         self._moved: set[Tenant] = set()
         self._bell = Bell()
         self._closing = threading.Event()
@@ -212,6 +214,7 @@ class Shared:
         for tenant in tenants:
             self._unflushed.pop(tenant, None)
             self._overdue.discard(tenant)
+            self._counts_letters |= tenant.dead_letters > 0
             try:
                 if not tenant.flush():
                     self._overdue.add(tenant)
@@ -246,12 +249,17 @@ class Shared:
                 "SELECT DISTINCT watcher FROM watcher_events WHERE ask > 0"
             ):
                 letters[watcher] = (letters.get(watcher, (0, False))[0], True)
-            for tenant in self._tenants:
-                try:
-                    if letters or tenant.dead_letters:
-                        tenant.polled(letters)
-                except BaseException as error:
-                    _report(error, tenant)
+            # Among thousands of idle watchers, even a look at each would show.
+            if letters or self._counts_letters:
+                self._tell_of(letters)
+
+    def _tell_of(self, letters: dict[int, tuple[int, bool]]) -> None:
+        for tenant in self._tenants:
+            try:
+                tenant.polled(letters)
+            except BaseException as error:
+                _report(error, tenant)
+        self._counts_letters = any(tenant.dead_letters for tenant in self._tenants)
 
 
 def _report(error: BaseException, *tenants: Tenant) -> None:

@@ -11,8 +11,8 @@ import queue
 import select
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Generator
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -24,7 +24,6 @@ from watcher.supervision.threads import THREAD_RETRY, start_thread
 
 IS_POSSIBLE = hasattr(select, "epoll")
 SPARE_THREAD_LIFETIME = 5.0
-_SWEEP = 1.0
 # The server sends dozens of bookmarks at once. They take turns on the threads that there are for this long.
 _PATIENCE = 0.05
 
@@ -46,6 +45,8 @@ class Parking:
         self._lock = threading.Lock()
         self._parked: dict[int, Parked] = {}
         """By socket."""
+        self._ending: defaultdict[int, set[int]] = defaultdict(set)
+        """By second, the sockets whose watches are to end by then. Some have been resumed since."""
         self._due: deque[Parked] = deque()
         self._spare: list[queue.SimpleQueue[Parked | None]] = []
         self._carriers: set[threading.Thread] = set()
@@ -85,6 +86,7 @@ class Parking:
                 # With no descriptor or no thread left, the reader keeps the thread that it has.
                 return False
             reader.until, self._parked[socket] = until, reader
+            self._ending[math.ceil(until)].add(socket)
         return True
 
     def _start(self) -> threading.Thread:
@@ -121,13 +123,19 @@ class Parking:
             sockets, now = {socket for socket, _ in ready if socket != self._alarm}, time.monotonic()
             with self._lock:
                 if now >= sweep_at:
-                    sweep_at = now + _SWEEP
-                    sockets.update(socket for socket, reader in self._parked.items() if reader.until <= now)
+                    sweep_at = math.floor(now) + 1
+                    sockets.update(self._overdue(now))
                 for socket in sockets:
                     self._sockets.unregister(socket)
                     reader = self._parked.pop(socket)
                     reader.until = now + _PATIENCE
                     self._make_due(reader)
+
+    def _overdue(self, now: float) -> Iterator[int]:
+        for second in [second for second in self._ending if second <= now]:
+            for socket in self._ending.pop(second):
+                if socket in self._parked and self._parked[socket].until <= now:
+                    yield socket
 
     def _add_threads(self) -> float:
         """Give a new thread to each reader that has waited too long for one. Return when to look again."""

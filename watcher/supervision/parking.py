@@ -24,7 +24,7 @@ from watcher.supervision.threads import THREAD_RETRY, start_thread
 
 IS_POSSIBLE = hasattr(select, "epoll")
 SPARE_THREAD_LIFETIME = 5.0
-# The server sends dozens of bookmarks at once. They take turns on the threads that there are for this long.
+# The server sends dozens of bookmarks at once. Their readers take turns on one thread for this long.
 _PATIENCE = 0.05
 
 
@@ -129,7 +129,9 @@ class Parking:
                     self._sockets.unregister(socket)
                     reader = self._parked.pop(socket)
                     reader.until = now + _PATIENCE
-                    self._make_due(reader)
+                    self._due.append(reader)
+                if sockets and self._spare:
+                    self._spare.pop().put(self._due.popleft())
 
     def _overdue(self, now: float) -> Iterator[int]:
         for second in [second for second in self._ending if second <= now]:
@@ -138,7 +140,7 @@ class Parking:
                     yield socket
 
     def _add_threads(self) -> float:
-        """Give a new thread to each reader that has waited too long for one. Return when to look again."""
+        """Give a thread of its own to each reader that has waited too long. Return when to look again."""
         while True:
             with self._lock:
                 if not self._due:
@@ -146,7 +148,7 @@ class Parking:
                 if self._carriers and (until := self._due[0].until) > time.monotonic():
                     return until
                 try:
-                    self._carriers.add(start_thread("watcher reader", partial(self._work, self._due[0])))
+                    self._give_thread(self._due[0])
                     self._due.popleft()
                     continue
                 except WatcherError as error:
@@ -164,13 +166,13 @@ class Parking:
                 self.carry(reader)
             else:
                 with self._lock:
-                    self._make_due(reader)
+                    self._due.append(reader)
 
-    def _make_due(self, reader: Parked) -> None:
+    def _give_thread(self, reader: Parked) -> None:
         if self._spare:
             self._spare.pop().put(reader)
         else:
-            self._due.append(reader)
+            self._carriers.add(start_thread("watcher reader", partial(self._work, reader)))
 
     def _work(self, reader: Parked | None) -> None:
         inbox = queue.SimpleQueue[Parked | None]()

@@ -2,6 +2,7 @@
 
 import json
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import httpx
@@ -27,6 +28,16 @@ def test_pod_is_labelled_given_a_status_and_marked_before_it_is_deleted(api, nam
     api.delete(pod)
     watch = api.http.get(f"/api/v1/namespaces/{namespace}/pods", params=since(running))
     assert [json.loads(line)["type"] for line in watch.text.splitlines()] == ["MODIFIED", "DELETED"]
+
+
+def test_each_thread_keeps_a_connection_that_no_other_can_use_or_close(api):
+    def connection():
+        return api.http.get("/version").extensions["network_stream"]
+
+    mine = connection()
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(connection).result() is not mine
+    assert connection() is mine
 
 
 def test_clean_up_leaves_nothing_for_the_next_test(cluster, api):

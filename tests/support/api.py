@@ -2,6 +2,8 @@
 
 import secrets
 import ssl
+import threading
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,10 +37,29 @@ class Account:
     binding: Object
 
 
+class _PoolPerThread(httpx.BaseTransport):
+    """httpcore's pool is not safe to share between threads.
+
+    It finds a connection idle and then readable, and closes it as one that the server has left. Between
+    the two checks another thread may have sent a request on it, and what is readable is the reply.
+    """
+
+    def __init__(self, trust: ssl.SSLContext) -> None:
+        self._pools = defaultdict[int, httpx.HTTPTransport](lambda: httpx.HTTPTransport(verify=trust))
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        return self._pools[threading.get_ident()].handle_request(request)
+
+    def close(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].close()
+
+
 class Api:
     """Methods take an object, or a manifest that names one, and return what the server answered.
 
     A refused request raises `AssertionError` with the server's message. `http` is the client itself.
+    Threads may share it.
     """
 
     def __init__(self, cluster: LocalCluster) -> None:
@@ -46,7 +67,7 @@ class Api:
         self.http = httpx.Client(
             base_url=cluster.url,
             headers={"Authorization": f"Bearer {cluster.token}"},
-            verify=ssl.create_default_context(cafile=cluster.ca_file),
+            transport=_PoolPerThread(ssl.create_default_context(cafile=cluster.ca_file)),
             trust_env=False,
             timeout=TIMEOUT,
         )

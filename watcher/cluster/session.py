@@ -191,7 +191,11 @@ class Session:
 
     @contextlib.contextmanager
     def _borrow(self, access: Access) -> Iterator[Transport]:
-        """Lend a transport to one request alone. A shared one would poll all its sockets twice for each."""
+        """Lend a transport to one request alone.
+
+        A shared one would poll all its sockets twice for each, and httpcore can close a connection that
+        another thread has just begun to use.
+        """
         # It brings httpcore, which httpx also leaves until the first connection.
         from watcher.cluster.transport import Transport
 

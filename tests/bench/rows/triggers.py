@@ -2,6 +2,8 @@
 
 import os
 import time
+from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,13 +11,36 @@ from tests.bench.api import Api, wait_until
 from tests.bench.probe import memory
 from tests.bench.processes import Python
 from tests.bench.receiver import delivery
-from tests.bench.results import Check, Result, Table
+from tests.bench.results import Check, Result, Table, median, spread
 from tests.bench.rig import fresh_rig, progress
 
 NAMESPACE = "bench"
 TRIGGERS = f"/apis/fission.io/v1/namespaces/{NAMESPACE}/kuberneteswatchtriggers"
 # Longer than a worker keeps its idle thread.
 SETTLE = 7
+
+
+@dataclass
+class Idle:
+    """Times are in seconds, memory is in MB, and CPU is in percent of a core."""
+
+    to_start: float
+    cpu: float
+    with_one: float
+    with_all: float
+    after_changes: float
+    peak: float
+    threads_with_one: int
+    threads: int
+    to_stop: float = 0.0
+
+
+@dataclass(frozen=True)
+class Restart:
+    lists: int
+    relists: int
+    wall: float
+    cpu: float
 
 
 def trigger(pod):
@@ -88,6 +113,11 @@ def change_all(router, population, rate):
 
 
 def measure(settings):
+    idles, restarts = zip(*(measure_once(settings) for _ in range(settings.runs)), strict=True)
+    return {"triggers": idle_result(idles, settings), "restart": restart_result(restarts, settings.triggers)}
+
+
+def measure_once(settings):
     with fresh_rig() as rig, rig.receiver("watcher serve") as router, TemporaryDirectory() as directory:
         population = rig.populate(NAMESPACE, settings.triggers)
         population.delete(range(settings.triggers))
@@ -105,8 +135,8 @@ def measure(settings):
             began = time.monotonic()
             serve.process.terminate()
             serve.output(timeout=120 + settings.triggers)
-            idle.table.rows.append(["Seconds to stop", f"{time.monotonic() - began:.1f}"])
-        return {"triggers": idle, "restart": measure_restart(settings, rig, command, router, population)}
+            idle.to_stop = time.monotonic() - began
+        return idle, measure_restart(settings, rig, command, router, population)
 
 
 def measure_idle(settings, rig, serve, router, population):
@@ -119,53 +149,66 @@ def measure_idle(settings, rig, serve, router, population):
     progress(f"idle for {settings.idle:g} s")
     before = serve.cpu()
     time.sleep(settings.idle)
-    idle = (serve.cpu() - before) / settings.idle * 100
+    cpu = (serve.cpu() - before) / settings.idle * 100
     (with_all, _), threads = memory(pid), count_threads(serve)
 
     change_all(router, population, settings.rate)
     require_ready(rig, serve, count)
     time.sleep(SETTLE)
-    after_changes, peak = memory(pid)
-
-    about, added = f"{count:,} idle triggers", count - 1
-    checks = [
-        Check(f"{about}: threads for each", (threads - threads_with_one) / added, "at most", 1.2, ""),
-        Check(f"{about}: memory for each", (with_all - with_one) / added / 1e6, "at most", 0.15, " MB"),
-        Check(f"{about}: CPU in all", idle, "at most", 5, "% of a core"),
-    ]
-    rows = [
-        ["Seconds to create all and get a delivery from each", f"{started.wall:.1f}"],
-        ["Seconds idle", f"{settings.idle:g}"],
-        ["Resident with one trigger, MB", f"{with_one / 1e6:.1f}"],
-        ["Resident with all, MB", f"{with_all / 1e6:.1f}"],
-        [f"Resident after a change for each, at {settings.rate} a second, MB", f"{after_changes / 1e6:.1f}"],
-        ["Peak, MB", f"{peak / 1e6:.1f}"],
-        ["Threads", f"{threads:,}"],
-    ]
-    return Result(
-        checks, Table(f"{count:,} triggers with a SQLite journal, one run", ["Figure", "Value"], rows)
-    )
+    sizes = [size / 1e6 for size in (with_one, with_all, *memory(pid))]
+    return Idle(started.wall, cpu, *sizes, threads_with_one, threads)
 
 
 def measure_restart(settings, rig, command, router, population):
     """Each Pod changes while `serve` is down, so a delivery shows that its stream has resumed."""
-    count = settings.triggers
     progress("restarting")
     router.begin(deliveries(population.names))
     population.patch(population.names, settings.rate)
     before, began = count_lists(rig), time.monotonic()
     with Python(*command) as serve:
         span = router.end()
-        require_ready(rig, serve, count)
+        require_ready(rig, serve, settings.triggers)
         lists, cpu = count_lists(rig) - before, serve.cpu()
-        relists = serve.log().count("listing again")
+        return Restart(lists, serve.log().count("listing again"), span.last - began, cpu)
+
+
+def table(title, runs, rows):
+    cells = [[label, spread(runs, attrgetter(figure), digits)] for label, figure, digits in rows]
+    return Table(title, ["Figure", "Value"], cells)
+
+
+def idle_result(runs, settings):
+    count = settings.triggers
+    about, added = f"{count:,} idle triggers", count - 1
+    threads = median(runs, lambda run: run.threads - run.threads_with_one) / added
+    growth = median(runs, lambda run: run.with_all - run.with_one) / added
+    checks = [
+        Check(f"{about}: threads for each", threads, "at most", 1.2, ""),
+        Check(f"{about}: memory for each", growth, "at most", 0.15, " MB"),
+        Check(f"{about}: CPU in all", median(runs, attrgetter("cpu")), "at most", 5, "% of a core"),
+    ]
     rows = [
-        ["Lists of Pods, with the one-item checks", f"{lists:,}"],
-        ["Streams that could not resume", f"{relists:,}"],
-        ["Seconds until each had delivered what it missed", f"{span.last - began:.1f}"],
-        ["Seconds of CPU", f"{cpu:.1f}"],
+        ("Seconds to create all and get a delivery from each", "to_start", 1),
+        (f"CPU over {settings.idle:g} idle seconds, % of a core", "cpu", 2),
+        ("Resident with one trigger, MB", "with_one", 1),
+        ("Resident with all, MB", "with_all", 1),
+        (f"Resident after a change for each, at {settings.rate} a second, MB", "after_changes", 1),
+        ("Peak, MB", "peak", 1),
+        ("Threads", "threads", 0),
+        ("Seconds to stop", "to_stop", 1),
+    ]
+    return Result(checks, table(f"{count:,} triggers with a SQLite journal", runs, rows))
+
+
+def restart_result(runs, count):
+    lists = median(runs, attrgetter("lists")) / count
+    rows = [
+        ("Lists of Pods, with the one-item checks", "lists", 0),
+        ("Streams that could not resume", "relists", 0),
+        ("Seconds until each had delivered what it missed", "wall", 1),
+        ("Seconds of CPU", "cpu", 1),
     ]
     return Result(
-        [Check(f"Restarting {count:,} triggers: lists for each stream", lists / count, "at most", 1, "")],
-        Table(f"Restarting {count:,} triggers from their journal, one run", ["Figure", "Value"], rows),
+        [Check(f"Restarting {count:,} triggers: lists for each stream", lists, "at most", 1, "")],
+        table(f"Restarting {count:,} triggers from their journal", runs, rows),
     )

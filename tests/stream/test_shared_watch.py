@@ -92,7 +92,8 @@ def rig():
         stop.set()
         source.session.abort()
         thread.join(TIMEOUT)
-        rig.to_send.put(None)
+        for _ in rig.requests:
+            rig.to_send.put(None)
         assert not thread.is_alive()
     assert rig.shared._parking.closed
     assert rig.shared._alarm is None

@@ -11,7 +11,7 @@ from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import decode
 from watcher.model.logs import describe
 from watcher.model.settings import ALL_NAMESPACES
-from watcher.reconciler import writes
+from watcher.reconciler import finalizers
 from watcher.reconciler.cache import ALL, Item, Query, RelatedCache
 from watcher.reconciler.children import is_deleting
 from watcher.reconciler.marks import can_refer, split_owner
@@ -138,11 +138,11 @@ class Janitor:
             elif place in runtime.dependencies.journal:
                 continue
             # Another watcher may use the same finalizer, for the objects that its own selector picks.
-            if writes.has_finalizer(obj, finalizer) and any(
+            if finalizers.has_finalizer(obj, finalizer) and any(
                 f'v:"{finalizer}"' in entry.get("fieldsV1", {}).get("f:metadata", {}).get("f:finalizers", ())
                 for entry in runtime.marks.entries(obj)
             ):
-                writes.release(runtime, resource, obj, finalizer)
+                finalizers.release(runtime, resource, obj, finalizer)
 
     def _confirm_writes(self) -> float:
         runtime, now = self._runtime, self._clock.now()

@@ -17,7 +17,7 @@ from watcher.model.events import DELETED, Event, decode
 from watcher.model.logs import describe
 from watcher.model.observations import is_before
 from watcher.model.outcomes import Reject, Retry, Stop
-from watcher.reconciler import writes
+from watcher.reconciler import finalizers, writes
 from watcher.reconciler.cache import only_metadata
 from watcher.reconciler.children import Children, is_deleting
 from watcher.reconciler.janitor import Janitor
@@ -132,18 +132,18 @@ class Loop:
     def _pass(self, instance: Instance, state: _State, current: Pass) -> Stop[Any] | None:
         finalizer = self._finalizer
         if finalizer and not is_deleting(current.obj):
-            if (guarded := self._update(state, current, partial(writes.adding, finalizer))) is None:
+            if (guarded := self._update(state, current, partial(finalizers.adding, finalizer))) is None:
                 return None
             current.obj, state.version = guarded, version_of(guarded)
             current.status.generation = guarded["metadata"].get("generation")
-        state.is_guarded |= writes.has_finalizer(current.obj, finalizer)
+        state.is_guarded |= finalizers.has_finalizer(current.obj, finalizer)
         if not is_deleting(current.obj):
             return self._call(instance, state, current, "reconcile")
-        if not (finalizer and writes.has_finalizer(current.obj, finalizer)):
+        if not (finalizer and finalizers.has_finalizer(current.obj, finalizer)):
             return None
         result = None if state.finalized else self._call(instance, state, current, "finalize")
         state.finalized = True
-        self._update(state, current, partial(writes.removing, finalizer))
+        self._update(state, current, partial(finalizers.removing, finalizer))
         instance.once(_FINALIZED, None)
         return result
 
@@ -157,14 +157,14 @@ class Loop:
             if (finalizer or self._finalizes) and not is_released:
                 if present := writes.newest(runtime, resource, obj):
                     # A deletion that began in our view is ours to finish.
-                    is_due = is_deleting(obj) and writes.has_finalizer(present, finalizer)
+                    is_due = is_deleting(obj) and finalizers.has_finalizer(present, finalizer)
                 else:
                     is_due = not finalizer or self._had_finalizer(state, event)
                 if is_due and not state.finalized:
                     current = Pass(runtime, entry.key, obj, is_gone=not present)
                     result, state.finalized = self._call(instance, state, current, "finalize"), True
                 if present and finalizer:
-                    writes.release(runtime, resource, present, finalizer)
+                    finalizers.release(runtime, resource, present, finalizer)
         except BaseException as error:
             if not isinstance(outcome_of(error, in_event=True, stopping=False), Rejected):
                 self._failed(instance, entry, state, error, "finalize")
@@ -177,7 +177,7 @@ class Loop:
     def _had_finalizer(self, state: _State, event: Event) -> bool:
         """Somebody may have taken it off to hurry the deletion, which does not cancel `finalize`."""
         states = filter(None, (event.obj, event.old))
-        return any(writes.has_finalizer(obj, self._finalizer) for obj in states) or state.is_guarded
+        return any(finalizers.has_finalizer(obj, self._finalizer) for obj in states) or state.is_guarded
 
     def _forget(self, entry: Entry, state: _State, owner: str) -> None:
         if self._states.get(entry.key) is state:

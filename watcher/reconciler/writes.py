@@ -1,4 +1,4 @@
-"""Writes about the object in hand: its finalizer, its status, and Kubernetes Events."""
+"""Writes about the object in hand: patches to it, and Kubernetes Events."""
 
 import os
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from watcher.model.errors import ApiError, WatcherError
 from watcher.model.events import split_key
 from watcher.model.outcomes import Retry
-from watcher.reconciler.children import is_deleting
 from watcher.reconciler.runtime import Runtime
 from watcher.reconciler.server import Object, key_of, version_of
 from watcher.reconciler.status import hidden, timestamp
@@ -17,22 +16,6 @@ _EVENTS_KEPT = 8
 
 Recorded = dict[tuple[str, str, bool], tuple[str, int]]
 """The name and the count of an object's latest Events, by reason, message and whether they warn."""
-
-
-def has_finalizer(obj: Object, finalizer: str | None) -> bool:
-    return finalizer in (obj["metadata"].get("finalizers") or ())
-
-
-def adding(finalizer: str, obj: Object) -> Object | None:
-    if has_finalizer(obj, finalizer) or is_deleting(obj):
-        return None
-    return {"metadata": {"finalizers": [*(obj["metadata"].get("finalizers") or ()), finalizer]}}
-
-
-def removing(finalizer: str, obj: Object) -> Object | None:
-    if not has_finalizer(obj, finalizer):
-        return None
-    return {"metadata": {"finalizers": [name for name in obj["metadata"]["finalizers"] if name != finalizer]}}
 
 
 def newest(runtime: Runtime, resource: str, obj: Object) -> Object | None:
@@ -76,20 +59,6 @@ def update(
             else:
                 raise
     raise Retry(why=f"the object changed before each of {_MOST_CONFLICTS} writes")
-
-
-def release(runtime: Runtime, resource: str, obj: Object, finalizer: str) -> None:
-    """Take our finalizer off an object that is no longer watched, unless it has come back."""
-    settings = runtime.dependencies.spec.settings
-
-    def change(obj: Object) -> Object | None:
-        patch, key = removing(finalizer, obj), key_of(obj)
-        if patch and runtime.place_of(resource, key) is not None:
-            selectors = (settings.label_selector, settings.field_selector)
-            return None if runtime.server.find(resource, key, obj["apiVersion"], *selectors) else patch
-        return patch
-
-    update(runtime, resource, obj, change)
 
 
 def record(runtime: Runtime, obj: Object, event: tuple[str, str, bool], earlier: Recorded) -> None:

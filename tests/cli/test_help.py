@@ -21,3 +21,19 @@ def test_help_has_an_example_of_the_command_that_parses(words, tmp_path, monkeyp
     assert examples, "end the docstring with a line of \\b, `Example:` and an indented command"
     assert " ".join(words) in examples[1]
     check_script(examples[1])
+
+
+ASK_EACH = """
+import contextlib, sys
+from watcher.cli import main
+for line in sys.argv[1:]:
+    with contextlib.suppress(SystemExit):
+        main([*line.split()[1:], "-h"])
+"""
+
+
+def test_h_is_help_for_every_command(python):
+    # In a process of their own, since click keeps the help option that a command was first given.
+    each, module = python("-c", ASK_EACH, *map(" ".join, COMMANDS)), python("-m", "watcher.run", "-h")
+    assert (each.wait(), each.stderr, module.wait()) == (0, [], 0)
+    assert (each.output.count("-h, --help"), module.output.count("-h, --help")) == (len(COMMANDS), 1)

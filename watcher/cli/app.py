@@ -30,6 +30,8 @@ _COMMANDS = (
     "manifests",
 )
 _CALLERS = ("watcher", "click", "importlib", "concurrent")
+# Every context needs these: a command keeps the help option that its first context gave it.
+_LOOKS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
 class _Commands(click.Group):
@@ -65,8 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def execute(command: click.Command, name: str, arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         _warn_of_repeats(command, sys.argv[1:] if arguments is None else arguments)
-        looks: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
-        sys.exit(command.main(arguments, prog_name=name, standalone_mode=False, **looks))
+        sys.exit(command.main(arguments, prog_name=name, standalone_mode=False, **_LOOKS))
     except click.ClickException as error:
         error.show()
         if isinstance(error, click.NoSuchOption):
@@ -100,7 +101,7 @@ def _point_to_set(error: click.NoSuchOption) -> None:
 
 def _warn_of_repeats(command: click.Command, arguments: Sequence[str]) -> None:
     """click keeps the last value of a flag that cannot repeat, and says nothing."""
-    context = click.Context(command, resilient_parsing=True)
+    context = click.Context(command, resilient_parsing=True, **_LOOKS)
     _, rest, given = command.make_parser(context).parse_args(list(arguments))
     if isinstance(command, click.Group):
         if rest and (inner := command.get_command(context, rest[0])):
@@ -111,7 +112,7 @@ def _warn_of_repeats(command: click.Command, arguments: Sequence[str]) -> None:
             continue
         warning = f"{max(option.opts, key=len)} was given {count} times, and only the last counts"
         if any(param.name == "log_format" for param in command.params):
-            flags = command.make_context(None, list(arguments), resilient_parsing=True).params
+            flags = command.make_context(None, list(arguments), resilient_parsing=True, **_LOOKS).params
             configure_logs(flags["log_level"] or "info", flags["log_format"])
             logger().warning(warning)
         else:

@@ -194,7 +194,9 @@ def test_stuck_hook_is_reported_with_its_stack(start):
 
 
 GUEST = """
-import asyncio, gc, logging, os, signal, socket, sys, threading, structlog
+import asyncio, gc, logging, os, resource, signal, socket, sys, threading, structlog
+
+threading.active_count = lambda: 1000
 
 def settings():
     return {
@@ -204,10 +206,14 @@ def settings():
         "files": sorted(os.listdir("/dev/fd")),
         "hooks": (sys.excepthook, threading.excepthook),
         "interpreter": (gc.get_threshold(), sys.getswitchinterval(), sys.getrecursionlimit()),
+        "memory": (gc.get_freeze_count(), threading.stack_size()),
+        "limits": [resource.getrlimit(limit) for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC)],
+        "process": (os.getcwd(), os.umask(0o022), signal.pthread_sigmask(signal.SIG_BLOCK, ())),
         "sockets": socket.getdefaulttimeout(),
         "environment": dict(os.environ),
     }
 
+os.umask(0o022)
 before = settings()
 import watcher, watcher.testing
 assert settings() == before, "changed by the import"

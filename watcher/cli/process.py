@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from watcher.model.logs import logger
 from watcher.supervision.clusters import Clusters
 from watcher.supervision.supervisor import Supervisor
+from watcher.supervision.threads import own_process
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _FINISHED = 0
@@ -77,6 +78,7 @@ def run_until_stopped(supervisor: Supervisor | Clusters, listen: str | None) -> 
     """Return after a signal or a clean end. Raise what made it fail."""
     # What has been imported lives for ever, so the collector need not walk it again and again.
     gc.freeze()
+    own_process()
     with contextlib.ExitStack() as stack:
         if listen:
             from watcher.service.listener import listening

@@ -12,10 +12,20 @@ _SWITCH_INTERVAL_PER_THREAD = 50e-6
 # How soon to try again when a thread could not be started.
 THREAD_RETRY = 0.2
 
+_owns_process = False
+
+
+def own_process() -> None:
+    """Let the switch interval follow the number of threads. Not for a library: it is the whole process's."""
+    global _owns_process
+    _owns_process = True
+
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
-    if (interval := threading.active_count() * _SWITCH_INTERVAL_PER_THREAD) > sys.getswitchinterval():
-        sys.setswitchinterval(interval)
+    if _owns_process:
+        interval = threading.active_count() * _SWITCH_INTERVAL_PER_THREAD
+        if interval > sys.getswitchinterval():
+            sys.setswitchinterval(interval)
     thread = threading.Thread(target=target, name=name, daemon=True)
     try:
         thread.start()

@@ -155,13 +155,37 @@ def test_adopted_journal_of_metadata_alone_gains_whole_objects(durable):
     assert journal.newest("a/x") == whole.raw
 
 
-def test_adopted_journal_of_another_kind_starts_afresh_and_keeps_dead_letters(durable, capsys):
+def test_adopted_journal_of_another_kind_starts_afresh_and_keeps_its_backlog_as_dead_letters(durable, capsys):
     journal = durable.start(seen("x", 1))
     bury(journal, seen("x", 11))
-    watch(journal, seen("x", 12))
+    watch(journal, seen("x", 12), seen("x", 13, gone=True))
     journal = durable.reopen(journal, subject={"kind": "pods"}, adopt_journal=True)
-    assert (journal.started, len(journal), journal.recovered, journal.store.dead_letters) == (False, 0, [], 1)
-    assert "dropped_events=1" in capsys.readouterr().err
+    assert (journal.started, len(journal), journal.recovered, journal.store.dead_letters) == (False, 0, [], 3)
+    assert "dead_letters=2" in capsys.readouterr().err
+    with Admin(durable.location) as admin:
+        admin.replay(admin.letters(), force=True)
+    entries = journal.replay()
+    assert brief(entries) == ["modified a/x 11 replay", "modified a/x 12 replay", "deleted a/x 13 replay"]
+    assert journal.bodies(entries[1]) == (seen("x", 12).raw, seen("x", 11).raw)
+
+
+def test_retired_name_keeps_only_dead_letters_until_it_passes_them_on(durable):
+    journal, idle = durable.start(seen("x", 1), name="old"), durable.start(seen("x", 1), name="idle")
+    entries = watch(journal, seen("x", 11), seen("100%", 12), seen("x", 13, gone=True))
+    ids = [journal.letter(entry, "").id for entry in entries]
+    durable.shut(journal)
+    durable.shut(idle)
+    with Admin(durable.location) as admin:
+        assert [admin.retire(name, "gone") for name in ("old", "old", "idle")] == [(3, 3), (0, 3), (0, 0)]
+        (left,) = admin.summaries()
+        assert (left.name, left.retired, left.objects, left.pending) == ("old", True, 0, 0)
+        assert [filed.letter.id for filed in admin.letters()] == ids
+
+        heir = durable.start(seen("100%", 12), name="new")
+        assert (admin.pass_letters("old", "new"), admin.names()) == (3, ["new"])
+        admin.replay(admin.letters(), force=False)
+    replayed = ["modified a/x 11 replay", "created a/100% 12 replay", "deleted a/x 13 replay"]
+    assert brief(heir.replay()) == replayed
 
 
 def test_replayed_letter_is_an_event_with_its_old_id_until_it_is_done(durable):

@@ -84,6 +84,8 @@ class Dispatcher:
         # An outbox holds nothing that could kill a process, and a batch of it must not be sent one by one.
         suspects = () if self._settings.outbox else journal.suspects
         self._quarantine = Quarantine(suspects, self._settings.max_attempts)
+        with self._lock:
+            self._counters.events.update((type, "dead_letter") for type in journal.abandoned)
         recovered, journal.recovered = journal.recovered, []
         self._add(recovered)
         self._obey(self._clock.now())

@@ -9,8 +9,8 @@ from typing import Self
 import msgspec
 
 from watcher.journal.database import FORCED_REPLAY, KEPT, REPLAY, Damaged, escape, slot, unescape
-from watcher.journal.fence import VOID, depose
-from watcher.journal.letters import Filed, read_letters, with_bodies
+from watcher.journal.fence import VOID, depose, encode
+from watcher.journal.letters import Filed, bury_backlog, read_letters, with_bodies
 from watcher.journal.outbox import body_not_taken, erase_outbox, not_taken
 from watcher.journal.records import Entry, Progress
 from watcher.journal.reshard import reshard
@@ -34,6 +34,11 @@ class Summary:
     dead_letters: int
     shards: int
     """0 if it has none."""
+
+    @property
+    def retired(self) -> bool:
+        """Whether only dead letters are left of it, as after `Admin.retire`."""
+        return not (self.running or (self.progress and self.progress.started))
 
 
 @dataclass(frozen=True)
@@ -143,6 +148,45 @@ class Admin:
         finally:
             self._database.release(name)
         return events, letters
+
+    def retire(self, name: str, reason: str) -> tuple[int, int]:
+        """Like `reset`, but the backlog becomes dead letters, and the name stays for as long as it has any.
+
+        Return how many events were pending, and how many dead letters there are now.
+        """
+        database, events, letters = self._database, 0, 0
+        database.claim(name)
+        try:
+            with database.transaction():
+                for (text,) in database.query("SELECT progress FROM watcher_names WHERE name = ?", name):
+                    watcher, progress = depose(database, name), _progress(text)
+                    # What a first start has read is not owed until that start has succeeded.
+                    if progress is None or progress.started:
+                        events = bury_backlog(database, watcher, name, reason)
+                    tables = watcher_tables(read_format(database))
+                    database.erase(watcher, (table for table in tables if table != "letters"))
+                    ((letters,),) = database.query(
+                        "SELECT count(*) FROM watcher_letters WHERE watcher = ?", watcher
+                    )
+                    if not letters:
+                        database.query("DELETE FROM watcher_names WHERE id = ?", watcher)
+                    elif progress:
+                        left = encode(Progress(progress.subject))
+                        database.query("UPDATE watcher_names SET progress = ? WHERE id = ?", left, watcher)
+        finally:
+            database.release(name)
+        return events, letters
+
+    def pass_letters(self, retired: str, heir: str) -> int:
+        """Give a retired name's dead letters to a watcher that has started, and count them."""
+        query = self._database.query
+        move = "UPDATE watcher_letters SET watcher = ?, superseded = NULL WHERE watcher = ? RETURNING id"
+        moved = 0
+        with self._database.transaction():
+            for (new,) in query("SELECT id FROM watcher_names WHERE name = ?", heir):
+                for (old,) in query("DELETE FROM watcher_names WHERE name = ? RETURNING id", retired):
+                    moved = len(query(move, new, old))
+        return moved
 
     def _watchers(self, name: str | None) -> list[tuple[int, str]]:
         rows = self._database.query("SELECT id, name FROM watcher_names ORDER BY name")

@@ -60,6 +60,8 @@ class Journal:
         self._name = settings.name
         self._existing = settings.existing
         self._clock = clock
+        self.abandoned: list[EventType] = []
+        """The type of each event that became a dead letter because the kind was replaced."""
         if (shards or not settings.adopt_journal) and (was := store.subject()):
             self._refuse(was, subject, settings.adopt_journal)
         saved = self._adopt(store.load(), subject)
@@ -113,11 +115,16 @@ class Journal:
         if self.shards:
             # The store has cleared the shards that had not started, and the rest is other replicas'.
             self._refuse(was, subject, adopt=True)
-        elif not saved.progress.started or _is_replaced(was, subject):
-            if saved.progress.started:
-                log = logger(watcher=self._name)
-                log.warning("the kind has changed; starting afresh", dropped_events=len(saved.entries))
+        elif not saved.progress.started:
             self.store.clear()
+            return Saved()
+        elif _is_replaced(was, subject):
+            self.store.clear(f"it was pending when the kind changed from {was.kind} to {subject.kind}")
+            self.abandoned = [entry.type for entry in saved.entries]
+            log = logger(watcher=self._name)
+            (log.error if saved.entries else log.info)(
+                "the kind has changed; starting afresh", dead_letters=len(saved.entries)
+            )
             return Saved()
         return saved
 

@@ -7,14 +7,15 @@ The column `superseded` says whether one was handled. It is NULL where nobody ke
 a letter is current only if letters lead from it, without a gap, to the object's newest state.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Database, unescape
-from watcher.journal.records import Batch, Finished, Letter
-from watcher.model.events import DELETED
+from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Database, slot, unescape
+from watcher.journal.records import Batch, Entry, Finished, Letter
+from watcher.model.events import DELETED, event_id
 
 MOST_DEAD_LETTERS = 10_000
 
@@ -167,3 +168,27 @@ def next_replays(database: Database, watcher: int, ours: str, most: int) -> list
     letters = read_letters(database, watcher, "", 2, f"l.slot IN ({asked} ORDER BY time LIMIT {most:d})")
     chosen = with_bodies(database, watcher, [filed for filed in letters if filed.replaying][:most])
     return [(filed.letter, filed.forced or not filed.outdated) for filed in chosen]
+
+
+def bury_backlog(database: Database, watcher: int, name: str, reason: str) -> int:
+    """Copy each pending event into a dead letter, and count them. Erase them in the same transaction."""
+    events = database.query(
+        "SELECT seq, key, uid, version, type, origin, body, old, size, arrived, salt FROM watcher_events "
+        "WHERE watcher = ? ORDER BY seq",
+        watcher,
+    )
+    now, rows = time.time(), []
+    for place, entry in enumerate(Entry(*fields) for fields in events):
+        # An object's letters are replayed in the order of their times.
+        about = (event_id(entry.id_parts(name)), reason, now + place * 1e-6, slot(unescape(entry.key)))
+        rows.append((*about, watcher, entry.seq))
+    database.many(
+        f"INSERT INTO watcher_letters (watcher, replay, {LETTER_COLUMNS}, slot, body, old) "
+        f"SELECT e.watcher, {KEPT}, ?, key, uid, version, type, origin, salt, attempts, ?, ?, ?, "
+        "b.json, o.json FROM watcher_events e "
+        "JOIN watcher_bodies b ON b.watcher = e.watcher AND b.id = e.body "
+        "LEFT JOIN watcher_bodies o ON o.watcher = e.watcher AND o.id = e.old "
+        "WHERE e.watcher = ? AND e.seq = ? ON CONFLICT DO NOTHING",
+        rows,
+    )
+    return len(rows)

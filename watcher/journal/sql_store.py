@@ -15,7 +15,7 @@ from watcher.journal.bodies import MOST_PREFETCHED, Bodies
 from watcher.journal.database import Damaged
 from watcher.journal.disk import DiskWait
 from watcher.journal.fence import Fence
-from watcher.journal.letters import CurrentLetters, next_replays
+from watcher.journal.letters import CurrentLetters, bury_backlog, next_replays
 from watcher.journal.outbox import read_outbox
 from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
 from watcher.journal.rows import Rows
@@ -203,9 +203,11 @@ class SqlStore:
         rows = self._database.query("SELECT name FROM watcher_names WHERE progress IS NOT NULL ORDER BY name")
         return [name for (name,) in rows if name not in siblings and not self._database.in_use(name)]
 
-    def clear(self) -> None:
+    def clear(self, reason: str | None = None) -> None:
         with self._transaction():
             self._fence.write("progress = NULL, running = '[]'")
+            if reason:
+                self.dead_letters += bury_backlog(self._database, self._id, self._name, reason)
             self._database.erase(self._id, (table for table in schema.watcher_tables() if table != "letters"))
             self._database.query("UPDATE watcher_letters SET superseded = NULL WHERE watcher = ?", self._id)
             self._letters = CurrentLetters(self._database, self._id, self._ours)

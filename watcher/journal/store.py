@@ -22,8 +22,8 @@ class Store(Protocol):
     def load(self) -> Saved:
         """Take the store over from its last owner, and return what that one left."""
 
-    def clear(self) -> None:
-        """Forget all but the dead letters."""
+    def clear(self, reason: str | None = None) -> None:
+        """Forget all but the dead letters. With a reason, the pending events become dead letters first."""
 
     def keep(self, raw: bytes, batch: Batch) -> Body:
         """Return the handle by which `raw` can be read once the batch is committed."""
@@ -89,7 +89,7 @@ class MemoryStore:
         saved, self.saved = self.saved, Saved()
         return saved
 
-    def clear(self) -> None:
+    def clear(self, reason: str | None = None) -> None:
         pass
 
     def keep(self, raw: bytes, batch: Batch) -> Body:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.script import Script, Scripted, captured_logs
-from watcher import ApiError, Unreachable, WatcherFailed
+from watcher import ApiError, Unreachable
 from watcher.testing import Harness
 
 OUTAGES = [Unreachable("connection refused"), *(ApiError(status, "busy") for status in (429, 502, 503, 504))]
@@ -85,16 +85,19 @@ def test_outage_in_another_hook_does_not_use_the_restart_budget(outage, hook):
             harness.send("tick")
             harness.advance(60)
         # It has gone on trying, and has not spun.
-        assert 10 <= sum(call.startswith(hook) for call in script.calls) < 40
+        assert 10 <= sum(call.startswith(hook) for call in script.calls) < 50
         del script.actions[hook]
         harness.create("a")
         harness.advance(60)
         assert (harness.status.phase, harness.status.pending, harness.status.error) == ("running", 0, None)
 
 
-def test_another_5xx_in_another_hook_does_use_the_restart_budget():
-    harness = Harness(Scripted, Script({"info": ApiError(500, "no")}), max_restarts=2)
-    harness.send("one")
-    with pytest.raises(WatcherFailed, match="HTTP 500"):
+def test_message_that_fails_for_all_of_retry_for_is_a_crash_and_lets_the_next_through():
+    script = Script({"info one": ApiError(500, "no")})
+    with Harness(Scripted, script, retry_for=100) as harness:
+        harness.send("one")
         harness.send("two")
-        harness.advance(60)
+        harness.advance(99)
+        assert ("info two" in script.calls, harness.status.restarts) == (False, 0)
+        harness.advance(40)
+        assert ("info two" in script.calls, harness.status.restarts) == (True, 1)

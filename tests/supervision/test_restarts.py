@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.script import Script, Scripted
-from watcher import Continue, Reject, Retry, Stop, WatcherFailed
+from watcher import Continue, Reject, Stop, WatcherFailed
 from watcher.testing import Harness
 
 RESTART = ["terminate OSError", "init", "SYNCED"]
@@ -65,7 +65,7 @@ def test_one_object_that_always_crashes_never_stops_the_watcher(start, max_resta
     assert (harness.status.phase, len(harness.dead_letters)) == ("running", 11)
 
 
-@pytest.mark.parametrize("error", [OSError(), Retry(1), Reject("no"), SystemExit(1)])
+@pytest.mark.parametrize("error", [OSError(), Reject("no"), SystemExit(1)])
 def test_message_that_crashes_is_not_repeated_and_later_ones_survive(start, error):
     def burst(watcher):
         watcher.send("bad")

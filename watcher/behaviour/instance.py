@@ -78,7 +78,7 @@ class Instance:
 
     def _with_notes(self, notes: Notes, hook: str, *arguments: Any) -> Outcome:
         self._in_event, self.timeout_at, self.used = True, None, {}
-        outcome = self._guarded(self._chain, hook, *arguments)
+        outcome = self._guarded(self._chain, hook, *arguments, can_repeat=True)
         self._in_event = False
         try:
             notes.close(keep=outcome is RETURNED or isinstance(outcome, Stopped))
@@ -87,12 +87,12 @@ class Instance:
         return outcome
 
     def handle_info(self, message: Any) -> Outcome:
-        return self._guarded(self._chain, "handle_info", message, self.state)
+        return self._guarded(self._chain, "handle_info", message, self.state, can_repeat=True)
 
     def terminate(self, reason: Any) -> Outcome:
         return self._guarded(self._terminate, reason)
 
-    def _guarded(self, call: Callable[..., Outcome], *arguments: Any) -> Outcome:
+    def _guarded(self, call: Callable[..., Outcome], *arguments: Any, can_repeat: bool = False) -> Outcome:
         self.busy_since = self.dependencies.clock.now()
         try:
             return call(*arguments)
@@ -100,7 +100,7 @@ class Instance:
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
                 raise
             stopping = self.stop is not None or not self.dependencies.may_run()
-            return outcome_of(error, in_event=self._in_event, stopping=stopping)
+            return outcome_of(error, in_event=self._in_event, stopping=stopping, can_repeat=can_repeat)
         finally:
             self.busy_since = None
 

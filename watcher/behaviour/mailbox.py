@@ -4,6 +4,7 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from watcher.model.errors import WatcherError
@@ -11,16 +12,28 @@ from watcher.model.errors import WatcherError
 LIMIT = 100_000
 
 
+@dataclass(eq=False, slots=True)
+class Envelope:
+    """A message, and how its hook has fared with it so far."""
+
+    message: Any
+    was_sent: bool = False
+    """Such a message outlasts the instance and keeps its place in line. A timer or a signal does neither."""
+    cancelled: bool = False
+    retries: int = 0
+    waited: float = 0.0
+    """The seconds of `retry_for` that it has used."""
+
+
 class Timer:
     """A message that `send_after` will deliver."""
 
     def __init__(self, message: Any) -> None:
-        self._message = message
-        self._cancelled = False
+        self._envelope = Envelope(message)
 
     def cancel(self) -> None:
         """Take the message back, unless its hook has begun. Safe from any thread."""
-        self._cancelled, self._message = True, None
+        self._envelope.cancelled, self._envelope.message = True, None
 
 
 class Mailbox:
@@ -32,7 +45,9 @@ class Mailbox:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._messages: deque[Any] = deque()
+        self._messages: deque[Envelope] = deque()
+        self._held_until: float | None = None
+        """When the first of the sent messages comes again."""
         self._order = itertools.count()
         self.end_timers()
 
@@ -45,7 +60,7 @@ class Mailbox:
 
     def put(self, message: Any) -> None:
         self.check_room()
-        self._messages.append(message)
+        self._messages.append(Envelope(message, was_sent=True))
         self._wake()
 
     def timer_setter(self) -> Callable[[float, Timer], None]:
@@ -54,44 +69,55 @@ class Mailbox:
 
         def set_timer(due: float, timer: Timer) -> None:
             if new_timers is self._new_timers:
-                new_timers.append((due, next(self._order), timer))
+                new_timers.append((due, next(self._order), timer._envelope))
                 self._wake()
 
         return set_timer
 
     def end_timers(self) -> None:
-        self._new_timers: list[tuple[float, int, Timer]] = []
-        self._timers: list[tuple[float, int, Timer]] = []
+        self._new_timers: list[tuple[float, int, Envelope]] = []
+        self._timers: list[tuple[float, int, Envelope]] = []
         self._sweep_at = 64
         self._left_in_round = 0
         self._round_began: float | None = None
 
     def next_due(self) -> float | None:
-        return self._timers[0][0] if self._timers else None
+        times = (self._timers[0][0] if self._timers else None, self._held_until)
+        return min((time for time in times if time is not None), default=None)
 
-    def _begin_round(self) -> None:
+    def put_back(self, envelope: Envelope, until: float) -> None:
+        if envelope.was_sent:
+            self._messages.appendleft(envelope)
+            self._held_until, self._left_in_round = until, 0
+        else:
+            heapq.heappush(self._timers, (until, next(self._order), envelope))
+
+    def _begin_round(self, now: float) -> None:
         while self._new_timers:
             heapq.heappush(self._timers, self._new_timers.pop())
         if len(self._timers) >= self._sweep_at:
-            self._timers = sorted(item for item in self._timers if not item[2]._cancelled)
+            self._timers = sorted(item for item in self._timers if not item[2].cancelled)
             self._sweep_at = 64 + 2 * len(self._timers)
-        self._left_in_round = len(self._messages)
+        if self._held_until is not None and self._held_until <= now:
+            self._held_until = None
+        self._left_in_round = len(self._messages) if self._held_until is None else 0
 
-    def take(self, now: float) -> tuple[Any] | None:
-        """Return the next message, in a tuple since None is one too. After None, a new round begins."""
+    def take(self, now: float) -> tuple[Envelope, Any] | None:
+        """Return the next message, beside its envelope. After None, a new round begins."""
         if self._round_began is None:
             if not (self._messages or self._timers or self._new_timers):
                 return None
-            self._begin_round()
+            self._begin_round(now)
             self._round_began = now
         if self._left_in_round:
             self._left_in_round -= 1
-            return (self._messages.popleft(),)
+            envelope = self._messages.popleft()
+            return envelope, envelope.message
         while self._timers and self._timers[0][0] <= self._round_began:
-            timer = heapq.heappop(self._timers)[2]
+            envelope = heapq.heappop(self._timers)[2]
             # Read before the flag, which another thread sets before it clears the message.
-            message = timer._message
-            if not timer._cancelled:
-                return (message,)
+            message = envelope.message
+            if not envelope.cancelled:
+                return envelope, message
         self._round_began = None
         return None

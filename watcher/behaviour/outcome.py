@@ -1,17 +1,18 @@
-"""How a call to a hook went, and what each exception means. Pure."""
+"""How a call to a hook went, and what each exception means."""
 
+import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 
-from watcher.model.backoff import LONGEST_RETRY_AFTER
+from watcher.model.backoff import LONGEST_RETRY_AFTER, parse_retry_after
 from watcher.model.durations import seconds
 from watcher.model.errors import ApiError, Interrupted, Unreachable, WatcherError
 from watcher.model.logs import describe
+from watcher.model.outages import BUSY_STATUSES, is_dead_connection, outage_behind, retry_after_header
 from watcher.model.outcomes import HeldBack, Reject, Retry
-
-_OUTAGE_STATUSES = frozenset({429, 502, 503, 504})
 
 
 class HookCancelled(WatcherError):
@@ -34,6 +35,8 @@ class Retried(Struct, frozen=True):
     outage: bool = False
     held_back: bool = False
     """Whether nothing was tried, so that this cannot be the last attempt."""
+    dead_connection: BaseException | None = None
+    """It shows that the instance holds a connection which only a new `init` can replace."""
 
 
 class Rejected(Struct, frozen=True):
@@ -54,19 +57,22 @@ Outcome = Returned | Stopped | Retried | Rejected | Crashed | CutShort
 RETURNED = Returned()
 
 
-def outcome_of(error: BaseException, *, in_event: bool, stopping: bool) -> Outcome:
-    """A group of exceptions, as from a TaskGroup, means what the gravest of them means."""
+def outcome_of(error: BaseException, *, in_event: bool, stopping: bool, can_repeat: bool = True) -> Outcome:
+    """A group of exceptions, as from a TaskGroup, means what the gravest of them means.
+
+    `can_repeat` is for an event or a message. Any other call can only come again on a fresh instance.
+    """
     errors = [
         leaf for leaf in _leaves(error) if not (stopping and isinstance(leaf, Interrupted | HookCancelled))
     ]
     if not errors:
         return CutShort()
-    if not in_event:
-        return Crashed(error, all(map(_is_outage, errors)))
     retries = [retry for retry in map(_retry_for, errors) if retry]
-    rejections = [leaf for leaf in errors if isinstance(leaf, Reject)]
+    rejections = [leaf for leaf in errors if isinstance(leaf, Reject) and in_event]
     if len(retries) + len(rejections) < len(errors):
         return Crashed(error)
+    if not can_repeat:
+        return Crashed(error, outage=True)
     if not retries:
         return Rejected(rejections[0].why)
     return Retried(
@@ -75,6 +81,7 @@ def outcome_of(error: BaseException, *, in_event: bool, stopping: bool) -> Outco
         any(retry.counted for retry in retries),
         any(retry.outage for retry in retries),
         all(retry.held_back for retry in retries),
+        next((retry.dead_connection for retry in retries if retry.dead_connection), None),
     )
 
 
@@ -86,21 +93,33 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-def _is_outage(error: BaseException) -> bool:
-    if isinstance(error, ApiError):
-        return error.status in _OUTAGE_STATUSES
-    return isinstance(error, Unreachable | HookCancelled)
-
-
 def _retry_for(error: BaseException) -> Retried | None:
     if isinstance(error, Retry):
         return Retried(_delay(error), error.why, error.counted, held_back=isinstance(error, HeldBack))
-    outage = _is_outage(error)
-    if outage or (isinstance(error, ApiError) and error.status >= 500):
-        asked = error.retry_after if isinstance(error, ApiError) else None
-        after = min(asked, LONGEST_RETRY_AFTER) if asked else None
-        return Retried(after, describe(error), counted=not outage, outage=outage)
+    if isinstance(error, Reject):
+        return None
+    if isinstance(error, HookCancelled):
+        return Retried(None, describe(error), counted=False, outage=True)
+    if isinstance(error, ApiError) and error.status >= 500 and error.status not in BUSY_STATUSES:
+        return Retried(_bounded(error.retry_after), describe(error))
+    # An exception's attributes may raise in turn, and then it is a crash like any other.
+    with contextlib.suppress(Exception):
+        if (outage := outage_behind(error)) is not None:
+            return _wait_out(outage, describe(error))
     return None
+
+
+def _wait_out(outage: BaseException, why: str) -> Retried:
+    # While the API server is away, no event is to blame. Another service may time out on one event alone.
+    counted = not isinstance(outage, ApiError | Unreachable)
+    asked = parse_retry_after(retry_after_header(outage), time.time())
+    after = _bounded(outage.retry_after if isinstance(outage, ApiError) else asked)
+    dead = outage if is_dead_connection(outage) else None
+    return Retried(after, why, counted, outage=True, dead_connection=dead)
+
+
+def _bounded(retry_after: float | None) -> float | None:
+    return min(retry_after, LONGEST_RETRY_AFTER) if retry_after else None
 
 
 def _delay(retry: Retry) -> float | None:

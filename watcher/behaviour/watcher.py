@@ -135,16 +135,17 @@ class Watcher(Generic[S]):
         It runs on the instance's thread. The event is done when it returns; if the process dies before the
         journal has recorded that, the event comes again with the same `id`.
 
-        Raise `Retry` to get the event again later, or `Reject` to make it a dead letter. Any other exception
-        is a crash: a fresh instance gets the event again, up to `max_attempts` times in all.
+        Raise `Retry` to get the event again later, or `Reject` to make it a dead letter. An outage, such as a
+        refused connection, counts as `Retry`. Any other exception is a crash: a fresh instance gets the event
+        again, up to `max_attempts` times in all.
         """
         return None
 
     def handle_info(self, message: Any, state: S, /) -> HookResult[S]:
         """Handle a message from `send` or `send_after`, or TIMEOUT or SYNCED. Return the new state, or None.
 
-        It runs on the instance's thread, between events. An exception is a crash: a fresh instance takes
-        over, and the message does not come again.
+        It runs on the instance's thread, between events. After `Retry` or an outage, the message comes again.
+        Any other exception is a crash: a fresh instance takes over, and the message is not repeated.
         """
         if not isinstance(message, Signal):
             self.log.warning("a message was ignored: there is no handle_info", type=type(message).__name__)

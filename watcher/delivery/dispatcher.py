@@ -50,6 +50,8 @@ class Dispatcher:
         self, settings: Settings, clock: Clock, wake: Callable[[int], None], notify: Callable[[], None]
     ) -> None:
         self.delivering = False
+        self.sync_round = 1
+        """It rises whenever every instance is to get SYNCED again."""
         self.shared_watch = SharedWatch(self._commit_at_once)
         self._settings = settings
         self._clock = clock

@@ -51,6 +51,11 @@ class FailureLog:
             write = log.info if retry.counted and entry.attempts == 1 else log.debug
             write("the event will come again", attempt=entry.attempts, why=why or None)
 
+    def message_retry(self, retry: Retried) -> None:
+        if (now := self._dependencies.clock.now()) >= self._outage_logged_at + _OUTAGE_INTERVAL:
+            self._outage_logged_at = now
+            self._dependencies.log().warning("a message will come again", why=self.line(retry.why) or None)
+
     def dead_letter(self, entry: Entry, why: str) -> Letter:
         journal = self._dependencies.journal
         letter = journal.letter(entry, self.line(why, [entry]))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.instance import Instance
 from watcher.behaviour.loop import OwnLoop
-from watcher.behaviour.mailbox import Mailbox
+from watcher.behaviour.mailbox import Envelope, Mailbox
 from watcher.behaviour.outcome import Crashed, CutShort, Outcome, Rejected, Retried, Returned, Stopped
 from watcher.delivery.dispatcher import Dispatcher
 from watcher.delivery.failure_log import FailureLog
@@ -17,7 +17,7 @@ from watcher.delivery.policy import DONE, DeadLetter, Decision, Done, Limits, Re
 from watcher.journal.records import Entry, Finished, Marks
 from watcher.journal.waiting import skip_reason
 from watcher.model.bell import Bell
-from watcher.model.errors import Interrupted
+from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import DELETED, MODIFIED, Event
 from watcher.model.fields import any_differs
 from watcher.model.logs import describe
@@ -80,8 +80,9 @@ class Worker:
         self._failures = 0
         self._init_at = 0.0
         self._paused_until: float | None = None
-        self._is_owed_instance = False
-        self._has_asked = self._is_synced = False
+        self._is_owed_instance = self._has_asked = False
+        self._synced_round = 0
+        """The last of the dispatcher's rounds of SYNCED that this instance has been told of."""
 
     def wake(self) -> None:
         self.bell.ring()
@@ -156,23 +157,22 @@ class Worker:
         if instance.unfinished:
             self._after(instance.finish_init(), "init")
             return True
-        if not self._is_synced and self._dispatcher.is_synced(self.index):
-            self._is_synced = True
-            self._inform(instance, SYNCED)
+        if self._synced_round < self._dispatcher.sync_round and self._dispatcher.is_synced(self.index):
+            self._synced_round = self._dispatcher.sync_round
+            self._inform(instance, Envelope(SYNCED), SYNCED)
             return True
-        message = self.mailbox.take(now)
-        if message is None:
+        taken = self.mailbox.take(now)
+        if taken is None:
             self._has_asked = True
             if entries := self._next_entries(now):
                 self._deliver(instance, entries)
                 return True
-            message = self.mailbox.take(now)
-        if message is None and instance.timeout_at is not None and instance.timeout_at <= now:
-            message = (TIMEOUT,)
-        if message is None:
+            taken = self.mailbox.take(now)
+        if taken is None and instance.timeout_at is not None and instance.timeout_at <= now:
+            taken = Envelope(TIMEOUT), TIMEOUT
+        if taken is None:
             return False
-        instance.timeout_at = None
-        self._inform(instance, *message)
+        self._inform(instance, *taken)
         return True
 
     # Events.
@@ -293,6 +293,8 @@ class Worker:
             hook = "handle_batch" if self._settings.batch_size else "handle_event"
             summary = self._log.crash(outcome.error, hook, entries)
             self._owner.event_crashed(first, outcome.error, summary, given_up=alone and not retries)
+        elif isinstance(outcome, Retried) and outcome.dead_connection:
+            self._crash, self._is_owed_instance = outcome.dead_connection, True
         else:
             self._succeeded(in_event=True)
         why = self._log.line(retries[0].why, entries) if retries else ""
@@ -375,7 +377,8 @@ class Worker:
         if not owner.admit(self.index, instance):
             return False
         self.instance = instance
-        self._is_owed_instance = self._has_asked = self._is_synced = False
+        self._is_owed_instance = self._has_asked = False
+        self._synced_round = 0
         outcome = instance.init()
         if not isinstance(outcome, Crashed):
             self._after(outcome, "init")
@@ -386,19 +389,37 @@ class Worker:
             self._crashed(outcome, "init")
         return True
 
-    def _inform(self, instance: Instance, message: Any) -> None:
+    def _inform(self, instance: Instance, envelope: Envelope, message: Any) -> None:
         # A new instance keeps its call until it has asked, or one key would start the whole pool.
         if self._has_asked:
             self._dispatcher.step_aside(self.index)
+        if message is not SYNCED:
+            instance.timeout_at = None
         began = self._clock.now()
         outcome = instance.handle_info(message)
         self._dispatcher.count_call(self._clock.now() - began)
-        if message is SYNCED:
+        if isinstance(outcome, Retried):
+            self._inform_again(envelope, outcome)
+        elif message is SYNCED:
             if isinstance(outcome, Returned | Stopped):
                 self._owner.sync_handled()
         elif isinstance(outcome, Returned) or (isinstance(outcome, Stopped) and is_clean(outcome.reason)):
             self._succeeded(in_event=False)
         self._after(outcome, "handle_info")
+
+    def _inform_again(self, envelope: Envelope, retry: Retried) -> None:
+        limit = self._settings.retry_for
+        # Later messages wait behind one that was sent, so that wait must end.
+        if envelope.was_sent and retry.counted and limit is not None and envelope.waited >= limit:
+            self._crashed(Crashed(WatcherError(f"retry_for has run out: {retry.why}")), "handle_info")
+            return
+        envelope.retries += 1
+        delay = self._clock.delay(envelope.retries) if retry.after is None else retry.after
+        envelope.waited += delay if retry.counted else 0.0
+        self.mailbox.put_back(envelope, at := self._clock.now() + delay)
+        self._log.message_retry(retry)
+        if retry.dead_connection:
+            self._crash, self._is_owed_instance, self._init_at = retry.dead_connection, True, at
 
     def _after(self, outcome: Outcome, hook: str) -> None:
         if isinstance(outcome, Stopped):

@@ -22,7 +22,7 @@ class Signal(Enum):
 TIMEOUT = Signal.TIMEOUT
 """The message that `handle_info` gets when nothing came within the `timeout` of a `NoReply`."""
 SYNCED = Signal.SYNCED
-"""The message that `handle_info` gets once after every `init`, when `self.cache` has been filled."""
+"""The message that `handle_info` gets after every `init`, and again when `self.cache.kinds` grows."""
 
 
 def checked_seconds(name: str, value: Duration) -> float:
@@ -84,7 +84,7 @@ def _reason(why: object) -> str:
 
 
 class Retry(_Explained):
-    """Deliver this event again, after `after` or a growing delay. Only this object's later events wait.
+    """Deliver this event or message again, after `after` or a growing delay. Other objects go on.
 
     `why` goes into the log, and into the dead letter if `retry_for` runs out. With `counted=False`, the
     waits before and after this try do not count towards `retry_for`, and it cannot be the last.

@@ -96,12 +96,14 @@ def test_show_gives_the_object_and_the_state_before(durable, letters):
 
 
 def test_replay_skips_an_outdated_letter_unless_forced(durable, letters):
-    results = as_json(durable.location, "dead-letters", "replay", "--all", "--name", "orders")
-    assert [each["result"] for each in results] == ["queued", "skipped"]
+    partly = command(durable.location, "dead-letters", "replay", "--all", "--name", "orders", "-o", "json")
+    assert [each["result"] for each in json.loads(partly.out)] == ["queued", "skipped"]
+    assert (partly.status, "skipped 1 of 2" in partly.err, "--force" in partly.err) == (1, True, True)
     refused = command(durable.location, "dead-letters", "replay", letters[1])
     assert (refused.status, "--force" in refused.out) == (1, True)
     assert states(durable) == ["replaying", "outdated", "current"]
     assert command(durable.location, "dead-letters", "replay", letters[1], "--force").status == 0
+    assert command(durable.location, "dead-letters", "replay", "--all").status == 0
     assert [entry.key for entry in durable.open("orders").replay()] == ["a/x", "a/y"]
 
 

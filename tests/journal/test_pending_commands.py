@@ -9,6 +9,7 @@ from tests.journal.test_format import HOLDER, format_of, old  # noqa: F401
 from tests.support.journal_commands import as_json, command
 from tests.support.journals import brief, finish, rows, seen, watch
 from tests.support.waiting import wait_for
+from watcher.journal.admin import Admin
 
 
 @pytest.fixture
@@ -46,6 +47,13 @@ def test_skipped_events_are_whole_dead_letters_and_leave_nothing_else_behind(dur
     finish(journal, entries)
     durable.shut(journal)
     assert len(rows(durable)["bodies"]) == len(rows(durable)["objects"]) == 1
+
+
+def test_skip_of_an_event_that_has_gone_meanwhile_exits_1(stopped, monkeypatch):
+    skip = Admin.skip
+    monkeypatch.setattr(Admin, "skip", lambda *given: skip(*given) and skip(*given))
+    result = command(stopped, "pending", "skip", "a/y")
+    assert (result.status, "did not skip 1 of 1" in result.err) == (1, True)
 
 
 def test_object_is_found_by_its_name_unless_two_have_it(durable):

@@ -40,6 +40,8 @@ ROUTER = "serve --router http://127.0.0.1:1"
         ("watch create --function a/b", "--function must be"),
         ("watch create --function f --labels a", "--labels takes"),
         ("watch create --function f --labels a!=b", "--labels takes"),
+        ("watch create --function f --labels a=b,a=c", "one key two values"),
+        ("watch create --function f --dry --kubeconfig absent", "absent"),
         ("watch delete --name ..", "is not a trigger's name"),
         ("watch create --function f --spec", "Run `fission spec init` first"),
         ("watch create --function f --spec --name ../f", "is not a trigger's name"),

@@ -1,7 +1,6 @@
 """`watcher dead-letters list|show|replay|drop`."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import click
@@ -11,8 +10,12 @@ from watcher.cli.journal import check_name, journal_flags
 from watcher.cli.tables import SHORT_ID, age, object_fields, print_event, print_json, print_table, timestamp
 from watcher.journal.admin import Admin
 from watcher.journal.letters import Filed
-from watcher.model.errors import ConfigError
+from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.events import split_key, split_resource
+from watcher.triggers.plan import is_trigger, key_in
+
+_OUTDATED = "skipped: the object has changed since; --force replays it anyway"
+_NO_TRIGGER = "skipped: its trigger has been deleted"
 
 _flags = together(click.option("--name", metavar="WATCHER", help="Only this watcher's."), journal_flags)
 _choice = together(
@@ -45,11 +48,12 @@ def list_(name: str | None, journal: str, output: str) -> None:
       watcher dead-letters list --journal state.db
     """
     with Admin(journal) as admin:
-        letters = _choose(admin, name, (), True)
+        letters, deleted = _choose(admin, name, (), True), _deleted_triggers(admin)
     if output == "json":
         print_json([_plain(filed) for filed in letters])
     elif letters:
-        print_table(("ID", "WATCHER", "CHANGE", "OBJECT", "AGE", "STATE", "REASON"), [*map(_row, letters)])
+        rows = [_row(filed, deleted) for filed in letters]
+        print_table(("ID", "WATCHER", "CHANGE", "OBJECT", "AGE", "STATE", "REASON"), rows)
     else:
         click.echo("no dead letters", err=True)
 
@@ -78,7 +82,7 @@ def replay(
 ) -> None:
     """Deliver them again: within seconds if their watcher runs, else when it starts.
 
-    Exits 1 if one that was named is skipped.
+    Exits 1 if any is skipped.
 
     \b
     Examples:
@@ -86,12 +90,34 @@ def replay(
       watcher dead-letters replay --all --journal state.db
     """
     with Admin(journal) as admin:
-        letters = _choose(admin, name, ids, everything)
-        admin.replay([filed for filed in letters if force or not filed.outdated], force)
-    skipped = "skipped: the object has changed since; --force replays it anyway"
-    _report([(filed, "queued" if force or not filed.outdated else skipped) for filed in letters], output)
-    if ids and not force and any(filed.outdated for filed in letters):
-        sys.exit(1)
+        letters, deleted = _choose(admin, name, ids, everything), _deleted_triggers(admin)
+        results = [(filed, _result(filed, deleted, force)) for filed in letters]
+        admin.replay([filed for filed, result in results if result == "queued" and not filed.forced], force)
+    _report(results, output)
+    problems = []
+    if count := sum(result == _OUTDATED for _, result in results):
+        problems.append(
+            f"skipped {count} of {len(letters)} dead letters, because their objects have changed since.\n"
+            "Add --force to deliver them out of order, or remove them with `watcher dead-letters drop`."
+        )
+    if keys := [key_in(filed.watcher) for filed, result in results if result == _NO_TRIGGER]:
+        problems.append(
+            f"skipped {len(keys)} of {len(letters)} dead letters, because their trigger has been deleted.\n"
+            f"Create {', '.join(sorted(set(keys)))} again and then replay them, "
+            "or remove them with `watcher dead-letters drop`."
+        )
+    if problems:
+        raise WatcherError("\nAlso ".join(problems))
+
+
+def _result(filed: Filed, deleted: Collection[str], force: bool) -> str:
+    if filed.watcher in deleted:
+        return _NO_TRIGGER
+    return _OUTDATED if filed.outdated and not (force or filed.forced) else "queued"
+
+
+def _deleted_triggers(admin: Admin) -> set[str]:
+    return {summary.name for summary in admin.summaries() if summary.retired and is_trigger(summary.name)}
 
 
 @command.command()
@@ -143,7 +169,7 @@ def _report(results: Sequence[tuple[Filed, str]], output: str) -> None:
         click.echo("no dead letters", err=True)
 
 
-def _row(filed: Filed) -> tuple[str, ...]:
+def _row(filed: Filed, deleted: Collection[str] = ()) -> tuple[str, ...]:
     letter = filed.letter
     state = "replaying" if filed.replaying else "outdated" if filed.outdated else "current"
     return (
@@ -152,7 +178,7 @@ def _row(filed: Filed) -> tuple[str, ...]:
         letter.type,
         letter.key,
         age(letter.time),
-        state,
+        "no trigger" if filed.watcher in deleted else state,
         letter.reason[:100],
     )
 

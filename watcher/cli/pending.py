@@ -11,7 +11,7 @@ from watcher.cli.journal import check_name, journal_flags
 from watcher.cli.tables import SHORT_ID, object_fields, print_event, print_json, print_table, span, timestamp
 from watcher.journal.admin import Admin, Pending
 from watcher.journal.waiting import Ask
-from watcher.model.errors import ConfigError
+from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.events import split_resource
 
 # A name such as "db" must not pick another object, whose ID happens to start so.
@@ -118,6 +118,11 @@ def skip(ids: tuple[str, ...], everything: bool, name: str | None, journal: str,
         for each in chosen
     ]
     _report(list(zip(chosen, results, strict=True)), output)
+    if gone := results.count("gone"):
+        raise WatcherError(
+            f"did not skip {gone} of {len(chosen)} events, because they were no longer pending.\n"
+            "See `watcher pending list` for what waits now."
+        )
 
 
 def _queued(pending: Pending) -> str:

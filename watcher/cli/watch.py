@@ -83,6 +83,8 @@ def create(
     pairs = [pair.strip().partition("=") for text in labels for pair in text.split(",")]
     if not all(key and equals and "=" not in value and "!" not in key for key, equals, value in pairs):
         raise ConfigError("--labels takes KEY=VALUE pairs, as in --labels app=web,tier=front.")
+    if len({key for key, _, _ in pairs}) < len(set(pairs)):
+        raise ConfigError("--labels gives one key two values. Create a trigger for each value.")
 
     def trigger(namespace: str) -> dict[str, Any]:
         selector = {"labelselector": {key: value for key, _, value in pairs}} if pairs else {}
@@ -99,9 +101,13 @@ def create(
         }
 
     if dry or spec:
-        namespace = "default"
-        with contextlib.suppress(ConfigError):
+        try:
             namespace = flags["ns"] or _cluster(flags).namespace
+        except ConfigError:
+            # No kubeconfig is needed, but one that was named must not be passed over.
+            if flags["kubeconfig"] or flags["context"] or flags["kube_context"]:
+                raise
+            namespace = "default"
         if dry:
             click.echo(yaml.safe_dump(trigger(namespace), sort_keys=False), nl=False)
         else:

@@ -17,6 +17,7 @@ FISSION_TYPES = {
 }
 _PLACEHOLDERS = ("function", "namespace", "alias", "version")
 _PLACEHOLDER = re.compile(rf"\{{({'|'.join(_PLACEHOLDERS)})\}}")
+_NAME = re.compile(r"[^/]+/[^/]+/[^/]+/[-0-9a-f]{36}")
 _NOT_FOR_ALL = frozenset(
     ("name", "kind", "api_version", "namespace", "label_selector", "resource_version", "adopt_journal"),
 ) | {
@@ -28,6 +29,11 @@ _NOT_FOR_ALL = frozenset(
     "function_version",
     "send_secret_values",
 }
+
+
+def is_trigger(name: str) -> bool:
+    """Whether a watcher's name is one that `Plan.name_of` gives."""
+    return bool(_NAME.fullmatch(name))
 
 
 def key_in(name: str) -> str:

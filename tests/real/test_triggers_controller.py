@@ -6,11 +6,13 @@ from contextlib import contextmanager
 import pytest
 from structlog.testing import capture_logs
 
+from tests.support.journal_commands import as_json
 from tests.support.objects import custom, manifest, rule
 from tests.support.receiver import Reply
+from tests.support.service import lease
 from tests.support.triggers import Triggers
 from tests.support.waiting import wait_for
-from watcher import Stop, Supervisor
+from watcher import ApiError, Lease, Stop, Supervisor
 from watcher.supervision import parking
 from watcher.triggers import controller, runner
 from watcher.triggers.controller import Controller, Fleet
@@ -23,8 +25,8 @@ def triggers(cluster, api, receiver, python):
 
 
 @contextmanager
-def in_process(cls, cluster, triggers, receiver, types=FISSION_TYPES, **options):
-    supervisor = Supervisor()
+def in_process(cls, cluster, triggers, receiver, types=FISSION_TYPES, lease=None, **options):
+    supervisor = Supervisor(lease=lease)
     fleet = Fleet(Plan("trigger", receiver.url, None, types, options), supervisor, cluster)
     ref = supervisor.start_child(cls.child_spec(fleet, cluster=cluster, namespace=triggers.namespace))
     with supervisor:
@@ -188,6 +190,83 @@ def test_crash_of_the_controller_leaves_triggers_running_and_misses_no_change_to
         if durable:
             assert triggers.serve("--journal", options["journal"]).wait() == 2
     assert ("ADDED", "c") not in triggers.calls("doomed")
+
+
+def test_leader_that_comes_back_acts_on_the_triggers_as_they_are_now(
+    cluster, triggers, api, receiver, tmp_path
+):
+    home, journal, followed = triggers.namespace, str(tmp_path / "db"), []
+
+    class Noting(Controller):
+        def _follow(self, fleet, name, trigger, afresh=False):
+            followed.append(trigger and trigger["spec"]["functionref"]["name"])
+            return super()._follow(fleet, name, trigger, afresh)
+
+    receiver.default = lambda request: 503 if request.path.endswith("/down") else 200
+    api.create_pod(home, "a")
+    edited, held = triggers.create("first"), lease(home, "one")
+    ours = Lease(f"{home}/one", cluster=cluster, retry_period=0.1)
+    with in_process(Noting, cluster, triggers, receiver, lease=ours, journal=journal) as (ref, supervisor):
+        triggers.condition(edited)
+        api.patch(held, {"spec": {"holderIdentity": "rival", "leaseDurationSeconds": 3600}})
+        wait_for(lambda: [status.phase for status in supervisor.status.watchers] == ["standby"])
+        wait_for(lambda: ref._child.run is None)
+        for number in range(100):
+            api.patch(edited, {"spec": {"functionref": {"name": f"edit-{number}"}}})
+        with in_process(Controller, cluster, triggers, receiver, journal=journal):
+            new = triggers.create("down")
+            triggers.calls("down", 1)
+        api.patch(new, {"spec": {"functionref": {"name": "up"}}})
+        followed.clear()
+        api.patch(held, {"spec": {"holderIdentity": ""}})
+
+        assert triggers.calls("up", 1) == [("ADDED", "a")]
+        assert set(followed) == {"edit-99", "up"}
+    ids = {
+        request.headers["X-Watcher-Event-Id"]
+        for name in ("down", "up")
+        for request in triggers.requests(name)
+    }
+    assert (len(ids), as_json(journal, "dead-letters", "list")) == (1, [])
+
+
+def test_nothing_is_erased_until_the_server_says_that_the_trigger_is_gone(
+    cluster, triggers, api, receiver, tmp_path, monkeypatch
+):
+    journal, answers, refused, is_gone = str(tmp_path / "db"), [], [], Controller._is_gone
+
+    class Blind(Controller):
+        label_selector = "no=trigger"
+
+        def _is_gone(self, name):
+            answers.append(is_gone(self, name))
+            return answers[-1]
+
+    def refuse(self, method, path, **options):
+        refused.append(path)
+        raise ApiError(404, "the server could not find the requested resource")
+
+    def pending():
+        return [each["pending"] for each in as_json(journal, "journal", "status")]
+
+    monkeypatch.setattr(controller, "_SWEEP", 0)
+    monkeypatch.setattr(controller, "_AFTER_FAILURE", 0)
+    receiver.default = 503
+    api.create_pod(triggers.namespace, "a")
+    created = triggers.create("f")
+    with in_process(Controller, cluster, triggers, receiver, journal=journal):
+        triggers.calls("f", 1)
+    with in_process(Blind, cluster, triggers, receiver, journal=journal) as (ref, _):
+        wait_for(lambda: len(answers) > 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(controller.Session, "json", refuse)
+            wait_for(lambda: refused)
+            api.delete(created)
+            refused.clear()
+            wait_for(lambda: len(refused) > 1)
+            assert (any(answers), pending()) == (False, [1])
+        wait_for(lambda: ref.status.tallies == {("abandoned_events", ()): 1})
+    assert [each["name"] for each in as_json(journal, "dead-letters", "list")] == ["a"]
 
 
 def test_trigger_whose_invoker_fails_is_started_again_with_its_backlog(

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.invoking import name_in
+from tests.support.journal_commands import as_json, command
 from tests.support.receiver import Reply
 from tests.support.triggers import Triggers
 from tests.support.waiting import wait_for
@@ -31,6 +32,12 @@ def journal(request):
 def backlogs(journal):
     with Admin(journal) as admin:
         return {summary.name: summary.pending for summary in admin.summaries()}
+
+
+def letters(journal):
+    return [
+        (each["watcher"], each["type"], each["name"]) for each in as_json(journal, "dead-letters", "list")
+    ]
 
 
 def journal_name(trigger):
@@ -93,7 +100,9 @@ def test_new_function_keeps_the_backlog_new_selector_repairs_and_new_type_starts
     triggers, api, receiver, sqlite, durable
 ):
     home = triggers.namespace
-    triggers.serve("--workers", 1, "--allow-type", "cm", *(("--journal", sqlite) if durable else ()))
+    process = triggers.serve(
+        "--workers", 1, "--allow-type", "cm", *(("--journal", sqlite) if durable else ())
+    )
     created = triggers.create("f", labelselector={"app": "web"})
     triggers.condition(created)
     api.create_pod(home, "stays", labels={"app": "web", "tier": "front"})
@@ -112,13 +121,36 @@ def test_new_function_keeps_the_backlog_new_selector_repairs_and_new_type_starts
     expected += [("DELETED", "leaves"), ("ADDED", "enters")]
     assert triggers.calls("g", 4) == expected
 
-    receiver.default = lambda request: 503 if name_in(request) == "dropped" else 200
-    api.create_pod(home, "dropped", labels={"tier": "front"})
+    receiver.default = lambda request: 503 if name_in(request) == "owed" else 200
+    api.create_pod(home, "owed", labels={"tier": "front"})
     triggers.calls("g", 5)
     triggers.edit(created, type="ConfigMap", functionref={"name": "h"})
     api.create_configmap(home, "sentinel", labels={"tier": "front"})
     assert triggers.calls("h", 2) == [("ADDED", "stays"), ("ADDED", "sentinel")]
     assert {request.json()["kind"] for request in triggers.requests("h")} == {"ConfigMap"}
+    assert '"dead_letters": 1' in process.wait_for_stderr("the kind has changed")[0]
+    if durable:
+        receiver.default = 200
+        assert letters(sqlite) == [(journal_name(created), "created", "owed")]
+        as_json(sqlite, "dead-letters", "replay", "--all", "--force")
+        assert triggers.calls("h", 3)[2:] == [("ADDED", "owed")]
+        assert triggers.requests("h")[2].headers["X-Kubernetes-Object-Type"] == "Pod"
+
+
+def test_edit_that_makes_a_trigger_invalid_keeps_its_backlog_until_it_is_mended(
+    triggers, api, receiver, sqlite
+):
+    receiver.default = 503
+    triggers.serve("--journal", sqlite)
+    created = triggers.create("f")
+    triggers.condition(created)
+    api.delete(api.create_pod(triggers.namespace, "a"))
+    wait_for(lambda: backlogs(sqlite)[journal_name(created)] >= 2)
+    api.patch(created, {"spec": {"type": "Pdo"}})
+    triggers.condition(created, status="False")
+    receiver.default = 200
+    triggers.edit(created, type="pod", functionref={"name": "g"})
+    wait_for(lambda: triggers.calls("g")[:1] + triggers.calls("g")[-1:] == [("ADDED", "a"), ("DELETED", "a")])
 
 
 def test_clean_restart_repeats_nothing_and_removes_the_rows_of_deleted_triggers(triggers, api, journal):
@@ -148,18 +180,55 @@ def test_clean_restart_repeats_nothing_and_removes_the_rows_of_deleted_triggers(
     assert api.get(kept)["metadata"]["resourceVersion"] == version
 
 
-def test_deleted_trigger_leaves_no_backlog_or_dead_letter(triggers, api, receiver, sqlite):
+def test_deleted_trigger_leaves_only_dead_letters_and_nothing_once_they_are_dropped(
+    triggers, api, receiver, sqlite
+):
     receiver.default = lambda request: int(name_in(request))
     for status in ("200", "400", "503"):
         api.create_pod(triggers.namespace, status)
-    created, controller = triggers.create("f"), triggers.serve("--journal", sqlite)
-    controller.wait_for_stderr("dead letter")
+    created, controller = triggers.create("f"), triggers.serve("--journal", sqlite, "--workers", 1)
+    receiver.wait_for(3)
     api.delete(created)
+    assert '"dead_letters": 2' in controller.wait_for_stderr("the trigger has been deleted")[0]
+    assert controller.stop() == 0
+    assert letters(sqlite) == [(journal_name(created), "created", name) for name in ("400", "503")]
+    assert {row[5] for row in command(sqlite, "dead-letters", "list").table[1:]} == {"no trigger"}
+    refused = command(sqlite, "dead-letters", "replay", "--all", "--force")
+    assert (refused.status, f"Create {triggers.namespace}/f again" in refused.err) == (1, True)
+
+    as_json(sqlite, "dead-letters", "drop", "--all")
+    controller = triggers.serve("--journal", sqlite)
     controller.wait_for_stderr("the trigger has been deleted")
     assert controller.stop() == 0
     with closing(sqlite3.connect(sqlite)) as database:
         for table in ("names", "bodies", "objects", "events", "letters"):
             assert database.execute(f"SELECT * FROM watcher_{table}").fetchall() == []
+
+
+@pytest.mark.parametrize(
+    ("journal", "serving"), [("sqlite", True), ("postgres", False)], indirect=["journal"]
+)
+def test_trigger_that_is_made_again_gets_the_old_backlog_as_dead_letters_and_can_replay_them(
+    triggers, api, receiver, journal, serving
+):
+    receiver.default, flags = 503, ("--journal", journal, "--allow-type", "cm")
+    controller, old = triggers.serve(*flags), triggers.create("f", type="cm")
+    triggers.condition(old)
+    api.delete(api.label(api.create_configmap(triggers.namespace, "a"), step="two"))
+    wait_for(lambda: backlogs(journal) == {journal_name(old): 3})
+    if not serving:
+        controller.kill()
+    api.delete(old)
+    new = triggers.create("f", type="cm", functionref={"type": "name", "name": "g"})
+    if not serving:
+        triggers.serve(*flags)
+
+    expected = [(journal_name(new), type, "a") for type in ("created", "modified", "deleted")]
+    wait_for(lambda: letters(journal) == expected)
+    receiver.default = 200
+    as_json(journal, "dead-letters", "replay", "--all")
+    assert triggers.calls("g", 3) == [("ADDED", "a"), ("MODIFIED", "a"), ("DELETED", "a")]
+    assert list(backlogs(journal)) == [journal_name(new)]
 
 
 def test_controller_spares_the_rows_of_other_namespaces_and_refuses_a_twin(triggers, api, receiver, sqlite):

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,6 +17,7 @@ from watcher.model.events import EventType
 from watcher.model.logs import describe
 from watcher.model.outcomes import SYNCED
 from watcher.model.scope import NamespaceScope
+from watcher.model.settings import Settings
 from watcher.supervision.supervisor import Supervisor
 from watcher.triggers import conditions
 from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, TRIGGERS
@@ -34,7 +36,7 @@ _BETWEEN_WRITES = 1.0
 class _Tracked:
     runner: Runner
     metadata: dict[str, Any] | None = None
-    """None once the trigger has been deleted."""
+    """None if the cache has no such trigger."""
     stored: list[dict[str, Any]] = field(default_factory=list)
     write_at: float = 0.0
 
@@ -87,12 +89,20 @@ class Controller(Watcher[Fleet]):
     fields = ["metadata.generation", "spec"]
     _watcher_needs_no_journal = True
 
+    @classmethod
+    def _watcher_configure(cls, settings: Settings, options: Mapping[str, Any]) -> Settings:
+        # So each term of a Lease begins with a list. A resumed watch would first show the specs of the last
+        # term, and the invokers would call old functions, or start afresh for an old type.
+        return replace(settings, latest_only=True)
+
     def init(self, fleet: Fleet, /) -> Fleet:
         self._journal: str | None = fleet.plan.options.get("journal")
         self._session = Session(site_of(fleet.cluster).credentials)
         self.at_stop(self._session.abort)
         self._sweep_at = self._calm_at = 0.0
         self._orphans_sought = False
+        self._retired: dict[str, set[str]] = {}
+        """By namespace and name, the deleted triggers that have left dead letters."""
         self._shards = self._watcher_instance.dependencies.shards
         # These have moved to another replica, and must not pass for deleted.
         for name in [name for name in fleet.tracked if not self._is_ours(name)]:
@@ -148,10 +158,13 @@ class Controller(Watcher[Fleet]):
         tracked = fleet.tracked[name]
         verdicts = tracked.runner.step()
         if tracked.metadata is None:
-            if tracked.runner.idle and self._erase(name):
+            # Otherwise the next sweep comes back to it.
+            if tracked.runner.idle and self._is_gone(name) and self._retire(fleet, name):
                 del fleet.tracked[name]
-        elif verdicts and not self._write(tracked, tracked.metadata, verdicts):
-            tracked.runner.settled = False
+        elif verdicts:
+            has_inherited = not verdicts["Subscribed"].holds or self._inherit(name)
+            if not (self._write(tracked, tracked.metadata, verdicts) and has_inherited):
+                tracked.runner.settled = False
 
     def _write(
         self, tracked: _Tracked, metadata: dict[str, Any], verdicts: dict[str, conditions.Verdict]
@@ -206,16 +219,71 @@ class Controller(Watcher[Fleet]):
                     fleet.track(summary.name)
             self._orphans_sought = True
 
-    def _erase(self, name: str) -> bool:
-        dropped = {}
+    def _is_gone(self, name: str) -> bool:
+        """Whether the server says so. The cache may lack a trigger that another replica has already run."""
+        if time.monotonic() < self._calm_at:
+            return False
+        _, home, short, uid = name.split("/")
+        try:
+            # A list needs no right beyond the watch's. Its 404 says only that the kind is not served now.
+            found = self._session.json(
+                "GET",
+                resource_path(TRIGGERS, home),
+                params={"fieldSelector": f"metadata.name={short}"},
+                timeout=10,
+            ).get("items")
+        except Interrupted:
+            return False
+        except WatcherError as error:
+            self.log.warning(
+                "cannot check that a trigger has been deleted", trigger=name, error=describe(error)
+            )
+            # A refusal may hold for this namespace alone, and must not keep the other triggers waiting.
+            if not (isinstance(error, ApiError) and error.status == 403):
+                self._calm_at = time.monotonic() + _AFTER_FAILURE
+            return False
+        return isinstance(found, list) and all(trigger["metadata"]["uid"] != uid for trigger in found)
+
+    def _retire(self, fleet: Fleet, name: str) -> bool:
+        """Return whether no more than dead letters are left of a deleted trigger."""
+        pending, letters = fleet.tracked[name].runner.pending_in_memory, 0
         try:
             if self._journal:
                 with Admin(self._journal, create=True) as admin:
-                    dropped["dropped_events"], dropped["dropped_dead_letters"] = admin.reset(name)
+                    pending, letters = admin.retire(name, "it was pending when its trigger was deleted")
         except WatcherError as error:
             self.log.warning(
                 "cannot remove a deleted trigger's rows yet", trigger=name, error=describe(error)
             )
             return False
-        self.log.info("the trigger has been deleted", trigger=name, **dropped)
+        for _ in range(pending):
+            self.tally("abandoned_events")
+        say = self.log.error if pending else self.log.warning if letters else self.log.info
+        say("the trigger has been deleted", trigger=name, pending=pending, dead_letters=letters)
+        if letters:
+            self._retired.setdefault(key_in(name), set()).add(name)
+            fleet.unsettled.update(heir for heir in fleet.tracked if key_in(heir) == key_in(name))
+        return True
+
+    def _inherit(self, name: str) -> bool:
+        """Give a trigger that runs the dead letters of its deleted namesakes. Return whether it has them."""
+        if not (self._journal and (retired := self._retired.get(key_in(name)))):
+            return True
+        if time.monotonic() < self._calm_at:
+            return False
+        try:
+            with Admin(self._journal, create=True) as admin:
+                # After a restore of etcd, a deleted trigger can be its own heir.
+                letters = sum(admin.pass_letters(old, name) for old in retired - {name})
+        except WatcherError as error:
+            self.log.warning("cannot pass dead letters on yet", trigger=name, error=describe(error))
+            self._calm_at = time.monotonic() + _AFTER_FAILURE
+            return False
+        del self._retired[key_in(name)]
+        if letters:
+            self.log.warning(
+                "the trigger has the dead letters of a deleted one; `watcher dead-letters replay` sends them",
+                trigger=name,
+                dead_letters=letters,
+            )
         return True

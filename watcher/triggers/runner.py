@@ -106,6 +106,11 @@ class Runner:
         return self._ref is None
 
     @property
+    def pending_in_memory(self) -> int:
+        """What the last invoker has left undone, if there is no durable journal."""
+        return len(self._memory.saved.entries)
+
+    @property
     def may_have_news(self) -> bool:
         """Whether a step could tell anything new of a settled trigger. It costs far less than the step."""
         run = self._ref._child.run if self._ref else None

@@ -35,6 +35,11 @@ _PATCH_TYPES = {
     "json": "application/json-patch+json",
     "apply": "application/apply-patch+yaml",
 }
+# JSON takes these as they are. YAML reads some as line breaks, which it folds, and forbids the others.
+_UNSAFE_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"(:?)')
+# YAML looks no further than 1,024 characters for the colon after a key, unless a "?" announces it.
+_LONGEST_PLAIN_KEY = 1000
 
 
 class Cluster:
@@ -128,7 +133,7 @@ class Cluster:
             "PATCH",
             params={"fieldManager": manager, **({"force": "true"} if force else {})},
             headers={"Content-Type": _PATCH_TYPES[type]},
-            body=patch,
+            body=apply_body(patch) if type == "apply" else patch,
         )
         return self._call(send, kind, api_version, namespace, name, subresource)
 
@@ -215,6 +220,8 @@ class Cluster:
             "Accept": "application/json, */*",
             **{key.title(): value for key, value in (headers or {}).items()},
         }
+        if body is not None and sent.get("Content-Type", "").startswith(_PATCH_TYPES["apply"]):
+            body = apply_body(body)
         with self._session.open(method, path, params=params, headers=sent, body=body) as response:
             reply = read_body(response, LONGEST_REPLY)
         if reply and "json" in response.headers.get("Content-Type", ""):
@@ -292,6 +299,17 @@ def plain_object(obj: Any) -> dict[str, Any]:
             "an object is a dict or a model of the kubernetes package, and its metadata is one too"
         )
     return plain
+
+
+def apply_body(obj: Any) -> msgspec.Raw:
+    """Encode the body of an apply so that the server, which reads it as YAML, gets each text exactly."""
+    text = msgspec.json.encode(obj, enc_hook=_from_model).decode()
+    text = _UNSAFE_IN_YAML.sub(lambda character: f"\\u{ord(character[0]):04x}", text)
+    return msgspec.Raw(_JSON_STRING.sub(_announce_long_key, text).encode())
+
+
+def _announce_long_key(string: re.Match[str]) -> str:
+    return f"? {string[0]}" if string[1] and len(string[0]) > _LONGEST_PLAIN_KEY else string[0]
 
 
 def _from_model(value: Any) -> Any:

@@ -58,6 +58,34 @@ def test_any_other_redirect_waits_and_names_the_cure(receiver, status, location)
     assert ("Give the final address as" in repr(logs), "T0K3N" in repr(logs)) == (True, False)
 
 
+@pytest.mark.parametrize("routed", [False, True], ids=["url", "router"])
+@pytest.mark.parametrize(
+    ("status", "location"),
+    [
+        (303, "/users/sign_in?state=T0K3N"),
+        (303, "{other}/realms/a/auth?client_id=T0K3N&redirect_uri=x"),
+        (303, "{other}/idp?SAMLRequest=T0K3N"),
+        (307, "/oauth2/start?rd=T0K3N"),
+    ],
+)
+def test_redirect_to_a_login_page_is_no_delivery(receiver, status, location, routed):
+    where = {"router": receiver.url, "function": "f"} if routed else {"url": receiver.url}
+    with capture_logs() as logs, Receiver() as other, Harness(Invoker, **where) as harness:
+        receiver.reply_next(redirect(status, location.format(other=other.url)))
+        harness.create("a")
+        assert (outcome(harness), len(receiver.requests), other.requests) == ((1, 0), 1, [])
+        harness.advance(1)
+        assert outcome(harness) == (0, 0)
+    assert ("a redirect to a login page" in repr(logs), "T0K3N" in repr(logs)) == (True, False)
+
+
+def test_function_that_is_called_login_may_redirect_to_its_result(receiver):
+    receiver.default = redirect(303, "/login/result")
+    with Harness(Invoker, url=f"{receiver.url}/login") as harness:
+        harness.create("a")
+        assert outcome(harness) == (0, 0)
+
+
 def test_circle_of_redirects_ends_and_the_event_waits(receiver):
     receiver.default = redirect(307, "/again")
     with Harness(Invoker, url=receiver.url) as harness:

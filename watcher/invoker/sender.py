@@ -29,6 +29,9 @@ LONGEST_REPLY = 1 << 16
 _REPLY_PATIENCE = 2.0
 _MOST_REDIRECTS = 5
 _HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "k8s-watcher"}
+# How login proxies, OpenID Connect and SAML send a visitor away.
+_LOGIN_SEGMENTS = frozenset({"login", "signin", "sign_in", "sign-in", "oauth2", "sso"})
+_LOGIN_PARAMETERS = frozenset({"redirect_uri", "samlrequest", "rd"})
 
 _tls_lock = threading.Lock()
 
@@ -107,6 +110,7 @@ class Sender:
     ) -> Reply:
         """Follow a 307 or 308 within the origin, unless `is_final` takes it for the answer.
 
+        A redirect to a login page that would be followed or accepted comes back as a 403.
         Raise httpx.TransportError if no status came.
         """
         deadline = time.monotonic() + self._timeout
@@ -115,11 +119,14 @@ class Sender:
             there = reply.location
             if reply.status not in (307, 308) or there is None or is_final(reply):
                 break
-            if (there.scheme, there.netloc) != (url.scheme, url.netloc):
+            if (there.scheme, there.netloc) != (url.scheme, url.netloc) or _leads_to_login(reply):
                 break
             earlier = reply.credentials
             reply = self._post_once(there.copy_with(userinfo=url.userinfo), headers, body, deadline)
             reply = reply._replace(credentials={*earlier, *reply.credentials})
+        if _leads_to_login(reply) and (reply.status in (307, 308) or is_final(reply)):
+            said = f"{reply.status}, a redirect to a login page. Let these calls past the login proxy"
+            return Reply(403, reply.url, body=said.encode())
         return reply
 
     def _post_once(self, url: httpx.URL, headers: Mapping[str, str], body: bytes, deadline: float) -> Reply:
@@ -220,6 +227,15 @@ def _resolved(url: httpx.URL, location: str | None) -> httpx.URL | None:
         if location:
             return checked_url("Location", str(url.join(location)))
     return None
+
+
+def _leads_to_login(reply: Reply) -> bool:
+    """Whether something in front of the function has turned the call away."""
+    if reply.location is None or not 300 <= reply.status < 400:
+        return False
+    added = set(reply.location.path.lower().split("/")) - set(reply.url.path.lower().split("/"))
+    asked = {name.lower() for name in reply.location.params if name not in reply.url.params}
+    return bool(added & _LOGIN_SEGMENTS or asked & _LOGIN_PARAMETERS)
 
 
 def _drain(response: httpx.Response) -> bytes:

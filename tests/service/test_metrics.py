@@ -125,6 +125,7 @@ def test_each_shard_that_is_held_shows_how_far_behind_it_is():
 def test_guide_lists_every_metric_and_alerts_only_on_those():
     guide = (ROOT / "docs" / "monitoring.md").read_text()
     everything = replace(BUSY, kinds={"pods": KindStatus(5)}, shards={0: ShardStatus(2, 6)})
+    everything = replace(everything, tallies={**BUSY.tallies, ("abandoned_events", ()): 1})
     served = set(re.findall(r"# TYPE (\w+)", scrape(everything, shards=(0,))))
     alerted = set(re.findall(r"watcher_\w+", documented("- alert:")))
 

@@ -3,6 +3,7 @@
 python -m watcher.run handlers.audit_log --journal audit.db --set file=audit.jsonl
 """
 
+import contextlib
 import errno
 import json
 import os
@@ -10,6 +11,7 @@ import stat
 import sys
 import threading
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -102,8 +104,13 @@ def append(file: Path | None, data: bytes) -> None:
     if file and file.resolve().is_fifo():
         # Opening one blocks until it has a reader, and each close tells that reader to stop.
         raise OSError(errno.ESPIPE, "it is a named pipe, which works only as standard output")
-    with _writing, open(file or sys.stdout.fileno(), "ab", closefd=file is not None) as output:
+    target, private = file or sys.stdout.fileno(), partial(os.open, mode=0o600)
+    with _writing, open(target, "ab", closefd=file is not None, opener=private) as output:
         found = os.fstat(output.fileno())
+        if file and stat.S_ISREG(found.st_mode) and found.st_mode & stat.S_IRWXO:
+            # Objects hold passwords too, as in a Pod's environment. Only its owner can change a mode.
+            with contextlib.suppress(PermissionError):
+                os.fchmod(output.fileno(), 0o600)
         if file and found.st_size:
             with file.open("rb") as written:
                 # A kill or a full disk may have cut the last line short.

@@ -7,14 +7,14 @@ import json
 import sys
 from typing import Any
 
-from watcher import EventType, Stop, Watcher
+from watcher import EventType, Retry, Stop, Watcher
 
 
 class ChangeLog(Watcher[None]):
-    def handle_event(self, event_type: EventType, obj: dict[str, Any], state: None) -> Stop[None] | None:
+    def handle_event(self, event_type: EventType, obj: dict[str, Any], state: None) -> None:
         changes = self.event.redacted().changes if event_type == "modified" else []
         if event_type == "modified" and not changes:
-            return None
+            return
         namespace, name = obj["metadata"].get("namespace"), obj["metadata"]["name"]
         cluster = self.cluster.name
         if sys.stdout.isatty():
@@ -29,7 +29,13 @@ class ChangeLog(Watcher[None]):
             text = json.dumps({**about, "changes": [change._asdict() for change in changes]})
         try:
             print(f"{text}\n", end="", flush=True)
-        except BrokenPipeError:
-            # Whoever was reading has gone, as `head` does.
-            return Stop("normal", state)
-        return None
+        except OSError as error:
+            # Returning Stop here would mark the event done.
+            if isinstance(error, BrokenPipeError):
+                self.send("the reader has gone")
+            else:
+                self.log.warning("cannot write; events wait", error=error.strerror)
+            raise Retry(why=error.strerror, counted=False) from None
+
+    def handle_info(self, message: object, state: None) -> Stop[None] | None:
+        return Stop("normal", state) if message == "the reader has gone" else None

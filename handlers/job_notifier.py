@@ -6,9 +6,10 @@ With a journal, it also reports the Jobs that finish while it is down.
 """
 
 import json
+import sys
 from typing import Any
 
-from watcher import EventType, Watcher
+from watcher import EventType, Retry, Stop, Watcher
 
 OUTCOMES = {"Complete": "completed", "Failed": "failed"}
 
@@ -28,7 +29,22 @@ class JobNotifier(Watcher[None]):
                 "message": end.get("message"),
                 "time": end.get("lastTransitionTime"),
             }
-            print(f"{json.dumps(report)}\n", end="", flush=True)
+            self.write(json.dumps(report))
+
+    def write(self, line: str) -> None:
+        try:
+            sys.stdout.write(f"{line}\n")
+            sys.stdout.flush()
+        except OSError as error:
+            # Returning Stop here would mark the event done.
+            if isinstance(error, BrokenPipeError):
+                self.send("the reader has gone")
+            else:
+                self.log.warning("cannot write; events wait", error=error.strerror)
+            raise Retry(why=error.strerror, counted=False) from None
+
+    def handle_info(self, message: object, state: None) -> Stop[None] | None:
+        return Stop("normal", state) if message == "the reader has gone" else None
 
 
 def final_condition(job: dict[str, Any]) -> dict[str, Any] | None:

@@ -7,14 +7,14 @@ import json
 import sys
 from typing import Any
 
-from watcher import EventType, Stop, Watcher
+from watcher import EventType, Retry, Stop, Watcher
 
 
 class PodLogger(Watcher[None]):
     kind = "Pod"
     existing = True
 
-    def handle_event(self, event_type: EventType, pod: dict[str, Any], state: None) -> Stop[None] | None:
+    def handle_event(self, event_type: EventType, pod: dict[str, Any], state: None) -> None:
         namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
         phase = pod.get("status", {}).get("phase", "Unknown")
         if sys.stdout.isatty():
@@ -25,7 +25,13 @@ class PodLogger(Watcher[None]):
             line = json.dumps({"change": event_type, "namespace": namespace, "name": name, "phase": phase})
         try:
             print(f"{line}\n", end="", flush=True)
-        except BrokenPipeError:
-            # Whoever was reading has gone, as `head` does.
-            return Stop("normal", state)
-        return None
+        except OSError as error:
+            # Returning Stop here would mark the event done.
+            if isinstance(error, BrokenPipeError):
+                self.send("the reader has gone")
+            else:
+                self.log.warning("cannot write; events wait", error=error.strerror)
+            raise Retry(why=error.strerror, counted=False) from None
+
+    def handle_info(self, message: object, state: None) -> Stop[None] | None:
+        return Stop("normal", state) if message == "the reader has gone" else None

@@ -84,6 +84,16 @@ def test_a_file_is_appended_to_and_an_event_waits_until_its_line_is_written(run,
     assert json.loads(file.read_text())["name"] == "b"
 
 
+@pytest.mark.parametrize(("before", "after"), [(None, 0o600), (0o644, 0o600), (0o640, 0o640)])
+def test_the_file_is_not_for_everybody_to_read(tmp_path, before, after):
+    file = tmp_path / "audit.jsonl"
+    if before:
+        file.touch()
+        file.chmod(before)
+    with Harness(AuditLog, file=file, kind="ConfigMap"):
+        assert file.stat().st_mode & 0o777 == after
+
+
 def test_a_named_pipe_is_refused(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(ConfigError, match="it is a named pipe"):

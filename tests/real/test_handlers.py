@@ -1,17 +1,24 @@
 """The bundled handlers that act on what they see, run as a user runs them."""
 
 import base64
+import errno
 import io
 import json
+import os
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from handlers.change_log import ChangeLog
 from handlers.crash_alerts import CrashAlerts
+from handlers.job_notifier import JobNotifier
 from handlers.pod_logger import PodLogger
 from tests.support.environment import ROOT
+from tests.support.journal_commands import as_json
 from tests.support.objects import manifest
+from tests.support.waiting import TIMEOUT
 from watcher.testing import Harness
 
 LOOPING = {"state": {"waiting": {"reason": "CrashLoopBackOff"}}}
@@ -196,3 +203,45 @@ def test_change_log_ends_cleanly_when_its_reader_has_gone(monkeypatch):
     harness = Harness(ChangeLog, kind="Node")
     harness.create("a")
     assert harness.reason == "normal"
+
+
+class Failing(io.StringIO):
+    error = None
+
+    def write(self, text):
+        if self.error:
+            raise OSError(self.error, os.strerror(self.error))
+        return super().write(text)
+
+
+@pytest.mark.parametrize("handler", [ChangeLog, PodLogger, JobNotifier])
+@pytest.mark.parametrize("error", [errno.EPIPE, errno.ENOSPC], ids=["closed pipe", "full disk"])
+def test_event_is_not_done_until_its_line_is_written(monkeypatch, handler, error):
+    monkeypatch.setattr(sys, "stdout", output := Failing())
+    output.error = error
+    with Harness(handler, kind="Pod", cluster=SimpleNamespace(name=None)) as harness:
+        harness.create("a", status={"conditions": [{"type": "Complete", "status": "True"}]})
+        assert (harness.status.pending, harness.dead_letters) == (1, [])
+        if error == errno.EPIPE:
+            assert harness.reason == "normal"
+        else:
+            harness.advance(7200)
+            output.error = None
+            harness.advance(60)
+            assert json.loads(output.getvalue())["name"] == "a"
+
+
+def test_change_log_repeats_a_line_whose_reader_left_in_the_middle(cluster, api, namespace, tmp_path):
+    obj, journal = api.create_configmap(namespace, "a"), tmp_path / "journal.db"
+    flags = ("--kind", "cm", "-n", namespace, "--journal", journal, "--kubeconfig", cluster.kubeconfig)
+    command = [sys.executable, "-u", "-m", "watcher.run", "handlers.change_log", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT) as process:
+        try:
+            next(line for line in process.stderr if b"watching" in line)
+            api.patch(obj, {"data": {"more-than-a-pipe-holds": "x" * 500_000}})
+            process.stdout.read(1)
+            process.stdout.close()
+            assert process.wait(TIMEOUT) == 0
+        finally:
+            process.kill()
+    assert as_json(journal, "journal", "status")[0]["pending"] == 1

@@ -10,6 +10,10 @@ from watcher.model.logs import console_processors
 
 
 def configure_logs(level: str, format: str | None) -> None:
+    if (own := sys.__stdout__) and own is sys.stdout and isinstance(own.buffer, io.FileIO):
+        # Under PYTHONUNBUFFERED, the rest of a short write is dropped without an error, as on a full disk.
+        whole = io.BufferedWriter(io.FileIO(own.fileno(), "w", closefd=False))
+        sys.stdout = io.TextIOWrapper(whole, own.encoding, own.errors)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # In a pipe, what a hook prints would otherwise wait in a buffer, and be lost at a kill.
         sys.stdout.reconfigure(line_buffering=True)

@@ -1,152 +1,168 @@
+"""A value is found however it was quoted or cut, and the rest of the text is left alone."""
+
 import base64
 import json
-import pickle
 import random
-import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+import re
+import sys
 
 import pytest
 
-from watcher.model import redactor as module
-from watcher.model.redactor import Redactor
+from watcher.model.logs import printable
 from watcher.model.secrets import LAST_APPLIED, hide_urls, hide_values
 
+AWKWARD = [
+    *"\\\\\"\"'' \n\t\r\x00\x1b\x7f\x85\xa0<>&%/é€😀\u2028\u200b",
+    "  ",
+    "\\n",
+    "\\u00e9",
+    "\\x41",
+    "[hidden]",
+]
+# No escape and no marker has these, so any that remains is a leak.
+TELLING = "GJKQWZ"
 
-def secret(*values, version="1"):
+
+def secret(**values):
     data = {
-        f"k{number}": base64.b64encode(value if isinstance(value, bytes) else value.encode()).decode()
-        for number, value in enumerate(values)
+        k: base64.b64encode(v if isinstance(v, bytes) else v.encode()).decode() for k, v in values.items()
     }
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"resourceVersion": version}, "data": data}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "shop-database-login"}, "data": data}
 
 
-def pem(number):
-    body = base64.encodebytes(random.Random(number).randbytes(600)).decode()
-    return f"-----BEGIN PRIVATE KEY-----\n{body}-----END PRIVATE KEY-----\n"
+def token(length, seed=0):
+    return base64.urlsafe_b64encode(random.Random(seed).randbytes(length)).decode()[:length]
 
 
-def having_seen(objects):
-    """Return a redactor, and the keys that it looks up."""
-    lookups = []
-    redactor = Redactor(lambda key: lookups.append(key) or objects.get(key))
-    for key, obj in objects.items():
-        redactor.saw(key, obj)
-    return redactor, lookups
+def go_quoted(text):
+    """As %q."""
+
+    def escaped(character):
+        code = ord(character)
+        if 0xDC80 <= code <= 0xDCFF:
+            return f"\\x{code - 0xDC00:02x}"
+        if character in '\n\t\r"\\':
+            return json.dumps(character)[1:-1]
+        return character if character.isprintable() else f"\\x{code:02x}" if code < 128 else f"\\u{code:04x}"
+
+    return f'"{"".join(map(escaped, text))}"'
 
 
-def random_value(rng):
-    if rng.random() < 0.2:
-        return rng.randbytes(rng.randrange(40))
-    parts = [*"abcXYZ019 \n\t\\'\"\x00é€😀", "https://me:pw@example.com/path?q=1", "hidden", "aaaa"]
-    return "".join(rng.choices(parts, k=rng.choice([1, 3, 4, 5, 8, 15, 16, 17, 60]))).encode()
+def go_json(text):
+    return re.sub("[<>&\u2028]", lambda it: f"\\u{ord(it[0]):04x}", json.dumps(text, ensure_ascii=False))
 
 
-def quotes(value):
-    text = value.decode(errors="replace")
-    return [text, text.strip(), repr(text), repr(value), json.dumps(text), base64.b64encode(value).decode()]
+QUOTINGS = [repr, ascii, json.dumps, go_json, go_quoted, lambda text: repr(text.encode())]
+TIDYINGS = [str, printable, lambda text: " ".join(text.split())]
 
 
-def test_random_values_are_cut_just_as_hide_values_cuts_them():
-    changed = 0
-    for seed in range(1000):
-        rng = random.Random(seed)
-        values = [random_value(rng) for _ in range(3)]
-        obj = secret(*values)
-        applied = json.dumps(obj) + "\n"
-        obj["metadata"]["annotations"] = {LAST_APPLIED: applied}
-        choices = [applied, repr(obj), *(q for value in [*values, random_value(rng)] for q in quotes(value))]
-        text = rng.choice(["", " ", ": "]).join(rng.choices(choices, k=rng.randint(1, 3)))
-        text = rng.choice([str, hide_urls])(text)
-        hidden = having_seen({"a": obj})[0].hide(text)
-        assert hidden == hide_values(text, obj), seed
-        changed += hidden != text
-    assert changed > 700
+def awkward_value(rng):
+    parts = rng.choices(TELLING, k=rng.choice([4, 5, 11, 12, 13, 40, 318, 3000]))
+    for _ in range(rng.choice([0, 1, 3, 10])):
+        parts.insert(rng.randint(0, len(parts)), rng.choice(AWKWARD))
+    return "".join(parts) + rng.choice(["", "\n"])
 
 
-@pytest.mark.parametrize("value", [pem, "password-{:05}".format, ("{:05}" + " the same ending" * 9).format])
-def test_only_the_secrets_that_a_text_quotes_are_looked_up(value):
-    redactor, lookups = having_seen({str(number): secret(value(number)) for number in range(1000)})
-    innocent = f"ValueError: {value(5000)!r}"
-    assert (redactor.hide(innocent), lookups) == (innocent, [])
-    assert redactor.hide(f"{value(7)!r} or {value(900)!r}") == "'[hidden]' or '[hidden]'"
-    assert sorted(lookups) == ["7", "900"]
+@pytest.mark.parametrize("seed", range(4))
+def test_awkward_value_is_hidden_under_any_quoting_and_the_text_around_it_stays(seed):
+    rng = random.Random(seed)
+    for _ in range(150):
+        value = awkward_value(rng)
+        text = rng.choice([value, value.strip()])
+        if len(value) > 200 and rng.random() < 0.5:
+            start = rng.randrange(100)
+            text = value[start : start + rng.randint(60, 100)]
+            # The ends of a part of a huge value are found only as far as the word goes.
+            text = text if len(value) < 2000 else max(re.findall(f"[{TELLING}]+", value), key=len)[5:-5]
+        for quoting in rng.choices(QUOTINGS, k=rng.randint(0, 3)):
+            text = quoting(f"in: {text}, out")
+        hidden = hide_values(rng.choice(TIDYINGS)(f"before: {text}, after"), secret(key=value))
+        assert not set(hidden) & set(TELLING), (value, text, hidden)
+        assert (hidden[:7], hidden[-7:]) == ("before:", ", after")
+        assert hide_values(hidden, secret(key=value)) == hidden
 
 
-def test_value_that_many_secrets_share_costs_one_lookup_and_is_hidden_until_the_last_is_forgotten():
-    redactor, lookups = having_seen({str(number): secret("shared") for number in range(100)})
-    assert (redactor.hide("a shared b"), len(lookups)) == ("a [hidden] b", 1)
-    for number in range(99):
-        redactor.forget(str(number))
-    assert redactor.hide("shared") == "[hidden]"
-    redactor.forget("99")
-    redactor.forget("never seen")
-    assert redactor.hide("shared") == "shared"
+@pytest.mark.parametrize("seed", range(2))
+def test_binary_value_is_hidden_as_python_and_go_print_it(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        value = b"".join(rng.choice(TELLING).encode() + rng.randbytes(2) for _ in range(rng.choice([4, 40])))
+        forms = [
+            repr(value),
+            go_quoted(value.decode(errors="surrogateescape")),
+            value.decode(errors="replace"),
+        ]
+        for text in (*forms, base64.b64encode(value).decode()):
+            assert not set(hide_values(text, secret(key=value))) & set(TELLING), (value, text)
 
 
-def test_value_that_contains_that_of_another_secret_is_cut_whole():
-    redactor, _ = having_seen({"a": secret("admin"), "b": secret("admin:swordfish")})
-    assert redactor.hide("admin:swordfish") == "[hidden]"
+def test_value_that_python_has_cut_short_is_hidden():
+    with pytest.raises(ValueError, match="invalid literal") as raised:
+        int(value := token(318))
+    assert hide_values(str(raised.value), secret(token=value)).endswith("base 10: '[hidden]")
+
+
+@pytest.mark.parametrize("value", ["JK'QWZ", "JK QWZ", "JK https://me:QW@example.com/Z G"])
+def test_what_is_left_of_a_value_after_urls_were_cut_is_hidden(value):
+    for text in (value, f"https://example.com/?token={value}"):
+        assert not set(hide_values(hide_urls(text), secret(key=value))) & set(TELLING)
+
+
+def test_values_that_overlap_are_hidden_together():
+    assert hide_values("x abcdef y", secret(one="abcd", other="cdef")) == "x [hidden] y"
 
 
 @pytest.mark.parametrize(
-    "lookup",
-    [lambda key: secret("rotated", version="2"), lambda key: None, lambda key: 1 / 0],
-    ids=["changed", "deleted", "failing"],
+    "keys",
+    [("host", "port", "username", "database"), ("DB_HOST", "PGPORT", "postgres-user", "dbName")],
 )
-def test_value_that_a_hook_saw_is_hidden_whatever_the_cache_has_now(lookup):
-    redactor = Redactor(lookup)
-    redactor.saw("a", secret("original"))
-    assert redactor.hide("bad: original") == "bad: [hidden]"
+def test_only_the_password_of_a_login_is_hidden(keys):
+    plain = dict(zip(keys, ("db.shop.example.com", "5432", "shop-admin", "orders"), strict=True))
+    uri = "postgresql://shop-admin:hunter2@db.shop.example.com:5432/orders"
+    login = secret(**plain, password="hunter2", uri=uri, tls="true")
+    text = "cannot reach orders at db.shop.example.com:5432 as shop-admin with {}, tls: true"
+    assert hide_values(text.format("hunter2"), login) == text.format("[hidden]")
+    assert hide_values(f"bad {uri}", login) == "bad [hidden]"
 
 
-def test_newest_version_of_a_quoted_secret_is_hidden_too():
-    redactor = Redactor(lambda key: secret("rotated", version="2"))
-    redactor.saw("a", secret("original"))
-    assert redactor.hide("original, rotated") == "[hidden], [hidden]"
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"passport": "hunter2"},
+        {"users.db": "hunter2"},
+        {"token_user": "hunter2"},
+        {"port": "hunter2"},
+        {"user": "hunter2", "password": "hunter2"},
+        {"database": "postgresql://me:hunter2@db/shop"},
+        {"url": "https://hunter2@git.example.com/shop"},
+    ],
+)
+def test_value_that_only_looks_plain_is_hidden(values):
+    assert hide_values("tried hunter2", secret(**values)) == "tried [hidden]"
 
 
-@pytest.mark.parametrize("version", [str, lambda number: None], ids=["numbered", "no resourceVersion"])
-def test_last_four_versions_seen_are_hidden(version):
-    redactor, _ = having_seen({})
-    for number in range(6):
-        redactor.saw("a", secret(f"value{number}", version=version(number)))
-    assert redactor.hide(" ".join(f"value{n}" for n in range(6))) == "value0 value1" + " [hidden]" * 4
+def test_copy_of_the_manifest_gives_its_values_and_not_its_other_words():
+    obj = secret(password="newer-password")
+    copy = {**secret(), "stringData": {"password": "older-password"}}
+    obj["metadata"]["annotations"] = {LAST_APPLIED: json.dumps(copy)}
+    text = '"kind": "Secret", shop-database-login: {}'
+    assert hide_values(text.format("older-password"), obj) == text.format("[hidden]")
 
 
-def test_other_kinds_and_versions_already_seen_are_not_decoded(monkeypatch):
-    redactor, _ = having_seen({"a": secret("private")})
-    monkeypatch.setattr(module, "spellings", lambda obj: pytest.fail("decoded"))
-    redactor.saw("a", secret("private"))
-    redactor.saw("b", {**secret("public"), "kind": "ConfigMap"})
-    assert redactor.hide("public") == "public"
+@pytest.mark.parametrize("data", [None, "text", {"k": None}, {"k": 12345}, {"k": "\ud800 not base64"}])
+def test_secret_that_a_hook_has_built_wrongly_is_no_error(data):
+    assert hide_values("fine", {"kind": "Secret", "data": data, "stringData": data}) == "fine"
 
 
-def test_no_value_is_kept_and_a_large_one_takes_little_memory():
-    objects = {str(number): secret(f"private{number}" * 2000) for number in range(100)}
-    tracemalloc.start()
-    try:
-        redactor, _ = having_seen(objects)
-        used, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert used / len(objects) < 3000
-    assert b"priv" not in pickle.dumps([v for v in vars(redactor).values() if isinstance(v, dict)])
+@pytest.mark.parametrize("unit", ["a", "ab", "\\", "x://"])
+def test_work_grows_in_step_with_a_repetitive_text_and_value(unit):
+    def steps(size):
+        calls = []
+        sys.setprofile(lambda *call: calls.append(None))
+        try:
+            assert hide_values(unit * 2 * size, secret(key=unit * size)) == "[hidden]"
+        finally:
+            sys.setprofile(None)
+        return len(calls)
 
-
-def test_text_too_repetitive_to_search_is_hidden_whole():
-    redactor, _ = having_seen({"a": secret("a" * 100_000)})
-    assert redactor.hide("error: " + "a" * 200_000) == "[hidden]"
-
-
-def test_threads_hide_their_own_values_while_others_come_and_go_and_nothing_is_left():
-    redactor, _ = having_seen({})
-
-    def work(key):
-        for number in range(300):
-            redactor.saw(key, secret("shared", f"{key}-value-{number}", version=str(number)))
-            assert redactor.hide(f"shared {key}-value-{number}") == "[hidden] [hidden]"
-        redactor.forget(key)
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, "abcd"))
-    assert [v for v in vars(redactor).values() if isinstance(v, dict)] == [{}, {}, {}]
+    assert steps(8400) < 2.2 * steps(4200)

@@ -1,3 +1,4 @@
+import base64
 import json
 
 import pytest
@@ -30,6 +31,37 @@ def test_secret_is_redacted_whatever_a_hook_has_done_to_its_copy():
     del whole.obj["kind"]
     hidden = whole.redacted()
     assert "private" not in f"{hidden.obj} {hidden.old} {hidden.raw} {hidden.changes}"
+
+
+def annotated(value, annotations):
+    data = {"token": base64.b64encode(value.encode()).decode()} if value else None
+    secret = {"kind": "Secret", "metadata": {"name": "a", "annotations": annotations}, "data": data}
+    return json.dumps(secret).encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "shown"),
+    [
+        ("kapp.k14s.io/original", '{"kind":"Secret","stringData":{"lost":"private 0"}}', "[hidden]"),
+        ("example.com/source", "kind: Secret\nstringData:\n  lost: private 0\n", "[hidden]"),
+        ("openshift.io/token-secret.value", "private 0", "[hidden]"),
+        ("objectset.rio.cattle.io/applied", "H4sIAAAAprivate", "[hidden]"),
+        ("note", "was private 1, is cHJpdmF0ZSAy", "was [hidden], is [hidden]"),
+        ("owner", "the shop team", "the shop team"),
+    ],
+)
+def test_annotation_that_repeats_a_value_is_hidden(name, text, shown):
+    before, after = annotated("private 1", {}), annotated("private 2", {name: text})
+    hidden = Event(EventType.MODIFIED, after, before, ("id",), 1, "watch").redacted()
+    assert hidden.obj["metadata"]["annotations"] == {name: shown}
+    assert [change.new for change in hidden.changes] == [shown, "[hidden]"]
+    undone = Event(EventType.MODIFIED, before, after, ("id",), 1, "watch").redacted()
+    assert "private" not in f"{hidden.raw} {undone.old} {undone.changes}"
+
+
+def test_copy_of_the_manifest_is_hidden_on_a_secret_that_is_watched_without_its_data():
+    raw = annotated(None, {"kapp.k14s.io/original": '{"data":{"k":"cHJpdmF0ZQ=="}}'})
+    assert b"cHJp" not in Event(EventType.CREATED, raw, None, ("id",), 1, "watch").redacted().raw
 
 
 def test_other_kinds_are_not_redacted():

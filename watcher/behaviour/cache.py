@@ -1,7 +1,7 @@
 """The newest objects read, as hooks see them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from watcher.journal.journal import Journal
@@ -9,7 +9,6 @@ from watcher.model.errors import WatcherError
 from watcher.model.events import decode, object_key, with_resource
 from watcher.model.kinds import is_named
 from watcher.model.observations import Resource
-from watcher.model.redactor import Redactor
 from watcher.model.scope import DNS_LABEL
 
 
@@ -19,10 +18,10 @@ class Cache:
     An object that cannot be decoded is a dead letter. It counts in `len`, and is otherwise left out.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, _saw: Callable[[Any], None] = lambda obj: None) -> None:
         self._journal: Journal | None = None
         self._home: str | None = None
-        self._redactor = Redactor(self._decode)
+        self._saw = _saw
 
     def get(
         self, name: str, namespace: str | None = None, *, kind: str | None = None
@@ -64,14 +63,10 @@ class Cache:
         return 0 if self._journal is None else len(self._journal)
 
     def _read(self, key: str) -> dict[str, Any] | None:
-        if obj := self._decode(key):
-            self._redactor.saw(key, obj)
-        return obj
-
-    def _decode(self, key: str) -> dict[str, Any] | None:
         if self._journal is not None and (raw := self._journal.newest(key)):
             with contextlib.suppress(RecursionError, ValueError):
-                return decode(raw)
+                self._saw(obj := decode(raw))
+                return obj
         return None
 
     def _attach(self, journal: Journal) -> None:

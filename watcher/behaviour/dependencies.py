@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from watcher.behaviour.cache import Cache
 from watcher.behaviour.field_check import FieldCheck
 from watcher.behaviour.loop import CallerLoop
+from watcher.behaviour.noting_cluster import NotingCluster
 from watcher.behaviour.spec import ChildSpec
+from watcher.behaviour.used_secrets import UsedSecrets
 from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
 from watcher.journal.records import Attempt, Entry
 from watcher.model.clock import Clock
 from watcher.model.events import split_key, split_resource
 from watcher.model.kinds import kind_name
-from watcher.model.logs import Logger, logger
+from watcher.model.logs import Logger, hiding_logger
 from watcher.model.shards import Shards
 
 
@@ -32,7 +35,7 @@ class Dependencies:
     fail: Callable[[BaseException], None]
     caller_loop: CallerLoop | None
     shards: Shards | None = None
-    cache: Cache = field(default_factory=Cache)
+    cache: Cache = field(init=False)
     engine: object = None
     """The `Engine` of a Reconciler, or of a watcher that has a `Related`."""
     caches_are_full: bool = True
@@ -41,7 +44,11 @@ class Dependencies:
     kind: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.redactor = self.cache._redactor
+        self.redactor = UsedSecrets()
+        self.cache = Cache(self.redactor.saw)
+        # A Harness may have been given a stand-in.
+        if type(self.cluster) is Cluster:
+            self.cluster = NotingCluster(self.cluster, self.redactor.saw)
         self.field_check = FieldCheck(self.spec.settings)
 
     def attach(self, journal: Journal, kind: str) -> None:
@@ -54,9 +61,10 @@ class Dependencies:
         return self.kind if "//" not in key else kind_name(split_resource(key)[0], self.journal.resources)
 
     def log(self, entry: Entry | None = None) -> Logger:
-        """Return a logger that is bound to the watcher, and to an event's object."""
+        """Return a logger that hides Secrets' values, bound to the watcher and to an event's object."""
         if entry is None:
-            return logger(watcher=self.spec.name)
+            return hiding_logger(self.redactor.hider, watcher=self.spec.name)
         namespace, name = split_key(entry.key)
         where = {"namespace": namespace} if namespace else {}
-        return logger(watcher=self.spec.name, kind=self.kind_of(entry.key), **where, name=name, uid=entry.uid)
+        about = {"kind": self.kind_of(entry.key), **where, "name": name, "uid": entry.uid}
+        return hiding_logger(partial(self.redactor.hider, entry), watcher=self.spec.name, **about)

@@ -11,6 +11,7 @@ from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.loop import LoopClosed, OwnLoop
 from watcher.behaviour.mailbox import Mailbox, Timer
 from watcher.behaviour.outcome import RETURNED, Crashed, Outcome, Stopped, outcome_of
+from watcher.behaviour.used_secrets import Caller, hidden_error
 from watcher.journal.records import Entry, Marks
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import Event
@@ -24,6 +25,8 @@ CHAIN_GRACE = 1.0
 EVENT_CHAIN_GRACE = 20.0
 # How long `terminate` may run on the caller's loop, however the stop came.
 TERMINATE_GRACE = 5.0
+
+_OUR_ATTRIBUTES = ("event", "cache", "cluster", "stopping")
 
 
 class Instance:
@@ -50,15 +53,22 @@ class Instance:
         self.send = mailbox.put
         self._set_timer = mailbox.timer_setter()
         self._stop_callbacks: list[Callable[[], object]] = []
+        self._caller = Caller(dependencies.redactor)
         self._context = contextvars.copy_context()
         self._terminating = self._in_event = False
         self._log: Logger | None = None
 
     def init(self) -> Outcome:
-        return self._guarded(self._init)
+        self._caller.begin(is_init=True)
+        outcome = self._guarded(self._init)
+        if isinstance(outcome, Crashed) and (hide := self.dependencies.redactor.hider()):
+            # It may be raised to whoever started the watcher, who knows of no Secret.
+            return Crashed(hidden_error(outcome.error, hide), outcome.outage)
+        return outcome
 
     def finish_init(self) -> Outcome:
         result, self.unfinished = self.unfinished, None
+        self._caller.begin(is_init=True)
         return self._guarded(self._follow, result)
 
     def call(self, hook: Callable[[], Any]) -> Any:
@@ -68,12 +78,14 @@ class Instance:
     def handle_event(self, entry: Entry, event: Event, notes: Notes) -> Outcome:
         attributes = self.watcher.__dict__
         self.entry, attributes["event"], self._log = entry, event, None
+        self._caller.begin(entry, (event,))
         try:
             return self._with_notes(notes, "handle_event", event.type, event.obj, self.state)
         finally:
             self.entry = attributes["event"] = self._log = None
 
     def handle_batch(self, events: list[Event], notes: Notes) -> Outcome:
+        self._caller.begin(None, events)
         return self._with_notes(notes, "handle_batch", events, self.state)
 
     def _with_notes(self, notes: Notes, hook: str, *arguments: Any) -> Outcome:
@@ -87,10 +99,14 @@ class Instance:
         return outcome
 
     def handle_info(self, message: Any) -> Outcome:
+        self._caller.begin()
         return self._guarded(self._chain, "handle_info", message, self.state, can_repeat=True)
 
     def terminate(self, reason: Any) -> Outcome:
-        return self._guarded(self._terminate, reason)
+        self._caller.begin_last()
+        outcome = self._guarded(self._terminate, reason)
+        self.dependencies.redactor.callers.discard(self._caller)
+        return outcome
 
     def _guarded(self, call: Callable[..., Outcome], *arguments: Any, can_repeat: bool = False) -> Outcome:
         self.busy_since = self.dependencies.clock.now()
@@ -103,6 +119,18 @@ class Instance:
             return outcome_of(error, in_event=self._in_event, stopping=stopping, can_repeat=can_repeat)
         finally:
             self.busy_since = None
+            self._caller.end(self._keeps_anything)
+
+    def _keeps_anything(self) -> bool:
+        """Whether the instance has anywhere to keep a Secret from one call to the next."""
+        spec = self.dependencies.spec
+        shared = {name: it for name, it in vars(spec.cls).items() if isinstance(it, dict | list | set)}
+        attributes = shared | vars(self.watcher)
+        return not isinstance(self.state, int | float | None) or any(
+            not (name in spec.options or name in _OUR_ATTRIBUTES or name.startswith(("_watcher_", "__")))
+            for name, value in attributes.items()
+            if not isinstance(value, int | float | None)
+        )
 
     def _init(self) -> Outcome:
         spec = self.dependencies.spec

@@ -12,7 +12,7 @@ import yaml
 from watcher.cli.flags import together
 from watcher.model.events import decode, split_key
 from watcher.model.logs import printable
-from watcher.model.secrets import without_values
+from watcher.model.secrets import redacted
 
 SHORT_ID = 12
 
@@ -42,7 +42,9 @@ def object_fields(resource: str, key: str) -> dict[str, str | None]:
 
 def print_event(about: dict[str, Any], raw: bytes | None, old: bytes | None, output: str) -> None:
     """Print an event with its object and the state before it. A Secret's values are hidden."""
-    shown = {**about, "object": _object(raw), "old": _object(old)}
+    states = {"object": _object(raw), "old": _object(old)}
+    decoded = {name: state for name, state in states.items() if isinstance(state, dict)}
+    shown = about | states | dict(zip(decoded, redacted(*decoded.values()), strict=True))
     if output == "json":
         print_json(shown)
     else:
@@ -51,7 +53,7 @@ def print_event(about: dict[str, Any], raw: bytes | None, old: bytes | None, out
 
 def _object(raw: bytes | None) -> Any:
     try:
-        obj = without_values(decode(raw)) if raw else None
+        obj = decode(raw) if raw else None
         # Printing recurses more deeply than decoding does.
         yaml.safe_dump(obj)
     except (RecursionError, ValueError):

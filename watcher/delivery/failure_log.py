@@ -1,6 +1,5 @@
 """What is logged and kept when a hook fails. No text from here holds a Secret's values or a URL's secrets."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 
@@ -9,9 +8,8 @@ from watcher.behaviour.outcome import Retried
 from watcher.journal.letters import MOST_DEAD_LETTERS
 from watcher.journal.records import Entry, Letter
 from watcher.journal.store import Store
-from watcher.model.events import decode
-from watcher.model.logs import describe, format_traceback, printable
-from watcher.model.secrets import hide_urls, hide_values
+from watcher.model.logs import Hide, describe, format_traceback, printable
+from watcher.model.secrets import hide_urls
 
 _LONGEST_REASON = 1000
 _OUTAGE_INTERVAL = 30.0
@@ -33,7 +31,8 @@ class FailureLog:
 
     def crash(self, error: BaseException, hook: str, entries: Sequence[Entry] = ()) -> str:
         """Log a crash, and return it in one line."""
-        summary, trace = self.line(describe(error), entries), self._hide(format_traceback(error), entries)
+        hide = self._hider(entries)
+        summary, trace = self.line(describe(error, hide), entries), format_traceback(error, hide)
         entry = entries[0] if len(entries) == 1 else None
         attempt: dict[str, object] = {"events": len(entries)} if entries else {}
         if entry:
@@ -90,14 +89,7 @@ class FailureLog:
         return self.line(f"no room for another dead letter: {why}", [entry])
 
     def line(self, text: str, entries: Sequence[Entry] = ()) -> str:
-        return printable(hide_urls(self._hide(text, entries))[:_LONGEST_REASON])
+        return printable(hide_urls(self._hider(entries)(text))[:_LONGEST_REASON])
 
-    def _hide(self, text: str, entries: Sequence[Entry]) -> str:
-        for entry in entries if text else ():
-            if self._dependencies.kind_of(entry.key) != "Secret":
-                continue
-            # The event's own states may be older than the cache's, which is all that the redactor reads.
-            for raw in filter(None, self._dependencies.journal.bodies(entry)):
-                with contextlib.suppress(RecursionError, ValueError):
-                    text = hide_values(text, decode(raw))
-        return self._dependencies.redactor.hide(text)
+    def _hider(self, entries: Sequence[Entry]) -> Hide:
+        return self._dependencies.redactor.hider(entries[0] if entries else None) or str

@@ -18,7 +18,7 @@ from watcher.journal.records import Entry, Finished, Marks
 from watcher.journal.waiting import skip_reason
 from watcher.model.bell import Bell
 from watcher.model.errors import Interrupted, WatcherError
-from watcher.model.events import DELETED, MODIFIED, Event
+from watcher.model.events import MODIFIED, Event
 from watcher.model.fields import any_differs
 from watcher.model.logs import describe
 from watcher.model.notes import Notes
@@ -276,9 +276,6 @@ class Worker:
             if filtered and event.old is not None and not any_differs(settings.fields, event.old, event.obj):
                 dependencies.field_check.run(dependencies.journal)
                 return DONE
-            if dependencies.kind_of(entry.key) == "Secret":
-                for state in filter(None, (event.old, event.obj)):
-                    dependencies.redactor.saw(entry.key, state)
         except (RecursionError, ValueError) as error:
             return DeadLetter(f"the object cannot be decoded: {type(error).__name__}", entry.held)
         return event
@@ -356,9 +353,6 @@ class Worker:
         seconds: float | None = None,
     ) -> None:
         self._dispatcher.finish(self.index, finished, used, notes, seconds)
-        for done in finished:
-            if done.entry.type is DELETED and done.entry.key not in self._dependencies.journal:
-                self._dependencies.redactor.forget(done.entry.key)
 
     # The other hooks.
 

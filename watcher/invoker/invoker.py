@@ -29,7 +29,6 @@ from watcher.model.events import Event, EventType
 from watcher.model.options import option, wrong_value
 from watcher.model.outcomes import HeldBack, Reject, Retry
 from watcher.model.pool import StatelessPool
-from watcher.model.secrets import spellings
 from watcher.model.settings import DNS_LABEL
 
 _LONGEST_RETRY_AFTER = 3600.0
@@ -160,7 +159,7 @@ class FunctionInvoker(Watcher[S]):
         status, delivered = str(reply.status), accepted(reply)
         if not delivered and (passing := failure_in(reply, routed, self.format == "cloudevents")):
             after = parse_retry_after(reply.retry_after, time.time())
-            if not passing.advice and (said := self._excerpt_of(reply, event).strip()):
+            if not passing.advice and (said := self._excerpt_of(reply).strip()):
                 passing = passing._replace(advice=f": {said}")
             raise self._failed(id, where, status, passing, after)
         if breaker.answered(id):
@@ -169,7 +168,7 @@ class FunctionInvoker(Watcher[S]):
             self._watcher_instance.dependencies.hurry(waiting)
         self._note(status, delivered)
         if not delivered:
-            raise Reject(f"the function answered {status}: {self._excerpt_of(reply, event)}")
+            raise Reject(f"the function answered {status}: {self._excerpt_of(reply)}")
 
     def _failed(self, id: str, where: str, status: str, failure: Failure, after: float | None) -> Retry:
         after = min(after, _LONGEST_RETRY_AFTER) if after else None
@@ -182,10 +181,9 @@ class FunctionInvoker(Watcher[S]):
         self._note(status, False)
         return Retry(after, why=f"the call to {where} failed: {error}", counted=failure.blame != "network")
 
-    def _excerpt_of(self, reply: Reply, event: Event) -> str:
-        """Values are hidden here, since the log could not recognise one that had been cut."""
-        text = self.cache._redactor.hide(reply.body.decode(errors="replace"))
-        return excerpt(text, {*reply.credentials, *spellings(event.obj), *spellings(event.old or {})})
+    def _excerpt_of(self, reply: Reply) -> str:
+        hide = self._watcher_instance.dependencies.redactor.hide
+        return excerpt(hide(reply.body.decode(errors="replace")), reply.credentials)
 
     def _note(self, status: str, delivered: bool) -> None:
         self.tally("deliveries", status=status)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import httpx
 
 from watcher.invoker.circuit_breaker import Blame
-from watcher.model.secrets import HIDDEN, cut, hide_urls
+from watcher.model.redactor import Redactor
+from watcher.model.secrets import hide_urls
 
 # These come from what stands before a function: a router learns of a new function late, and credentials
 # and proxies get mended.
@@ -15,7 +16,6 @@ _PASSING = frozenset({401, 403, 404, 407, 408, 421, 425, 426, 429})
 # What Go's server and nginx say, with a 400, before any function has seen the request.
 _WANTS_TLS = re.compile(rb"HTTP request (to an HTTPS server|was sent to HTTPS port)")
 _LONGEST_QUOTE = 300
-_SHORTEST_FRAGMENT = 12
 
 
 class Reply(NamedTuple):
@@ -74,16 +74,5 @@ def failure_in(reply: Reply, through_router: bool, is_cloudevent: bool) -> Failu
 
 
 def excerpt(text: str, values: Collection[str]) -> str:
-    """Return the start of a text, without these values or any long fragment of one.
-
-    A function may quote only part of a value, or escape it in its own way, and we read only part of a reply.
-    """
-    text = hide_urls(cut(text, values))[: _LONGEST_QUOTE + _SHORTEST_FRAGMENT]
-    haystack, covered = "\0".join(values), set[int]()
-    for start in range(len(text) - _SHORTEST_FRAGMENT + 1):
-        if text[start : start + _SHORTEST_FRAGMENT] in haystack:
-            covered.update(range(start, start + _SHORTEST_FRAGMENT))
-    return "".join(
-        character if place not in covered else "" if place - 1 in covered else HIDDEN
-        for place, character in enumerate(text[:_LONGEST_QUOTE])
-    )
+    """Return the start of a text, without these values or any long part of one."""
+    return hide_urls(Redactor(values).hide(text))[:_LONGEST_QUOTE]

@@ -12,7 +12,7 @@ from watcher.model.errors import WatcherError
 from watcher.model.fields import Change, changes
 from watcher.model.notes import Notes
 from watcher.model.outcomes import checked_seconds
-from watcher.model.secrets import hide_change, is_secret, without_values
+from watcher.model.secrets import is_secret, redacted, redacted_changes
 
 Origin = Literal["initial", "watch", "relist", "resync", "replay", "revisit", "scope", "related", "outbox"]
 
@@ -125,16 +125,17 @@ class Event:
     def redacted(self) -> "Event":
         """Return this event with a Secret's values emptied in `obj`, `old` and `raw`.
 
-        Its `changes` still name the keys that changed, with "[hidden]" for their values.
+        Its `changes` still name the keys that changed, with "[hidden]" for their values. A value that an
+        annotation repeats is hidden too.
         """
         # Asked of `raw`, since the hook may have changed `obj`.
         if b'"Secret"' not in self.raw or not is_secret(decode(self.raw)):
             return self
-        before = self._before()
-        raw = msgspec.json.encode(without_values(decode(self.raw)))
-        old_raw = None if before is None else msgspec.json.encode(without_values(before))
+        states = [state for state in (decode(self.raw), self._before()) if state is not None]
+        raw, *old = map(msgspec.json.encode, redacted(*states))
+        old_raw = old[0] if old else None
         event = Event(self.type, raw, old_raw, self._id_parts, self.attempt, self.origin, self._notes)
-        event.changes = [hide_change(change) for change in self.changes]
+        event.changes = redacted_changes(self.changes, *states)
         return event
 
     def _before(self) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ import functools
 import logging
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from structlog.typing import EventDict, Processor
 from structlog.typing import FilteringBoundLogger as Logger
 
 from watcher.model.errors import WatcherError
+from watcher.model.redactor import HIDDEN
 from watcher.model.secrets import hide_urls, looks_secret
 
 __all__ = [
@@ -21,12 +22,15 @@ __all__ = [
     "console_processors",
     "describe",
     "format_traceback",
+    "hiding_logger",
     "logger",
     "printable",
     "printable_lines",
     "safe_repr",
     "safe_str",
 ]
+
+Hide = Callable[[str], str]
 
 _LONGEST_REPR = 200
 _RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"} - {"exc_info", "stack_info"}
@@ -67,12 +71,13 @@ def _avoid_record_attributes(logger: object, level: str, line: EventDict) -> Eve
     return {f"{name}_" if name in _RECORD_ATTRIBUTES else name: value for name, value in line.items()}
 
 
-def _configured_processors() -> list[Processor] | None:
-    """None leaves the program's own list in use, which `capture_logs` changes in place."""
-    *earlier, last = structlog.get_config()["processors"] or [None]
+def _configured_processors() -> list[Processor]:
+    """The program's own list and no copy where that can be, since `capture_logs` changes it in place."""
+    configured: list[Processor] = structlog.get_config()["processors"]
+    *earlier, last = configured or [structlog.processors.KeyValueRenderer()]
     if getattr(last, "__name__", "") in ("render_to_log_kwargs", "render_to_log_args_and_kwargs"):
         return [*earlier, _avoid_record_attributes, last]
-    return None
+    return configured
 
 
 _PLAIN: list[Processor] = [
@@ -82,18 +87,70 @@ _PLAIN: list[Processor] = [
 ]
 
 
+class _Hiding:
+    """A chain of processors that begins by hiding Secrets' values. `bind` hands it on to the next logger."""
+
+    def __init__(self, hider: Callable[[], Hide | None], ours: EventDict, rest: Iterable[Processor]) -> None:
+        self.hider, self._ours, self._rest = hider, dict(ours), rest
+
+    def __iter__(self) -> Iterator[Processor]:
+        yield lambda logger, level, line: self.hidden(line)
+        yield from self._rest
+
+    def hidden(self, line: EventDict) -> EventDict:
+        if (hide := self.hider()) is None:
+            return line
+        line = {
+            k: v if k == "exc_info" or self._ours.get(k) is v else _hidden(v, hide) for k, v in line.items()
+        }
+        if error := line.get("exc_info"):
+            error = error[1] if isinstance(error, tuple) else sys.exception() if error is True else error
+            if isinstance(error, BaseException) and (trace := format_traceback(error, hide)).count(HIDDEN):
+                del line["exc_info"]
+                line["exception"] = trace
+        return line
+
+
+def _hidden(value: Any, hide: Hide) -> Any:
+    """A value that gives nothing away keeps its type, for the processors that follow."""
+    if isinstance(value, str):
+        return hide(value)
+    if isinstance(value, int | float | None):
+        return value
+    if isinstance(value, dict | list | tuple):
+        with contextlib.suppress(RecursionError):
+            if isinstance(value, dict):
+                parts: Any = {_hidden(name, hide): _hidden(item, hide) for name, item in value.items()}
+            else:
+                parts = (tuple if isinstance(value, tuple) else list)(_hidden(item, hide) for item in value)
+            return value if parts == value else parts
+    for convert in (repr, str):
+        if (shown := hide(text := safe_str(value, convert))) != text:
+            return shown
+    return value
+
+
 def logger(**context: Any) -> Logger:
     """A structlog logger. A line that it cannot process or write goes to standard error, as plain text."""
+    return _logger(context, lambda processors: processors)
+
+
+def hiding_logger(hider: Callable[[], Hide | None], /, **context: Any) -> Logger:
+    """As `logger`. For each line, `hider()` gives what hides Secrets' values, or None if none is known."""
+    return _logger(context, functools.partial(_Hiding, hider, context))
+
+
+def _logger(context: dict[str, Any], chain: Callable[[list[Processor]], Iterable[Processor]]) -> Logger:
     if structlog.is_configured():
         try:
             wrapper = _guarded(structlog.get_config()["wrapper_class"])
             lazy = structlog.wrap_logger(
-                None, _configured_processors(), wrapper_class=wrapper, logger_factory_args=("watcher",)
+                None, chain(_configured_processors()), wrapper_class=wrapper, logger_factory_args=("watcher",)
             )
             return cast(Logger, lazy.bind(**context))
         except Exception as error:
             _write_plain(error, ("warning", "the configured logger cannot be made"), context)
-    return cast(Logger, _guarded(_UNCONFIGURED)(_StandardError(), _PLAIN, context))
+    return cast(Logger, _guarded(_UNCONFIGURED)(_StandardError(), chain(_PLAIN), context))
 
 
 @functools.cache
@@ -108,7 +165,8 @@ def _guarded(wrapper: Any) -> Any:
         except Exception as error:
             failure = error
         # Outside the except block, so that exc_info=True still means the caller's exception.
-        return _write_plain(failure, words, {**structlog.get_context(self), **fields})
+        hide = self._processors.hider() if isinstance(self._processors, _Hiding) else None
+        return _write_plain(failure, words, {**structlog.get_context(self), **fields}, hide or str)
 
     # structlog takes as the call site the first frame whose module's name does not start with "structlog".
     scope = {**globals(), "__name__": "structlog_guard"}
@@ -116,14 +174,16 @@ def _guarded(wrapper: Any) -> Any:
     return type(wrapper.__name__, (wrapper,), {"_proxy_to_logger": unseen})
 
 
-def _write_plain(failure: Exception, words: tuple[Any, ...], fields: dict[str, Any]) -> None:
+def _write_plain(
+    failure: Exception, words: tuple[Any, ...], fields: dict[str, Any], hide: Hide = str
+) -> None:
     shown = [safe_str(word) for word in words]
     for name, value in fields.items():
         if name == "exc_info" and value is True:
             value = sys.exception()
         # The processors that were skipped may include one that masks credentials.
-        shown.append(f"{name}={'[hidden]' if looks_secret(name, '') else safe_str(value, repr)}")
-    line = printable(hide_urls(f"{' '.join(shown)} (logging failed: {describe(failure)})"))
+        shown.append(f"{name}={HIDDEN if looks_secret(name, '') else safe_str(value, repr)}")
+    line = printable(hide_urls(hide(f"{' '.join(shown)} (logging failed: {describe(failure)})")))
     for stream in filter(None, (sys.stderr, sys.__stderr__)):
         with contextlib.suppress(Exception):
             stream.write(f"{line}\n")
@@ -144,16 +204,16 @@ def safe_repr(value: object) -> str:
     return printable(text if len(text) <= _LONGEST_REPR else f"{text[: _LONGEST_REPR - 3]}...")
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, hide: Hide = str) -> str:
     """One line for a log or a status."""
     try:
         if isinstance(error, WatcherError) and str(error):
-            return str(error)
+            return hide(str(error))
         # A SyntaxError has indented lines before its message, and notes come after any.
         lines = traceback.format_exception_only(error)
-        return hide_urls(next(line for line in lines if not line.startswith(" ")).strip())
+        return hide_urls(hide(next(line for line in lines if not line.startswith(" "))).strip())
     except Exception:
-        return hide_urls(f"{type(error).__name__}: {safe_str(error)}")
+        return hide_urls(hide(f"{type(error).__name__}: {safe_str(error)}"))
 
 
 def printable(text: str) -> str:
@@ -167,7 +227,7 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def format_traceback(error: BaseException) -> str:
+def format_traceback(error: BaseException, hide: Hide = str) -> str:
     """The traceback as text, so that no log processor can reach the frames' variables."""
     try:
         lines = traceback.format_exception(error)
@@ -175,4 +235,4 @@ def format_traceback(error: BaseException) -> str:
         lines = [describe(error)]
         with contextlib.suppress(Exception):
             lines = traceback.format_tb(error.__traceback__) + lines
-    return printable_lines(hide_urls("".join(lines).rstrip()))
+    return printable_lines(hide_urls(hide("".join(lines)).rstrip()))

@@ -2,20 +2,36 @@
 
 import base64
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+from urllib.parse import quote, unquote
 
-from watcher.model.fields import Change
+from watcher.model.fields import Change, format_path
+from watcher.model.redactor import HIDDEN, Redactor, as_text, squeezed
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 VALUE_FIELDS = ("data", "stringData")
-HIDDEN = "[hidden]"
 # Shorter values would match all over a traceback, and give themselves away by doing so.
-SHORTEST_VALUE = 4
+_SHORTEST_VALUE = 4
+_LONGEST_PASSWORD = 4096
 
-_URL = re.compile(r"\b([a-zA-Z][a-zA-Z0-9+.-]{0,30}://)(?:\S*@)?([^\s/?#'\"]*)([/?#][^\s'\"]*)?")
+_URL = re.compile(r"\b([a-zA-Z][a-zA-Z0-9+.-]{0,30}://)(?:\S{0,8192}@)?([^\s/?#'\"]*)([/?#][^\s'\"]*)?")
+_LOGIN = re.compile(r"\b([a-zA-Z][a-zA-Z0-9+.-]{0,30})://(?:([^\s:@/]*+):?([^\s@/]*+)@)?([\w.:-]*)")
+# The last word of a key such as host, DB_HOST, dbHost or PGHOST.
+_PLAIN_KEY = re.compile(
+    r"(^|^(?i:pg|db)|[-_.]|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:host(name)?|port|user(name)?|database|dbname|(?<!\.)db|(db|database|host|user)[-_]?name"
+    r"|schema|namespace|region|bucket|sslmode)$"
+)
+# Under a plain key, anything else may be a connection string.
+_PLAIN_VALUE = re.compile(r"[\w.@-]{1,253}(:\d{1,5})?")
+# These hold values that cannot be recognised: packed, or on a Secret that is watched without its data.
+_SECRET_ANNOTATIONS = (LAST_APPLIED, "openshift.io/token-secret.value", "objectset.rio.cattle.io/applied")
+# A copy of the manifest, as kapp keeps, may have values that the Secret has since lost.
+_MANIFEST = re.compile(r"""(?m)(^ *|["'])(data|stringData)\\*["']?: *(\{|$)""")
 
 
 def hide_urls(text: str) -> str:
@@ -51,39 +67,115 @@ def without_values(obj: dict[str, Any]) -> dict[str, Any]:
     return hidden
 
 
-def hide_change(change: Change) -> Change:
-    """Return a change to a Secret without the values in it."""
-    if change.path.startswith(VALUE_FIELDS) or LAST_APPLIED in change.path:
-        return Change(change.path, *(None if value is None else HIDDEN for value in change[1:]))
-    return change
+def redacted(*states: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return one object's states, fit to be shown: `without_values`, and with none in an annotation."""
+    hide, shown = _redactor(states), list(map(without_values, states))
+    for state in filter(is_secret, shown):
+        if annotations := _annotations(state):
+            hidden = {name: _annotation(name, text, hide) for name, text in annotations.items()}
+            state["metadata"] = {**state["metadata"], "annotations": hidden}
+    return shown
+
+
+def redacted_changes(changes: list[Change], *states: dict[str, Any]) -> list[Change]:
+    """Return the changes between a Secret's states, without the values in them."""
+    hide = _redactor(states)
+    names = {format_path(("metadata", "annotations", n)): n for state in states for n in _annotations(state)}
+
+    def shown(path: str, value: Any) -> Any:
+        if value is not None and path.startswith(VALUE_FIELDS):
+            return HIDDEN
+        return _annotation(names[path], value, hide) if value and path in names else value
+
+    return [Change(path, shown(path, old), shown(path, new)) for path, old, new in changes]
 
 
 def hide_values(text: str, obj: Mapping[str, Any]) -> str:
-    """Remove a Secret's values from the text of an exception, which may quote what a hook was reading."""
-    return cut(text, spellings(obj))
+    """Remove one Secret's values from a text. Any other object has none."""
+    return _redactor([obj])(text)
 
 
-def cut(text: str, values: Iterable[str]) -> str:
-    """Replace each value in the text. The longest goes first, since it may contain another."""
-    for value in sorted(values, key=lambda value: (-len(value), value)):
-        text = text.replace(value, HIDDEN)
-    return text
+def values_of(secret: Mapping[str, Any]) -> tuple[set[str], set[str]]:
+    """Return the texts that would give a Secret away, and those in it that are no secret."""
+    metadata = secret.get("metadata") or {}
+    hidden, plain = set[str](), {str(metadata.get(field) or "") for field in ("name", "namespace")}
+    for key, value in _items(secret):
+        text = as_text(value)
+        if _is_plain(key, text.strip()):
+            plain.add(text)
+        elif text.strip().lower() not in ("true", "false"):
+            hidden.update(_spellings(value, text))
+            for scheme, user, password, host in _LOGIN.findall(text) if "://" in text else ():
+                # A login with no password is a token.
+                hidden |= {password or user, unquote(password or user)}
+                plain |= {scheme, host, user if password else ""}
+    return {value for value in map(squeezed, hidden) if len(value) >= _SHORTEST_VALUE}, plain
 
 
-def spellings(obj: Mapping[str, Any]) -> set[str]:
-    """Each way in which an exception may quote a Secret's values. Any other object has none."""
-    found = set(_spellings(obj)) if is_secret(obj) else set()
-    # The URLs inside a value may have been cut already, which leaves the rest of it in the text.
-    found |= {hide_urls(value) for value in found if "://" in value}
-    return {value for value in found if len(value) >= SHORTEST_VALUE}
+def _is_plain(key: str, value: str) -> bool:
+    if not _PLAIN_KEY.search(key) or looks_secret(key.lower(), ""):
+        return False
+    return value.isdigit() if key.lower().endswith("port") else bool(_PLAIN_VALUE.fullmatch(value))
 
 
-def _spellings(secret: Mapping[str, Any]) -> Iterator[str]:
-    applied = (secret.get("metadata", {}).get("annotations") or {}).get(LAST_APPLIED, "")
-    yield from (applied, repr(applied)[1:-1])
-    for encoded in (secret.get("data") or {}).values():
-        yield str(encoded)
-        with contextlib.suppress(ValueError, TypeError):
-            value = base64.b64decode(encoded)
-            text = value.decode(errors="replace")
-            yield from (text.strip(), repr(text)[1:-1], repr(value)[2:-1], json.dumps(text)[1:-1])
+def _spellings(value: bytes, text: str) -> Iterator[str]:
+    """The forms that are more than quoting, which the redactor undoes by itself."""
+    yield from (text, base64.b64encode(value).decode(), replaced := value.decode(errors="replace"))
+    if "://" in text:
+        # The URLs in an error are cut before it comes here, which leaves the rest of the value.
+        yield hide_urls(text)
+    if len(value) <= _LONGEST_PASSWORD:
+        yield quote(value.strip(), safe="")
+        # Inside a URL that was cut, what follows a quote or a space is left.
+        if (rest := re.search(r"(?s)[\s'\"].+", text.strip())) and len(rest[0]) >= _SHORTEST_VALUE:
+            yield f"/...{hide_urls(rest[0])}"
+        if not replaced.isprintable():
+            yield "".join(character if character.isprintable() else " " for character in replaced)
+
+
+def _items(secret: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
+    """A hook may have built the Secret, so nothing in it need be valid."""
+    for field in VALUE_FIELDS:
+        values = secret.get(field)
+        for key, given in values.items() if isinstance(values, Mapping) else ():
+            value = b"" if given is None else str(given).encode(errors="replace")
+            if field == "data":
+                # The server quotes a value that should have been encoded, and was not.
+                with contextlib.suppress(ValueError):
+                    value = base64.b64decode(value.replace(b"\n", b""), validate=True)
+            yield key, value
+    for name, text in _annotations(secret).items():
+        if isinstance(text, str) and _holds_values(name, text):
+            try:
+                copy = json.loads(text)
+                fields = {field: copy[field] for field in VALUE_FIELDS if field in copy}
+            except (ValueError, TypeError, RecursionError):
+                yield "", text.encode(errors="replace")
+            else:
+                yield from _items(fields)
+
+
+def _annotations(obj: Mapping[str, Any]) -> Mapping[str, Any]:
+    annotations = (obj.get("metadata") or {}).get("annotations")
+    return annotations if isinstance(annotations, Mapping) else {}
+
+
+def _holds_values(name: str, text: str) -> bool:
+    return name in _SECRET_ANNOTATIONS or bool(_MANIFEST.search(text))
+
+
+def _annotation(name: str, text: Any, hide: Callable[[str], str]) -> str:
+    return HIDDEN if _holds_values(name, str(text)) else hide(str(text))
+
+
+def _redactor(states: Iterable[Mapping[str, Any]]) -> Callable[[str], str]:
+    """Most Secrets have no annotation to search, so the values are read only for the first text."""
+
+    @functools.cache
+    def made() -> Redactor:
+        redactor = Redactor()
+        for state in filter(is_secret, states):
+            redactor.add(*values_of(state))
+        return redactor
+
+    return lambda text: made().hide(text)

@@ -1,7 +1,6 @@
 """What all instances of one running watcher share for its `Related` and `Owned`. It starts no thread."""
 
 import inspect
-import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,14 +8,11 @@ from watcher.behaviour.dependencies import Dependencies
 from watcher.delivery.dispatcher import Dispatcher
 from watcher.model.errors import Interrupted
 from watcher.model.events import split_key, with_resource
-from watcher.model.secrets import is_secret
 from watcher.model.settings import selector_text
 from watcher.reconciler.cache import Declaration, Item, RelatedCache
 from watcher.reconciler.marks import WATCHER_LABEL, Marks
 from watcher.reconciler.reads import Reads
 from watcher.reconciler.server import Object, Server
-
-_SECRETS_KEPT = 20_000
 
 
 def declarations(cls: type) -> dict[str, Declaration]:
@@ -50,8 +46,6 @@ class Runtime:
         self.caches = {name: self._cache(name, its) for name, its in declarations(spec.cls).items()}
         self.owned = [cache for cache in self.caches.values() if cache.declaration.owned]
         self.on_child: Callable[[RelatedCache, Item], None] = lambda cache, item: None
-        self._lock = threading.Lock()
-        self._secrets: dict[str, None] = {}
 
     def resource_of(self, journal_key: str) -> str:
         return self.dependencies.journal.resource_of(journal_key)
@@ -77,17 +71,9 @@ class Runtime:
             raise Interrupted("the watcher is stopping")
 
     def saw(self, obj: Any, source: str = "read") -> None:
-        """Keep a Secret's values out of errors from now on."""
-        if not (isinstance(obj, dict) and is_secret(obj)):
-            return
-        metadata, redactor = obj.get("metadata", {}), self.dependencies.redactor
-        key = f"{source}//{metadata.get('namespace')}/{metadata.get('name')}"
-        redactor.saw(key, obj)
-        with self._lock:
-            self._secrets[key] = self._secrets.pop(key, None)
-            if len(self._secrets) > _SECRETS_KEPT:
-                del self._secrets[oldest := next(iter(self._secrets))]
-                redactor.forget(oldest)
+        """If it is a Secret, or a patch that only a Secret takes, it is used for the object in hand."""
+        is_patch = isinstance(obj, dict) and "stringData" in obj
+        self.dependencies.redactor.saw({"kind": "Secret", **obj} if is_patch else obj)
 
     def written(self, cache: RelatedCache, reply: Object) -> None:
         """Let every cache of the kind show a child as the server has just returned it."""

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from watcher.cluster.client import plain_object
-from watcher.model.secrets import HIDDEN
+from watcher.model.redactor import hide_within
 from watcher.reconciler.server import Object
 
 # The limits of Kubernetes' own Condition type.
@@ -33,10 +33,9 @@ def checked_reason(reason: str) -> str:
     return reason
 
 
-def hidden(reason: str, message: str, hide: Callable[[str], str], longest: int) -> tuple[str, str]:
-    """Return a reason and a message that the server takes, and that hold no Secret's values."""
-    text = hide(message).encode(errors="replace")[:longest].decode(errors="ignore")
-    return hide(reason).replace(HIDDEN, "Hidden"), text
+def shortened(message: str, longest: int) -> str:
+    """Return as much of a message as the server takes. Hide Secrets' values first."""
+    return message.encode(errors="replace")[:longest].decode(errors="ignore")
 
 
 @dataclass(slots=True)
@@ -76,8 +75,9 @@ class WantedStatus:
         }
 
     def hide(self, hide: Callable[[str], str]) -> None:
-        for it in self.conditions.values():
-            it["reason"], it["message"] = hidden(it["reason"], it["message"], hide, _LONGEST_MESSAGE)
+        self.fields = {name: hide_within(value, hide) for name, value in self.fields.items()}
+        for condition in self.conditions.values():
+            condition["message"] = shortened(hide(condition["message"]), _LONGEST_MESSAGE)
 
     def patch(self, obj: Object, wall: float) -> Object | None:
         """Return the merge patch for the object, or None if it has this status already."""

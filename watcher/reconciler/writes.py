@@ -8,7 +8,7 @@ from watcher.model.events import split_key
 from watcher.model.outcomes import Retry
 from watcher.reconciler.runtime import Runtime
 from watcher.reconciler.server import Object, key_of, version_of
-from watcher.reconciler.status import hidden, timestamp
+from watcher.reconciler.status import shortened, timestamp
 
 _MOST_CONFLICTS = 5
 _LONGEST_NOTE = 1024
@@ -64,7 +64,7 @@ def update(
 def record(runtime: Runtime, obj: Object, event: tuple[str, str, bool], earlier: Recorded) -> None:
     """Make a Kubernetes Event, or count one more of the same."""
     dependencies, (namespace, name) = runtime.dependencies, split_key(key_of(obj))
-    reason, message = hidden(event[0], event[1], dependencies.redactor.hide, _LONGEST_NOTE)
+    reason, message = event[0], shortened(dependencies.redactor.hide(event[1]), _LONGEST_NOTE)
     now, same = timestamp(dependencies.clock.wall()), (reason, message, event[2])
     fresh_name = f"{name[:200].replace(':', '-').rstrip('.-')}.{os.urandom(8).hex()}"
     event_name, count = earlier.pop(same, (fresh_name, 0))

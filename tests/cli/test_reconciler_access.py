@@ -38,6 +38,8 @@ READ, WRITE, ALL = "list watch", "create list patch watch", "create delete list 
         ({"x": Owned("Deployment")}, {"a:deployments": WRITE}),
         ({"x": Owned("Deployment", prune=True)}, {"a:deployments": ALL}),
         ({"x": Owned("Deployment", namespace=None)}, {":deployments": ALL}),
+        ({"x": Owned("Pod"), "namespace": None}, {":pods": ALL}),
+        ({"x": Owned("Pod"), "namespace": ["a", "b"]}, {"a:pods": ALL, "b:pods": ALL}),
         ({"x": Owned("ClusterRole")}, {":clusterroles": ALL}),
         ({"x": Owned("Pod", namespace="b"), "kind": "Node"}, {"b:pods": WRITE}),
         ({"finalizer": "example.com/x"}, {"a:services": "patch"}),

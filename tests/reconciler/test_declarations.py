@@ -3,6 +3,7 @@
 import pytest
 
 from watcher import ConfigError, Reconciler, Related
+from watcher.reconciler.finalizers import Selectors, claim_name
 from watcher.reconciler.marks import Marks
 
 
@@ -60,6 +61,14 @@ def test_the_marks_keep_the_form_that_clusters_have_stored():
     assert Marks.of("operator.Websites") == Marks("operator.Websites", "k8s-watcher/operator.Websites")
     assert Marks.of("__main__.Websites").label == "main__.Websites-6ec170fcb57a"
     assert Marks.of("é" * 100).label == "e4f909b66761"
+    assert (
+        claim_name("a/b", Selectors("env=prod", "team", "x=y"))
+        == "k8s-watcher/finalizer-82badf67:env=prod;team;x=y"
+    )
+    assert (
+        claim_name("a/b", Selectors("x" * 100, "", ""))
+        == "k8s-watcher/finalizer-82badf67:b894b93fefc768688bad157b2a8639cb"
+    )
 
 
 def test_a_plain_watcher_does_not_import_the_package(python):

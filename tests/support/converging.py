@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from watcher import Owned, Reconciler, Related, option
+from watcher.reconciler import orphans
 
 
 def children_of(site, settings, far):
@@ -22,6 +23,10 @@ class Converging(Reconciler):
     settings = Related("ConfigMap")
     directory: str = option("")
     far: str = option("")
+
+    def init(self, arg):
+        # The children of a site that went while this was down would outlast the trial.
+        orphans.GRACE = 1
 
     def reconcile(self, site):
         Path(self.directory, site["metadata"]["uid"]).touch()

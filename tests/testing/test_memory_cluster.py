@@ -105,6 +105,41 @@ def test_an_object_that_leaves_a_selector_is_released(selector):
         assert (finalized, children(harness)) == ([], ["web"])
 
 
+@pytest.mark.parametrize("finalizer", [None, "example.com/dns"])
+def test_cascade_orphan_keeps_every_child_until_a_new_owner_is_deleted(finalizer):
+    with Harness(Sites, finalized := [], finalizer=finalizer) as harness:
+        for orphan, left in ((True, ["near", "far"]), (False, [])):
+            harness.create("a", spec={"children": ["near", "other/far"]})
+            harness.delete("a", orphan=orphan)
+            harness.advance("1h")
+            assert (harness.list("Website"), children(harness)) == ([], left)
+        assert finalized == ["a", "a"]
+
+
+@pytest.mark.parametrize("owner_comes", [False, True])
+def test_a_child_that_is_restored_before_its_owner_has_five_minutes(harness, owner_comes):
+    site = harness.modify("a", spec={"children": ["other/far"]})
+    backup = harness.get("Deployment", "other/far")
+    harness.delete("a")
+    assert children(harness) == []
+    restored = harness.create(backup)
+    harness.advance(299)
+    assert harness.get("Deployment", "other/far") == restored
+    if owner_comes:
+        harness.create(site)
+    harness.advance(2)
+    assert harness.list("Deployment") == ([restored] if owner_comes else [])
+
+
+def test_children_wait_for_a_finalize_that_fails():
+    with Harness(Sites, [], finalizer=None) as harness:
+        harness.create("a", spec={"children": ["other/far"], "stuck": True})
+        harness.delete("a")
+        harness.modify("other/far", kind="Deployment", status={"replicas": 1})
+        harness.advance("1h")
+        assert children(harness) == ["far"]
+
+
 def test_an_object_that_is_not_ours_is_left_alone():
     with Harness(Sites, [], objects=[{"kind": "Deployment", "metadata": {"name": "web"}}]) as harness:
         before = harness.get("Deployment", "web")

@@ -26,11 +26,12 @@ def reconciler_grants(cluster: Cluster, spec: ChildSpec) -> Iterator[Grant]:
         yield from watch_grants(cluster, settings, lambda text: None)
         if declaration.owned:
             child = find_kind(cluster, declaration.kind, declaration.api_version)
-            # Such a child can have no owner reference, so the garbage collector would leave it.
-            is_far = "namespace" in declaration.options or not child.namespaced
-            is_far &= any(owner.namespaced for owner in owners)
-            deletes_orphans |= is_far
-            verbs = ("create", "patch", *(("delete",) if declaration.prune or is_far else ()))
+            # A child outside its owner's namespace has no owner reference, so we delete it ourselves.
+            has_home = any(owner.namespaced for owner in owners)
+            is_far = has_home and ("namespace" in declaration.options or not child.namespaced)
+            may_be_far = is_far or (has_home and (len(scopes) > 1 or scopes == (ALL_NAMESPACES,)))
+            deletes_orphans |= is_far or (may_be_far and scopes == (ALL_NAMESPACES,))
+            verbs = ("create", "patch", *(("delete",) if declaration.prune or may_be_far else ()))
             yield from grants_for(child, "", verbs, settings.namespaces)
     if not issubclass(spec.cls, Reconciler):
         return

@@ -94,6 +94,7 @@ class RelatedCache:
         changed: Callable[["RelatedCache", Item | None, Item | None], None],
     ) -> None:
         self.name = name
+        self.attribute = name.rpartition(".")[2]
         self.declaration = declaration
         self.selector = selector
         """The label selector that the feed must apply."""

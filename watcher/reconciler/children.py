@@ -7,11 +7,11 @@ from typing import Any
 
 from watcher.cluster.client import plain_object
 from watcher.model.errors import ApiError, WatcherError
-from watcher.model.events import decode
+from watcher.model.events import decode, split_key
 from watcher.model.outcomes import Retry
 from watcher.model.secrets import is_secret
 from watcher.reconciler import marks
-from watcher.reconciler.cache import Query, RelatedCache
+from watcher.reconciler.cache import Item, Query, RelatedCache, matcher
 from watcher.reconciler.drift import is_intact
 from watcher.reconciler.passes import Pass, target_of
 from watcher.reconciler.runtime import Runtime
@@ -74,9 +74,9 @@ class Children:
             check_watched(cache, namespace)
             metadata["namespace"] = namespace
         can_refer = marks.can_refer(key_of(child), key_of(current.obj))
-        self._runtime.marks.put_on(
-            child, current.owner, marks.reference_to(current.obj) if can_refer else None
-        )
+        reference = marks.reference_to(current.obj) if can_refer else None
+        owned_as = cache.attribute if len(self._of_its_kind(cache)) > 1 else None
+        self._runtime.marks.put_on(child, current.owner, reference, owned_as)
         current.kept.add((str(resource), key_of(child)))
         return child
 
@@ -121,13 +121,37 @@ class Children:
                 and is_intact(child, live, runtime.marks.manager)
             ):
                 return live
-            sent = {**child, "metadata": {**child["metadata"], "uid": live["metadata"]["uid"]}}
+            # The pass may have begun before a deletion with `--cascade=orphan`, or be its `finalize`.
+            loose = marks.left_loose(child, live, marks.reference_to(current.obj))
+            sent = loose if loose and not self._may_adopt(current) else child
+            sent = {**sent, "metadata": {**sent["metadata"], "uid": live["metadata"]["uid"]}}
         runtime.check_may_write()
         reply = runtime.server.apply(sent, runtime.marks.manager, force=live is not None)
         if live is None or version_of(reply) != version_of(live):
             current.wrote(target_of(reply), child)
         runtime.written(cache, reply)
         return reply
+
+    def _may_adopt(self, current: Pass) -> bool:
+        runtime, owner = self._runtime, current.obj
+        if is_deleting(owner):
+            return False
+        found = runtime.server.find(runtime.resource_of(current.key), key_of(owner), owner["apiVersion"])
+        return bool(found and found["metadata"]["uid"] == owner["metadata"]["uid"] and not is_deleting(found))
+
+    def _of_its_kind(self, cache: RelatedCache) -> list[RelatedCache]:
+        return [other for other in self._runtime.owned if str(other.resource) == str(cache.resource)]
+
+    def _is_pruned_by(self, cache: RelatedCache, item: Item, child: Object) -> bool:
+        """A child that names no `Owned` may be that of any which can see it."""
+        if owned_as := marks.annotation(child, marks.OWNED_ANNOTATION):
+            return owned_as == cache.attribute
+        namespace = split_key(item.key)[0]
+        return all(
+            other.declaration.prune
+            for other in self._of_its_kind(cache)
+            if matcher(other.selector)(item.labels) and (not namespace or other.feed.covers(namespace))
+        )
 
     def prune(self, current: Pass) -> None:
         """Delete the children that the pass neither applied nor kept."""
@@ -143,7 +167,8 @@ class Children:
                     is_ours = not runtime.marks.objection(
                         child, current.owner, marks.reference_to(current.obj)
                     )
-                    if is_ours and runtime.marks.may_delete(child) and not is_deleting(child):
+                    is_ours = is_ours and runtime.marks.may_delete(child)
+                    if is_ours and self._is_pruned_by(cache, item, child) and not is_deleting(child):
                         unwanted.append(child)
         for child in unwanted:
             for cache, was_failing in list(current.was_failing.items()):

@@ -1,36 +1,154 @@
-"""Putting our finalizer on an object, and taking it off."""
+"""Putting our finalizer on an object, and taking it off.
 
+Several runs may use one finalizer, each with selectors of its own. So each run *claims* the finalizer: it
+applies it as a field manager whose name holds those selectors. A field manager, unlike an annotation, is not
+copied to children, moves no generation, and goes when the finalizer does. Clusters store these names, so
+their form must never change.
+"""
+
+import hashlib
+from typing import NamedTuple, Self
+
+from watcher.model.errors import ApiError
+from watcher.model.scope import NamespaceScope
 from watcher.reconciler.children import is_deleting
 from watcher.reconciler.runtime import Runtime
 from watcher.reconciler.server import Object, key_of
-from watcher.reconciler.writes import update
+from watcher.reconciler.writes import newest, update
+
+_LONGEST_MANAGER = 128
+
+
+class Selectors(NamedTuple):
+    """What an object can leave. It cannot leave its kind, or its namespace's name."""
+
+    labels: str
+    namespace_labels: str
+    fields: str
+
+    @classmethod
+    def of(cls, runtime: Runtime) -> Self:
+        settings = runtime.dependencies.spec.settings
+        scope = settings.namespace_filter
+        return cls(settings.label_selector, scope.selector if scope else "", settings.field_selector)
 
 
 def has_finalizer(obj: Object, finalizer: str | None) -> bool:
     return finalizer in (obj["metadata"].get("finalizers") or ())
 
 
-def adding(finalizer: str, obj: Object) -> Object | None:
-    if has_finalizer(obj, finalizer) or is_deleting(obj):
+def claim_name(finalizer: str, selectors: Selectors) -> str:
+    name = _prefix(finalizer) + ";".join(selectors)
+    if len(name) <= _LONGEST_MANAGER and name.isascii() and name.isprintable():
+        return name
+    return _prefix(finalizer) + _hash(name, 16)
+
+
+def _prefix(finalizer: str) -> str:
+    return f"k8s-watcher/finalizer-{_hash(finalizer, 4)}:"
+
+
+def _hash(text: str, size: int) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=size).hexdigest()
+
+
+class Finalizer:
+    """Safe from any thread."""
+
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        self.name = name
+        self._runtime = runtime
+        self._selectors = Selectors.of(runtime)
+        self._claim = claim_name(name, self._selectors)
+
+    def is_on(self, obj: Object) -> bool:
+        return has_finalizer(obj, self.name)
+
+    def is_claimed_by_us(self, obj: Object) -> bool:
+        return not self._our_claims().isdisjoint(self._claims(obj))
+
+    def put_on(self, resource: str, obj: Object) -> Object | None:
+        """Return the object with our claim, unless its deletion has begun, or None if it has gone."""
+        if self._claim in self._claims(obj):
+            return obj
+        return self._apply(resource, obj, [self.name])
+
+    def removing(self, obj: Object) -> Object | None:
+        """Return the patch that takes it off, whoever claims it."""
+        if not self.is_on(obj):
+            return None
+        return {"metadata": {"finalizers": [it for it in obj["metadata"]["finalizers"] if it != self.name]}}
+
+    def release(self, resource: str, obj: Object) -> None:
+        """Let go of an object that has left our scope, unless it has come back."""
+        runtime = self._runtime
+        if not self.is_on(obj):
+            return
+        log = runtime.dependencies.log().bind(kind=obj["kind"], object=key_of(obj), finalizer=self.name)
+        if holder := self.other_holder(resource, obj):
+            if self._is_back(resource, obj):
+                return
+            rest = self._apply(resource, obj, []) if self._claim in self._claims(obj) else obj
+            # The other run may have let go at the same moment, and left the finalizer to us.
+            if rest is None or not self.is_on(rest) or self.other_holder(resource, obj := rest):
+                log.info("left the scope, and keeps the finalizer for a run with other selectors", run=holder)
+                return
+
+        def change(obj: Object) -> Object | None:
+            stays = self._is_back(resource, obj) or self.other_holder(resource, obj)
+            return None if stays else self.removing(obj)
+
+        states = update(runtime, resource, obj, change)
+        if states and states[0] is not states[1]:
+            log.info("left the scope, so the finalizer was taken off without finalize")
+
+    def other_holder(self, resource: str, obj: Object) -> str | None:
+        """Return the claim of another run, if the object may still be in that run's scope."""
+        for claim in sorted(self._claims(obj) - self._our_claims()):
+            parts = claim.removeprefix(_prefix(self.name)).split(";", 2)
+            if len(parts) != len(Selectors._fields) or self._may_match(resource, obj, Selectors(*parts)):
+                return claim
         return None
-    return {"metadata": {"finalizers": [*(obj["metadata"].get("finalizers") or ()), finalizer]}}
 
+    def _is_back(self, resource: str, obj: Object) -> bool:
+        is_ours = self._runtime.place_of(resource, key_of(obj)) is not None
+        return is_ours and self._may_match(resource, obj, self._selectors)
 
-def removing(finalizer: str, obj: Object) -> Object | None:
-    if not has_finalizer(obj, finalizer):
-        return None
-    return {"metadata": {"finalizers": [name for name in obj["metadata"]["finalizers"] if name != finalizer]}}
+    def _may_match(self, resource: str, obj: Object, selectors: Selectors) -> bool:
+        """We see a namespace's labels only through our own selector."""
+        runtime, namespace = self._runtime, obj["metadata"].get("namespace")
+        follows_ours = (
+            selectors.namespace_labels and selectors.namespace_labels == self._selectors.namespace_labels
+        )
+        if follows_ours and namespace and not runtime.covers(namespace):
+            return False
+        found = runtime.server.find(
+            resource, key_of(obj), obj["apiVersion"], selectors.labels, selectors.fields
+        )
+        return found is not None
 
+    def _claims(self, obj: Object) -> set[str]:
+        managers = (entry.get("manager", "") for entry in obj["metadata"].get("managedFields") or ())
+        prefix = _prefix(self.name)
+        return {manager for manager in managers if manager.startswith(prefix)} if self.is_on(obj) else set()
 
-def release(runtime: Runtime, resource: str, obj: Object, finalizer: str) -> None:
-    """Take our finalizer off an object that is no longer watched, unless it has come back."""
-    settings = runtime.dependencies.spec.settings
+    def _our_claims(self) -> set[str]:
+        """To adopt a journal is to take the place of the run that wrote it."""
+        if (was := self._runtime.dependencies.journal.adopted_from) is None:
+            return {self._claim}
+        namespace_labels = NamespaceScope.parse(",".join(was.namespaces) or "*").selector
+        before = Selectors(was.label_selector, namespace_labels, was.field_selector)
+        return {self._claim, claim_name(self.name, before)}
 
-    def change(obj: Object) -> Object | None:
-        patch, key = removing(finalizer, obj), key_of(obj)
-        if patch and runtime.place_of(resource, key) is not None:
-            selectors = (settings.label_selector, settings.field_selector)
-            return None if runtime.server.find(resource, key, obj["apiVersion"], *selectors) else patch
-        return patch
-
-    update(runtime, resource, obj, change)
+    def _apply(self, resource: str, obj: Object, finalizers: list[str]) -> Object | None:
+        self._runtime.check_may_write()
+        try:
+            return self._runtime.server.apply_finalizers(obj, finalizers, self._claim)
+        except ApiError as error:
+            if error.status not in (403, 404, 409, 422):
+                raise
+            found = newest(self._runtime, resource, obj)
+            # The server takes no new finalizer once a deletion has begun.
+            if found is None or (finalizers and is_deleting(found)):
+                return found
+            raise

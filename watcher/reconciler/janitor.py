@@ -7,19 +7,19 @@ import threading
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from watcher.model.errors import Interrupted, WatcherError
-from watcher.model.events import decode
-from watcher.model.logs import describe
-from watcher.model.settings import ALL_NAMESPACES
-from watcher.reconciler import finalizers
-from watcher.reconciler.cache import ALL, Item, Query, RelatedCache
-from watcher.reconciler.children import is_deleting
-from watcher.reconciler.marks import can_refer, split_owner
-from watcher.reconciler.runtime import Runtime
-from watcher.reconciler.server import key_of
+import msgspec
 
-# An owner that exists outside our selectors sends no event when it goes.
-LOOK_AGAIN = 300.0
+from watcher.model.errors import Interrupted, WatcherError
+from watcher.model.events import Event, with_resource
+from watcher.model.logs import describe
+from watcher.model.observations import Observation
+from watcher.model.settings import ALL_NAMESPACES
+from watcher.reconciler.cache import ALL, Item, Query, RelatedCache, only_metadata
+from watcher.reconciler.finalizers import Finalizer, Selectors
+from watcher.reconciler.orphans import Orphans
+from watcher.reconciler.runtime import Runtime
+from watcher.reconciler.server import key_of, version_of
+
 CONFIRM_AFTER = 10.0
 
 Job = Callable[[], float | None]
@@ -33,33 +33,33 @@ class Janitor:
         self._runtime = runtime
         self._notify = notify
         self._clock = runtime.dependencies.clock
+        self._orphans = Orphans(runtime)
         self._lock = threading.Lock()
         self._jobs: dict[Hashable, tuple[int, Job, int]] = {}
         """For each name, the ticket of its turn, the job, and its failures in a row."""
         self._turns: list[tuple[float, int, Hashable]] = []
         self._tickets = itertools.count()
 
-    def begin(self, finalizer: str | None) -> None:
+    def begin(self, finalizer: Finalizer | None) -> None:
         """Call it once the journal and the caches are full."""
         runtime, settings = self._runtime, self._runtime.dependencies.spec.settings
         runtime.on_child = self._suspect
         for cache in runtime.owned:
             for item in cache.select(Query(cache, (ALL,))):
-                self._suspect(cache, item)
+                if item.owner and self._orphans.is_suspect(item):
+                    self._orphans.found_at_start(item.owner, item)
+                    self._settle(item.owner)
         if runtime.owned:
             self._schedule("confirm", self._confirm_writes, CONFIRM_AFTER)
-        namespace_selector = settings.namespace_filter and settings.namespace_filter.selector
-        if finalizer and (settings.label_selector or settings.field_selector or namespace_selector):
+        if finalizer and any(Selectors.of(runtime)):
             for name, resource in runtime.dependencies.journal.resources.copy().items():
                 for namespace in settings.namespaces if resource.namespaced else (ALL_NAMESPACES,):
-                    self._schedule(
-                        (name, namespace), partial(self._release_strays, finalizer, name, namespace)
-                    )
+                    self._schedule((name, namespace), partial(self._find_strays, finalizer, name, namespace))
 
-    def owner_left(self, owner: str) -> None:
-        for cache in self._runtime.owned:
-            for item in cache.select(Query(cache, (("owner", owner),))):
-                self._suspect(cache, item)
+    def owner_goes(self, owner: str, event: Event, is_done: bool = False) -> None:
+        """Take an event in which an object is being deleted or has left. Its children wait for `is_done`."""
+        if self._orphans.note(owner, event, is_done):
+            self._settle(owner)
 
     def tick(self) -> float | None:
         """Do what is due, and return when to be called next. This blocks on the server."""
@@ -95,54 +95,45 @@ class Janitor:
             self._notify()
 
     def _suspect(self, cache: RelatedCache, item: Item) -> None:
-        if self._missing_owner(item):
-            self._schedule((cache, item.key), partial(self._delete_if_orphan, cache, item.key))
+        if item.owner and self._orphans.is_suspect(item):
+            self._settle(item.owner)
 
-    def _missing_owner(self, item: Item) -> tuple[str, str] | None:
-        """Return the child's owner, if that would be ours and the journal lacks it."""
-        owner = split_owner(item.owner or "")
-        # The others are the garbage collector's, which also knows of `--cascade=orphan`.
-        if owner is None or can_refer(item.key, owner[1]):
-            return None
-        place = self._runtime.place_of(*owner)
-        return None if place is None or place in self._runtime.dependencies.journal else owner
+    def _settle(self, owner: str) -> None:
+        self._schedule(("children of", owner), partial(self._orphans.settle, owner))
 
-    def _delete_if_orphan(self, cache: RelatedCache, key: str) -> float | None:
-        runtime, item = self._runtime, cache.get(key)
-        if item is None or (owner := self._missing_owner(item)) is None:
-            return None
-        child = decode(item.raw)
-        if not runtime.marks.may_delete(child) or is_deleting(child):
-            return None
-        if runtime.server.find(*owner) is not None:
-            return LOOK_AGAIN
-        runtime.check_may_write()
-        # If the child has changed meanwhile, the deletion is refused and the change makes it a suspect again.
-        if runtime.server.delete(child):
-            runtime.dependencies.log().info(
-                "deleted an orphan", kind=child["kind"], child=key, owner=item.owner
-            )
-        return None
-
-    def _release_strays(self, finalizer: str, resource: str, namespace: str) -> None:
+    def _find_strays(self, finalizer: Finalizer, resource: str, namespace: str) -> None:
         """An object that left the selectors while we were down may be in no journal."""
-        runtime, scope = self._runtime, self._runtime.dependencies.spec.settings.namespace_filter
+        runtime, journal, not_ours = self._runtime, self._runtime.dependencies.journal, []
+        scope = runtime.dependencies.spec.settings.namespace_filter
         for obj in runtime.server.list_metadata(resource, namespace or None):
-            if not runtime.is_in_our_shards(key_of(obj)):
+            key, home = key_of(obj), obj["metadata"].get("namespace")
+            if not (finalizer.is_on(obj) and runtime.is_in_our_shards(key)):
                 continue
-            place, home = runtime.place_of(resource, key_of(obj)), obj["metadata"].get("namespace")
-            if place is None:
-                # Only a namespace that has lost its labels was ever ours.
-                if not (scope and home and scope.allows_name(home) and not runtime.covers(home)):
-                    continue
-            elif place in runtime.dependencies.journal:
+            place = with_resource(journal.prefix(resource), key)
+            if place in journal or (scope and home and not scope.allows_name(home)):
                 continue
-            # Another watcher may use the same finalizer, for the objects that its own selector picks.
-            if finalizers.has_finalizer(obj, finalizer) and any(
-                f'v:"{finalizer}"' in entry.get("fieldsV1", {}).get("f:metadata", {}).get("f:finalizers", ())
-                for entry in runtime.marks.entries(obj)
-            ):
-                finalizers.release(runtime, resource, obj, finalizer)
+            if finalizer.is_claimed_by_us(obj):
+                self._report_as_left(resource, key, place)
+            else:
+                not_ours.append(key)
+        if not_ours:
+            runtime.dependencies.log().info(
+                "objects outside the selectors keep the finalizer, since these selectors did not put it on. "
+                "If nothing else watches them, see 'Releasing objects' in docs/reconcilers.md",
+                finalizer=finalizer.name,
+                count=len(not_ours),
+                objects=not_ours[:10],
+            )
+
+    def _report_as_left(self, resource: str, key: str, place: str) -> None:
+        """A worker then releases the object or finalizes it, as if the watch had shown it leave."""
+        runtime, settings = self._runtime, self._runtime.dependencies.spec.settings
+        if obj := runtime.server.find(
+            resource, key, runtime.dependencies.journal.resources[resource].api_version
+        ):
+            raw = msgspec.json.encode(only_metadata(obj) if settings.metadata_only else obj)
+            left = Observation(place, obj["metadata"]["uid"], version_of(obj), raw, gone=True)
+            runtime.dispatcher.commit_with(partial(runtime.dependencies.journal.entered, [left]))
 
     def _confirm_writes(self) -> float:
         runtime, now = self._runtime, self._clock.now()

@@ -17,9 +17,10 @@ from watcher.model.events import DELETED, Event, decode
 from watcher.model.logs import describe
 from watcher.model.observations import is_before
 from watcher.model.outcomes import Reject, Retry, Stop
-from watcher.reconciler import finalizers, writes
+from watcher.reconciler import writes
 from watcher.reconciler.cache import only_metadata
 from watcher.reconciler.children import Children, is_deleting
+from watcher.reconciler.finalizers import Finalizer
 from watcher.reconciler.janitor import Janitor
 from watcher.reconciler.marks import owner_name
 from watcher.reconciler.pace import Pace
@@ -68,7 +69,7 @@ class Loop:
         self._runtime = runtime
         self._clock = runtime.dependencies.clock
         self._log = FailureLog(runtime.dependencies)
-        self._finalizer: str | None = spec.options["finalizer"]
+        self._finalizer = Finalizer(runtime, spec.options["finalizer"]) if spec.options["finalizer"] else None
         self._finalizes = overrides(spec.cls, "finalize")
         self._metadata_only = spec.settings.metadata_only
         self._states: dict[str, _State] = {}
@@ -109,6 +110,8 @@ class Loop:
         current, causes = Pass(self._runtime, key, obj), reads.begin(key)
         if version != state.version:
             causes.add(self._cause_of_change(state, obj))
+            if is_deleting(obj):
+                self.janitor.owner_goes(current.owner, event)
         state.version, succeeded = version, False
         try:
             result = self._pass(instance, state, current)
@@ -132,18 +135,22 @@ class Loop:
     def _pass(self, instance: Instance, state: _State, current: Pass) -> Stop[Any] | None:
         finalizer = self._finalizer
         if finalizer and not is_deleting(current.obj):
-            if (guarded := self._update(state, current, partial(finalizers.adding, finalizer))) is None:
+            guarded = finalizer.put_on(self._runtime.resource_of(current.key), current.obj)
+            if guarded is None:
                 return None
+            if guarded is not current.obj:
+                guarded = self._remember(state, guarded)
+                current.wrote(("finalizer", key_of(guarded)), None)
             current.obj, state.version = guarded, version_of(guarded)
             current.status.generation = guarded["metadata"].get("generation")
-        state.is_guarded |= finalizers.has_finalizer(current.obj, finalizer)
+        state.is_guarded |= bool(finalizer and finalizer.is_on(current.obj))
         if not is_deleting(current.obj):
             return self._call(instance, state, current, "reconcile")
-        if not (finalizer and finalizers.has_finalizer(current.obj, finalizer)):
+        if not (finalizer and finalizer.is_on(current.obj)):
             return None
         result = None if state.finalized else self._call(instance, state, current, "finalize")
         state.finalized = True
-        self._update(state, current, partial(finalizers.removing, finalizer))
+        self._update(state, current, finalizer.removing)
         instance.once(_FINALIZED, None)
         return result
 
@@ -153,37 +160,48 @@ class Loop:
         resource, known = runtime.resource_of(entry.key), self._states.get(entry.key)
         state = known if known and known.uid == entry.uid else _State(entry.uid, failures=event.attempt - 1)
         is_released = _FINALIZED in runtime.dependencies.journal.marks(entry.uid)
+        owner = owner_name(resource, key_of(obj))
         try:
             if (finalizer or self._finalizes) and not is_released:
-                if present := writes.newest(runtime, resource, obj):
-                    # A deletion that began in our view is ours to finish.
-                    is_due = is_deleting(obj) and finalizers.has_finalizer(present, finalizer)
-                else:
-                    is_due = not finalizer or self._had_finalizer(state, event)
+                present = writes.newest(runtime, resource, obj)
+                is_due = self._is_ours_to_finalize(state, event, resource, present)
+                if is_due and present and not finalizer:
+                    raise Retry(self._clock.delay(state.failures + 1), why="its deletion has not ended yet")
                 if is_due and not state.finalized:
                     current = Pass(runtime, entry.key, obj, is_gone=not present)
                     result, state.finalized = self._call(instance, state, current, "finalize"), True
-                if present and finalizer:
-                    finalizers.release(runtime, resource, present, finalizer)
+                if present and finalizer and is_due:
+                    writes.update(runtime, resource, present, finalizer.removing)
+                elif present and finalizer:
+                    finalizer.release(resource, present)
         except BaseException as error:
             if not isinstance(outcome_of(error, in_event=True, stopping=False), Rejected):
+                self.janitor.owner_goes(owner, event)
                 self._failed(instance, entry, state, error, "finalize")
             # Nothing about it can change any more, so it cannot be parked, and is a dead letter.
-            self._forget(entry, state, owner_name(resource, key_of(obj)))
+            self._forget(entry, event, state, owner)
             raise
-        self._forget(entry, state, owner_name(resource, key_of(obj)))
+        self._forget(entry, event, state, owner)
         return result
 
-    def _had_finalizer(self, state: _State, event: Event) -> bool:
-        """Somebody may have taken it off to hurry the deletion, which does not cancel `finalize`."""
-        states = filter(None, (event.obj, event.old))
-        return any(finalizers.has_finalizer(obj, self._finalizer) for obj in states) or state.is_guarded
+    def _is_ours_to_finalize(
+        self, state: _State, event: Event, resource: str, present: Object | None
+    ) -> bool:
+        """A deletion that began in our scope is ours to finish, and so is one that may have."""
+        finalizer, states = self._finalizer, filter(None, (event.obj, event.old))
+        if present is None or (is_deleting(event.obj) and event.origin != "scope"):
+            # Somebody may have taken it off to hurry the deletion, which does not cancel `finalize`.
+            return not finalizer or state.is_guarded or any(map(finalizer.is_on, states))
+        # Only a watch shows that the object had left before its deletion began.
+        if not is_deleting(present) or event.origin == "watch":
+            return False
+        return not finalizer or (finalizer.is_on(present) and not finalizer.other_holder(resource, present))
 
-    def _forget(self, entry: Entry, state: _State, owner: str) -> None:
+    def _forget(self, entry: Entry, event: Event, state: _State, owner: str) -> None:
         if self._states.get(entry.key) is state:
             del self._states[entry.key]
             self._runtime.reads.forget(entry.key)
-        self.janitor.owner_left(owner)
+        self.janitor.owner_goes(owner, event, is_done=True)
 
     # One call of a hook.
 
@@ -240,10 +258,7 @@ class Loop:
             obj = writes.newest(runtime, resource, current.obj)
         if obj is None or (states := writes.update(runtime, resource, obj, change, subresource)) is None:
             return None
-        before, after = states
-        after = only_metadata(after) if self._metadata_only else after
-        if version_of(after) != state.version:
-            state.written = version_of(after), msgspec.json.encode(after)
+        before, after = states[0], self._remember(state, states[1])
         if version_of(after) != version_of(before):
             if subresource:
                 status = current.status
@@ -254,6 +269,13 @@ class Loop:
             if version_of(before) == state.version:
                 state.version = version_of(after)
         return after
+
+    def _remember(self, state: _State, reply: Object) -> Object:
+        """Keep the reply to a write until the stream has reached it. Return it as the watch would show it."""
+        reply = only_metadata(reply) if self._metadata_only else reply
+        if version_of(reply) != state.version:
+            state.written = version_of(reply), msgspec.json.encode(reply)
+        return reply
 
     # What follows a pass.
 

@@ -7,12 +7,18 @@ from typing import Any, Self
 
 import msgspec
 
-from watcher.model.events import split_key
+from watcher.model.events import object_key, split_key
 from watcher.model.secrets import LAST_APPLIED, VALUE_FIELDS, is_secret, without_values
 
 WATCHER_LABEL = "k8s-watcher/managed-by"
 OWNER_ANNOTATION = "k8s-watcher/owner"
 DIGEST_ANNOTATION = "k8s-watcher/digest"
+CHILD_ANNOTATION = "k8s-watcher/child"
+"""The child's own key, which tells a copy from a child that was restored."""
+OWNED_ANNOTATION = "k8s-watcher/owned-as"
+"""The attribute that applied the child, where a class has several `Owned` of its kind."""
+ORPHANED = "orphaned"
+"""It stands for the digest after `--cascade=orphan`, so the apply that adopts the child also removes it."""
 
 Object = dict[str, Any]
 
@@ -34,6 +40,28 @@ def split_owner(name: str) -> tuple[str, str] | None:
 def annotation(obj: Object, name: str) -> str | None:
     value: str | None = (obj["metadata"].get("annotations") or {}).get(name)
     return value
+
+
+def is_orphaned(child: Object) -> bool:
+    return annotation(child, DIGEST_ANNOTATION) == ORPHANED
+
+
+def copied_from(child: Object) -> str | None:
+    """Return the key of the child whose marks this object has, if that is another."""
+    original, metadata = annotation(child, CHILD_ANNOTATION), child["metadata"]
+    return None if original == object_key(metadata["name"], metadata.get("namespace")) else original
+
+
+def left_loose(child: Object, live: Object, reference: Object) -> Object | None:
+    """If `live` has been cut loose from its owner, return `child` without what would tie it again."""
+    metadata = child["metadata"]
+    if is_orphaned(live):
+        annotations = {**metadata["annotations"], DIGEST_ANNOTATION: ORPHANED}
+        return {**child, "metadata": {**metadata, "annotations": annotations}}
+    wanted, present = metadata.get("ownerReferences", ()), live["metadata"].get("ownerReferences") or ()
+    if reference not in wanted or any(_same_name(ref, reference) for ref in present):
+        return None
+    return {**child, "metadata": {**metadata, "ownerReferences": [ref for ref in wanted if ref != reference]}}
 
 
 def can_refer(child_key: str, owner_key: str) -> bool:
@@ -76,12 +104,16 @@ class Marks:
             name = f"{readable}-{hashlib.blake2b(name.encode(), digest_size=6).hexdigest()}".lstrip("-")
         return cls(name, f"k8s-watcher/{name}")
 
-    def put_on(self, child: Object, owner: str, reference: Object | None) -> None:
+    def put_on(self, child: Object, owner: str, reference: Object | None, owned_as: str | None) -> None:
         metadata = child["metadata"]
         metadata.setdefault("labels", {})[WATCHER_LABEL] = self.label
         annotations = metadata.setdefault("annotations", {})
         annotations[OWNER_ANNOTATION] = owner
+        annotations[CHILD_ANNOTATION] = object_key(metadata["name"], metadata.get("namespace"))
         annotations.pop(DIGEST_ANNOTATION, None)
+        annotations.pop(OWNED_ANNOTATION, None)
+        if owned_as:
+            annotations[OWNED_ANNOTATION] = owned_as
         if reference:
             others = [ref for ref in metadata.get("ownerReferences", ()) if not _same_name(ref, reference)]
             metadata["ownerReferences"] = [*others, reference]
@@ -94,7 +126,12 @@ class Marks:
 
     def may_delete(self, child: Object) -> bool:
         """Labels and annotations get copied, as from a Service to its Endpoints. A field manager does not."""
-        return self._label_of(child) == self.label and bool(self.entries(child))
+        return self._label_of(child) == self.label and bool(self.entries(child)) and not copied_from(child)
+
+    def may_be_a_copy(self, child: Object, owner_key: str) -> bool:
+        """With neither its own key nor our field manager, only its place speaks for a restored child."""
+        is_beside = child["metadata"].get("namespace") in (None, split_key(owner_key)[0])
+        return not (is_beside or annotation(child, CHILD_ANNOTATION) or self.entries(child))
 
     def objection(self, child: Object, owner: str, reference: Object) -> str | None:
         """Return why an object is not this owner's child, or None if it is. One lost mark is only drift."""
@@ -105,6 +142,8 @@ class Marks:
             return f"belongs to the watcher {label}"
         if named not in (None, owner):
             return f"belongs to {named}"
+        if original := copied_from(child):
+            return f"is somebody's copy of {original}"
         if controller and not _same_name(controller, reference):
             return f"is controlled by {controller.get('kind')} {controller.get('name')}"
         if (label or self.entries(child)) and (named or controller):

@@ -13,8 +13,9 @@ from watcher.reconciler.cache import ALL, Declaration, Query, RelatedCache, Tag,
 from watcher.reconciler.children import Children, check_watched
 from watcher.reconciler.engine import Engine
 from watcher.reconciler.feeds import Feeds
+from watcher.reconciler.marks import reference_to
 from watcher.reconciler.passes import Pass, callers_pass, pass_in_hand
-from watcher.reconciler.server import Object
+from watcher.reconciler.server import Object, key_of
 
 _THE_WATCHERS: Any = object()
 _WRITES = ("apply", "apply_async", "keep", "create", "update", "replace", "patch", "delete")
@@ -153,7 +154,7 @@ class Related:
 class Owned(Related):
     """A `Related` of the children of the object in hand, for a Reconciler.
 
-    With `prune`, a pass that returns deletes the children that it neither applied nor kept.
+    With `prune`, a pass that returns deletes the children of this `Owned` that it neither applied nor kept.
     """
 
     def __init__(
@@ -218,4 +219,13 @@ class Owned(Related):
     def _select(
         self, cache: RelatedCache, tags: builtins.list[Tag], selector: str = ""
     ) -> builtins.list[Object]:
-        return super()._select(cache, [("owner", self._running_pass().owner), *tags], selector)
+        current = self._running_pass()
+        marks, reference = current.runtime.marks, reference_to(current.obj)
+        # Whoever asks by name gets what `apply` would adopt under that name.
+        is_by_name = any(tag[0] == "key" for tag in tags)
+        return [
+            child
+            for child in super()._select(cache, [("owner", current.owner), *tags], selector)
+            if not marks.objection(child, current.owner, reference)
+            and (is_by_name or not marks.may_be_a_copy(child, key_of(current.obj)))
+        ]

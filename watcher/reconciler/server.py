@@ -1,7 +1,10 @@
 """All that a reconciler asks of the API server."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Protocol
+
+import msgspec
 
 from watcher.cluster.client import (
     PAGE,
@@ -24,6 +27,10 @@ _DEFINITIONS = Resource(
     "apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition", namespaced=False
 )
 _ONLY_METADATA = metadata_headers("PartialObjectMetadataList")
+
+OLDEST = "1"
+"""A version from before all that the server remembers."""
+_TOO_OLD = re.compile(r"too old resource version: \d+ \((\d+)\)")
 
 
 def key_of(obj: Object) -> str:
@@ -51,7 +58,16 @@ class Server(Protocol):
     def list_metadata(self, resource: str, namespace: str | None) -> Iterator[Object]:
         """Yield every object, with at least its kind, apiVersion and metadata."""
 
+    def start_of_deletion(self, resource: str, key: str, since: str, uid: str | None) -> Object | None:
+        """Return the metadata of the first state after `since` in which the object was being deleted.
+
+        None means that the server remembers no such state.
+        """
+
     def create(self, obj: Object) -> Object: ...
+
+    def apply_finalizers(self, obj: Object, finalizers: list[str], manager: str) -> Object:
+        """Let these be all that `manager` has on that object. A finalizer goes with its last manager."""
 
     def apply(self, obj: Object, manager: str, force: bool) -> Object:
         """Apply on the server. With a UID in `obj` it only changes that object, and without, only creates."""
@@ -94,8 +110,39 @@ class ClusterServer:
             if not params["continue"]:
                 return
 
+    def start_of_deletion(self, resource: str, key: str, since: str, uid: str | None) -> Object | None:
+        try:
+            # The history of a busy kind moves on between a refusal and the next request.
+            for margin in (0, 100, 10_000, 0):
+                for change in self._history(resource, key, since):
+                    if change["type"] == "ERROR":
+                        oldest = _TOO_OLD.search(change["object"].get("message", ""))
+                        break
+                    metadata = change["object"]["metadata"]
+                    is_going = change["type"] == "DELETED" or "deletionTimestamp" in metadata
+                    if is_going and uid in (None, metadata["uid"]):
+                        return {"metadata": metadata}
+                else:
+                    return None
+                if oldest is None:
+                    return None
+                since = str(int(oldest[1]) + margin)
+        except (ApiError, UnknownKind) as error:
+            if isinstance(error, ApiError) and (error.status == 429 or error.status >= 500):
+                raise
+        return None
+
     def create(self, obj: Object) -> Object:
         return self._cluster.create(obj)
+
+    def apply_finalizers(self, obj: Object, finalizers: list[str], manager: str) -> Object:
+        metadata = {
+            name: obj["metadata"][name] for name in ("name", "namespace", "uid") if name in obj["metadata"]
+        }
+        if finalizers:
+            metadata["finalizers"] = finalizers
+        typed = {"apiVersion": obj["apiVersion"], "kind": obj["kind"]}
+        return self._cluster.apply({**typed, "metadata": metadata}, manager=manager)
 
     def apply(self, obj: Object, manager: str, force: bool) -> Object:
         if "uid" not in obj["metadata"]:
@@ -141,6 +188,22 @@ class ClusterServer:
         params = selector_params(labels, name_selector(name, fields))
         items, _ = self._page(resource, namespace, params, headers)
         return next((item for item in items if item["metadata"]["name"] == name), None)
+
+    def _history(self, resource: str, key: str, since: str) -> Iterator[Object]:
+        """Yield one name's changes. A watch never says when it has caught up, so it gets a second."""
+        namespace, name = split_key(key)
+        path = resource_path(self._exactly(resource, None), namespace)
+        params = {"watch": "true", "resourceVersion": since, "timeoutSeconds": 1}
+        params |= selector_params("", name_selector(name, None))
+        headers, rest = metadata_headers("PartialObjectMetadata"), b""
+        with session_of(self._cluster).open("GET", path, params=params, headers=headers) as response:
+            for piece in response.iter_bytes():
+                *lines, rest = (rest + piece).split(b"\n")
+                for line in lines:
+                    try:
+                        yield msgspec.json.decode(line, type=Object)
+                    except (ValueError, RecursionError):
+                        raise Unreadable("a line of a watch is not a JSON object") from None
 
     def _page(
         self, resource: Resource, namespace: str | None, params: Object, headers: Object | None

@@ -207,9 +207,14 @@ class Harness(Generic[S]):
         """Replace an object with a dict, or name one, and then apply the keywords as a merge patch."""
         return self._write(self._objects.modify, obj, patch)
 
-    def delete(self, obj: Mapping[str, Any] | str, /, *, kind: str | None = None) -> Object:
-        """Delete an object, given as a dict, a name or "namespace/name". `kind` tells namesakes apart."""
-        return self._write(self._objects.delete, obj, {"kind": kind} if kind else {})
+    def delete(
+        self, obj: Mapping[str, Any] | str, /, *, kind: str | None = None, orphan: bool = False
+    ) -> Object:
+        """Delete an object, given as a dict, a name or "namespace/name". `kind` tells namesakes apart.
+
+        `orphan` is kubectl's `--cascade=orphan`.
+        """
+        return self._write(self._objects.delete, obj, {"kind": kind} if kind else {}, not orphan)
 
     def send(self, message: Any) -> None:
         """Give a message to every worker's `handle_info`, and return when it has been handled."""

@@ -9,9 +9,10 @@ from watcher.cluster.client import MANAGER, plain_object
 from watcher.model.errors import ApiError, WatcherError
 from watcher.model.observations import Resource
 from watcher.model.settings import selector_text
+from watcher.reconciler.children import is_deleting
 from watcher.reconciler.server import key_of
 from watcher.testing.kinds import Kinds
-from watcher.testing.storage import Object, Storage, merged
+from watcher.testing.storage import Object, Storage, finalizers_entry, finalizers_of, merged
 from watcher.testing.watches import is_selected
 
 _STAND_IN = "Give the Harness a stand-in, as cluster=..., or test with local_cluster()"
@@ -43,8 +44,29 @@ class MemoryServer:
         self.requests.append(f"list {found.kind} {namespace or ''}".rstrip())
         return iter(self._storage.list(found, namespace))
 
+    def start_of_deletion(self, resource: str, key: str, since: str, uid: str | None) -> Object | None:
+        found = self.resource(resource, None)
+        self.requests.append(f"watch {found.kind} {key}")
+        return self._storage.start_of_deletion(found, key, since, uid)
+
     def create(self, obj: Object) -> Object:
         return self._storage.create(self._note("create", obj), obj)
+
+    def apply_finalizers(self, obj: Object, finalizers: list[str], manager: str) -> Object:
+        resource = self._note("patch", obj)
+        with self._storage.lock:
+            live = self._storage.get(resource, key_of(obj)) or {"metadata": {}}
+            _check_preconditions({"metadata": {"uid": obj["metadata"]["uid"]}}, live)
+            present, entries = (live["metadata"].get(name) or [] for name in ("finalizers", "managedFields"))
+            added = [name for name in finalizers if name not in present]
+            if added and is_deleting(live):
+                raise ApiError(422, "no new finalizers can be added if the object is being deleted")
+            others = [entry for entry in entries if entry.get("manager") != manager]
+            ours = [finalizers_entry(manager, finalizers)] if finalizers else []
+            dropped = finalizers_of(entries) - finalizers_of(others + ours)
+            kept = [name for name in present if name not in dropped]
+            metadata = {"finalizers": kept + added, "managedFields": others + ours}
+            return self._storage.update(resource, merged(live, {"metadata": metadata}))
 
     def apply(self, obj: Object, manager: str, force: bool) -> Object:
         resource, entry = self._note("apply", obj), {"manager": manager, "operation": "Apply"}

@@ -41,9 +41,9 @@ class Objects:
             raise WatcherError(f"{key_of(before)} cannot be renamed. Delete it, and create another.")
         return self._storage.update(resource, obj)
 
-    def delete(self, given: Given, hint: Mapping[str, Any]) -> Object:
+    def delete(self, given: Given, hint: Mapping[str, Any], cascade: bool) -> Object:
         resource, obj = self._existing(given, hint)
-        return self._storage.delete(resource, key_of(obj))
+        return self._storage.delete(resource, key_of(obj), cascade)
 
     def _filled(self, resource: Resource, given: Given, patch: Mapping[str, Any]) -> Object:
         if isinstance(given, str):

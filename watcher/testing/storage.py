@@ -4,7 +4,7 @@ import builtins
 import itertools
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,9 +12,9 @@ import msgspec
 from watcher.model.clock import Clock
 from watcher.model.errors import ApiError
 from watcher.model.events import decode
-from watcher.model.observations import Resource
+from watcher.model.observations import Resource, is_before
 from watcher.reconciler.children import is_deleting
-from watcher.reconciler.server import key_of
+from watcher.reconciler.server import key_of, version_of
 from watcher.reconciler.status import timestamp
 
 Object = dict[str, Any]
@@ -45,6 +45,17 @@ def merged(base: Any, patch: Mapping[str, Any]) -> Object:
     return result
 
 
+def finalizers_entry(manager: str, finalizers: Iterable[str]) -> Object:
+    """Return the entry in `managedFields` of a manager that has applied only these."""
+    fields: Object = {"f:metadata": {"f:finalizers": {f'v:"{name}"': {} for name in finalizers}}}
+    return {"manager": manager, "operation": "Apply", "fieldsV1": fields}
+
+
+def finalizers_of(entries: Iterable[Object]) -> set[str]:
+    steps = (entry.get("fieldsV1", {}).get("f:metadata", {}).get("f:finalizers", ()) for entry in entries)
+    return {step[3:-1] for its in steps for step in its if step.startswith("v:")}
+
+
 class Storage:
     """Takes and returns copies. Hold `lock` to read and then write, since hooks may call from threads.
 
@@ -58,6 +69,8 @@ class Storage:
         self._objects: dict[tuple[Resource, str], Object] = {}
         self._versions = itertools.count(1)
         self._changes: builtins.list[Change] = []
+        self._deletions: dict[tuple[Resource, str], builtins.list[Object]] = {}
+        """Each state in which an object of that name was being deleted."""
 
     @property
     def has_changes(self) -> bool:
@@ -83,6 +96,10 @@ class Storage:
         prefix = f"{namespace}/" if namespace and resource.namespaced else ""
         return [copied(obj) for key, obj in found if key.startswith(prefix)]
 
+    def start_of_deletion(self, resource: Resource, key: str, since: str, uid: str | None) -> Object | None:
+        later = (obj for obj in self._deletions.get((resource, key), ()) if is_before(since, version_of(obj)))
+        return next((copied(obj) for obj in later if uid in (None, obj["metadata"]["uid"])), None)
+
     def create(self, resource: Resource, obj: Object) -> Object:
         with self.lock:
             if (resource, key_of(obj)) in self._objects:
@@ -103,21 +120,30 @@ class Storage:
             obj = copied(merged(obj, {"metadata": {name: old["metadata"].get(name) for name in fixed}}))
             metadata = obj["metadata"]
             if self._has_lifecycle and "managedFields" in old["metadata"]:
-                metadata.setdefault("managedFields", old["metadata"]["managedFields"])
+                entries, present = old["metadata"]["managedFields"], metadata.get("finalizers") or ()
+                metadata["managedFields"] = [
+                    entry
+                    for entry in metadata.get("managedFields", entries)
+                    if entry != finalizers_entry(entry.get("manager"), finalizers_of([entry]) - set(present))
+                ]
             # The server, too, reports nothing for a write that changes nothing.
             if obj == old:
                 return copied(obj)
             if self._has_lifecycle and "generation" in metadata and _content(obj) != _content(old):
                 metadata["generation"] += 1
             is_released = self._has_lifecycle and is_deleting(obj) and not metadata.get("finalizers")
-            return self._write(resource, obj, gone=is_released)
+            if is_released:
+                # The server stores no such state, so a watch shows the object go with its last finalizer.
+                self._write(resource, old, gone=True)
+                return obj
+            return self._write(resource, obj)
 
     def delete(self, resource: Resource, key: str, cascade: bool = True) -> Object:
         with self.lock:
             obj = copied(self._objects[resource, key])
             metadata = obj["metadata"]
             if self._has_lifecycle and not cascade:
-                self._disown(metadata["uid"], delete=False)
+                return self._orphan(resource, obj)
             if self._has_lifecycle and str(resource) == "namespaces":
                 for inside in [place for place in self._objects if place[1].startswith(f"{key}/")]:
                     if inside in self._objects:
@@ -131,11 +157,24 @@ class Storage:
                 metadata["generation"] += 1
             return self._write(resource, obj)
 
+    def _orphan(self, resource: Resource, obj: Object) -> Object:
+        """Take the steps of the server and the garbage collector."""
+        others = [name for name in obj["metadata"].get("finalizers") or () if name != "orphan"]
+        self._objects[resource, key_of(obj)] = marked = merged(
+            obj, {"metadata": {"finalizers": [*others, "orphan"]}}
+        )
+        marked = self._write(resource, marked) if is_deleting(obj) else self.delete(resource, key_of(obj))
+        self._disown(obj["metadata"]["uid"], delete=False)
+        self.update(resource, merged(marked, {"metadata": {"finalizers": others or None}}))
+        return marked
+
     def _write(self, resource: Resource, obj: Object, gone: bool = False) -> Object:
         obj = copied(merged(obj, {"metadata": {"resourceVersion": str(next(self._versions))}}))
         place = (resource, key_of(obj))
         self._changes.append(Change(resource, self._objects.get(place), obj, gone))
         self._objects[place] = obj
+        if self._has_lifecycle and (gone or is_deleting(obj)):
+            self._deletions.setdefault(place, []).append(obj)
         if gone:
             del self._objects[place]
             if self._has_lifecycle:

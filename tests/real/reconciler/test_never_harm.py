@@ -12,6 +12,7 @@ from tests.support.proxy import ClusterProxy
 from tests.support.reconciling import Finalizing, Scripted, conditions, named
 from tests.support.waiting import wait_for
 from watcher import ApiError, Cluster, Owned, Related, WatcherError
+from watcher.reconciler import orphans
 from watcher.reconciler.server import ClusterServer
 
 FINALIZER = "example.com/x"
@@ -160,7 +161,10 @@ def test_an_object_that_takes_a_childs_name_just_before_our_write_is_untouched(
     assert api.get(theirs[0]) == theirs[0]
 
 
-def test_an_orphan_goes_only_if_it_is_ours_in_our_scope_and_its_owners_name_is_free(sites, api, far):
+def test_an_orphan_goes_only_if_it_is_ours_in_our_scope_and_its_owners_name_is_free(
+    sites, api, far, monkeypatch
+):
+    monkeypatch.setattr(orphans, "GRACE", 0)
     elsewhere = api.create_namespace()
     owners = [sites.create("restored"), api.create(custom(sites.definition, elsewhere, "elsewhere"))]
     owners.append(sites.create("zz-gone"))

@@ -14,7 +14,7 @@ from watcher.model.scope import NamespaceScope
 from watcher.reconciler.children import is_deleting
 from watcher.reconciler.runtime import Runtime
 from watcher.reconciler.server import Object, key_of
-from watcher.reconciler.writes import newest, update
+from watcher.reconciler.writes import update
 
 _LONGEST_MANAGER = 128
 
@@ -68,10 +68,19 @@ class Finalizer:
         return not self._our_claims().isdisjoint(self._claims(obj))
 
     def put_on(self, resource: str, obj: Object) -> Object | None:
-        """Return the object with our claim, unless its deletion has begun, or None if it has gone."""
+        """Return the object with the finalizer, unless its deletion has begun, or None if it has gone."""
         if self._claim in self._claims(obj):
             return obj
-        return self._apply(resource, obj, [self.name])
+        if claimed := self._apply(obj, [self.name]):
+            return claimed
+        # Without a claim, it is released only if we see the object leave.
+        states = update(self._runtime, resource, obj, self._adding)
+        return states[1] if states else None
+
+    def _adding(self, obj: Object) -> Object | None:
+        if self.is_on(obj) or is_deleting(obj):
+            return None
+        return {"metadata": {"finalizers": [*(obj["metadata"].get("finalizers") or ()), self.name]}}
 
     def removing(self, obj: Object) -> Object | None:
         """Return the patch that takes it off, whoever claims it."""
@@ -88,9 +97,10 @@ class Finalizer:
         if holder := self.other_holder(resource, obj):
             if self._is_back(resource, obj):
                 return
-            rest = self._apply(resource, obj, []) if self._claim in self._claims(obj) else obj
+            if self._claim in self._claims(obj):
+                obj = self._apply(obj, []) or obj
             # The other run may have let go at the same moment, and left the finalizer to us.
-            if rest is None or not self.is_on(rest) or self.other_holder(resource, obj := rest):
+            if self.other_holder(resource, obj):
                 log.info("left the scope, and keeps the finalizer for a run with other selectors", run=holder)
                 return
 
@@ -140,15 +150,12 @@ class Finalizer:
         before = Selectors(was.label_selector, namespace_labels, was.field_selector)
         return {self._claim, claim_name(self.name, before)}
 
-    def _apply(self, resource: str, obj: Object, finalizers: list[str]) -> Object | None:
+    def _apply(self, obj: Object, finalizers: list[str]) -> Object | None:
+        """Return None if the server refuses, as it does for an object that no longer fits its schema."""
         self._runtime.check_may_write()
         try:
             return self._runtime.server.apply_finalizers(obj, finalizers, self._claim)
         except ApiError as error:
-            if error.status not in (403, 404, 409, 422):
+            if error.status == 429 or error.status > 500:
                 raise
-            found = newest(self._runtime, resource, obj)
-            # The server takes no new finalizer once a deletion has begun.
-            if found is None or (finalizers and is_deleting(found)):
-                return found
-            raise
+            return None

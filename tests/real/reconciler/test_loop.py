@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from structlog.testing import capture_logs
 
+from tests.support.objects import custom, manifest
 from tests.support.reconciling import Finalizing, Scripted, conditions, named
 from tests.support.waiting import wait_for
 from watcher import ConfigError, Continue, Owned, Reject, Related, Retry, Watcher, WatcherError
@@ -292,3 +293,27 @@ def test_any_watcher_has_full_caches_before_each_hook_but_init_and_leaves_no_thr
 def test_a_wrong_declaration_fails_the_start(sites, base, declared, message):
     with pytest.raises(ConfigError, match=message):
         sites.start(type("Wrong", (base,), {"other": declared}))
+
+
+@pytest.mark.parametrize("oddity", ["a repeated variable", "an outdated type"])
+def test_the_finalizer_goes_on_an_object_that_does_not_fit_its_schema(sites, api, oddity):
+    if oddity == "a repeated variable":
+        container = {"name": "c", "image": "i", "env": [{"name": "A", "value": v} for v in "12"]}
+        kind, odd = (
+            "Pod",
+            api.create(manifest("v1", "Pod", sites.namespace, "a", spec={"containers": [container]})),
+        )
+    else:
+        definition = api.create_crd()
+        kind, version = definition["metadata"]["name"], definition["spec"]["versions"][0]
+        odd = api.create(custom(definition, sites.namespace, "a", spec={"size": "large"}))
+        spec = {"type": "object", "properties": {"size": {"type": "integer"}}}
+        schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
+        api.patch(definition, {"spec": {"versions": [{**version, "schema": schema}]}})
+        probe = custom(definition, sites.namespace, "b", spec={"size": "large"})
+        collection = api.path(odd).rpartition("/")[0]
+        wait_for(lambda: api.http.post(f"{collection}?dryRun=All", json=probe).status_code == 422)
+    sites.start(Finalizing, kind=kind, finalizer="example.com/x")
+    assert (sites.calls, api.get(odd)["metadata"].get("finalizers")) == (["reconcile a"], ["example.com/x"])
+    api.delete(odd)
+    wait_for(lambda: not api.exists(odd))

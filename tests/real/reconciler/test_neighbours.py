@@ -264,6 +264,7 @@ def test_a_child_beside_the_owner_tells_of_cascade_orphan_once_the_history_has_g
 def test_the_start_of_a_deletion_is_found_from_a_version_that_the_server_has_forgotten(sites, api, cluster):
     server, key, site = ClusterServer(Cluster(cluster.kubeconfig)), f"{sites.namespace}/a", sites.create()
     delete_with_orphan(api, site)
+    wait_for(lambda: not api.exists(site))
     assert server.start_of_deletion(sites.kind, key, OLDEST, None)["metadata"]["finalizers"] == ["orphan"]
     assert server.start_of_deletion(sites.kind, key, OLDEST, "another") is None
 

@@ -1,6 +1,6 @@
 """Writes one JSON line for each change to any kind, with the changed fields and who changed them.
 
-python -m watcher.run handlers.audit_log --journal audit.db --set file=audit.jsonl
+python -m watcher.run handlers.audit_log --set file=audit.jsonl
 """
 
 import contextlib

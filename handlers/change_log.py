@@ -11,6 +11,9 @@ from watcher import EventType, Retry, Stop, Watcher
 
 
 class ChangeLog(Watcher[None]):
+    # A viewer shows what happens from now on. Pass --journal to see what changed between two runs.
+    journal = ":memory:"
+
     def handle_event(self, event_type: EventType, obj: dict[str, Any], state: None) -> None:
         changes = self.event.redacted().changes if event_type == "modified" else []
         if event_type == "modified" and not changes:

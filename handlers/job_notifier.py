@@ -1,8 +1,8 @@
 """Prints a line of JSON for each Job that completes or fails.
 
-python -m watcher.run handlers.job_notifier --journal jobs.db
+python -m watcher.run handlers.job_notifier
 
-With a journal, it also reports the Jobs that finish while it is down.
+It also reports the Jobs that finish while it is down.
 """
 
 import json

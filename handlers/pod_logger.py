@@ -13,6 +13,8 @@ from watcher import EventType, Retry, Stop, Watcher
 class PodLogger(Watcher[None]):
     kind = "Pod"
     existing = True
+    # A viewer shows what there is now. Pass --journal to see what changed between two runs.
+    journal = ":memory:"
 
     def handle_event(self, event_type: EventType, pod: dict[str, Any], state: None) -> None:
         namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]

@@ -48,7 +48,7 @@ def manifests(capsys, monkeypatch):
             {"a": [rule("configmaps"), rule("pods/log", ["get"])]},
         ),
         (
-            "-n a --lease b/one",
+            "-n a --lease b/one --journal :memory:",
             {
                 "a": [rule("configmaps")],
                 "b": [
@@ -80,12 +80,13 @@ def test_serve_may_read_triggers_and_their_kinds_and_write_only_status(manifests
 @pytest.mark.parametrize(
     ("flags", "replicas", "strategy", "volume", "warned"),
     [
-        ("", 1, "RollingUpdate", False, False),
+        ("", 1, "Recreate", True, False),
+        ("--journal=:memory:", 1, "RollingUpdate", False, False),
         ("--journal=a.db", 1, "Recreate", True, False),
         ("--journal=/data/a.db --lease=one", 1, "Recreate", True, True),
         (f"--journal={DATABASE}", 1, "Recreate", False, False),
         (f"--journal={DATABASE} --lease=one", 2, "RollingUpdate", False, False),
-        ("--lease=one --replicas=3", 3, "RollingUpdate", False, True),
+        ("--lease=one --replicas=3 --journal=:memory:", 3, "RollingUpdate", False, True),
     ],
 )
 def test_two_processes_never_share_a_journal_without_a_lease(
@@ -96,6 +97,68 @@ def test_two_processes_never_share_a_journal_without_a_lease(
     assert (printed.deployment["replicas"], printed.deployment["strategy"]["type"]) == (replicas, strategy)
     assert any(obj["kind"] == "PersistentVolumeClaim" for obj in printed.objects) == volume
     assert ("handover" in printed.advice) == warned
+
+
+@pytest.mark.parametrize(
+    ("arguments", "has_volume"),
+    [
+        ("handlers.audit_log --kind cm", True),
+        ("handlers.function_invoker --kind cm --set url=http://function", True),
+        ("serve --router=http://router", True),
+        ("handlers.pod_logger", False),
+        ("handlers.change_log --kind cm", False),
+        ("handlers.replicator", False),
+        ("handlers.replicator --lease one", False),
+    ],
+)
+def test_whatever_needs_a_journal_gets_one_on_a_volume(manifests, arguments, has_volume):
+    printed = manifests(*arguments.split())
+
+    mounts = [mount["mountPath"] for mount in printed.container["volumeMounts"]]
+    assert ("--journal=/var/lib/watcher/journal.db" in printed.container["args"]) == has_volume
+    assert ("/var/lib/watcher" in mounts, "handover" in printed.advice) == (has_volume, False)
+
+
+def test_volume_has_the_class_and_size_that_were_asked_for(manifests):
+    printed = manifests(REPORTER, "--storage-class=fast.ssd", "--storage-size=1.5Gi")
+
+    (claim,) = (obj["spec"] for obj in printed.objects if obj["kind"] == "PersistentVolumeClaim")
+    assert (claim["storageClassName"], claim["resources"]["requests"]["storage"]) == ("fast.ssd", "1.5Gi")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (f"{REPORTER} --lease=one", "must share a journal"),
+        ("serve --router=http://router --lease=one", "must share a journal"),
+        (f"{REPORTER} --storage-size=10GB", "such as 500Mi"),
+        (f"{REPORTER} --storage-size=10", "such as 500Mi"),
+        (f"{REPORTER} --storage-size=0Gi", "such as 500Mi"),
+        (f"{REPORTER} --storage-class=Fast", "name of a StorageClass"),
+        ("handlers.pod_logger --storage-size=1Gi", "there is none"),
+    ],
+)
+def test_journal_that_cannot_be_placed_is_refused(manifests, arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        manifests(*arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "needs_key"),
+    [
+        (f"{REPORTER} --kind secret", True),
+        (f"{REPORTER} --kind cm,secrets --journal={DATABASE}", True),
+        ("serve --router=http://router --allow-type=secret", True),
+        (f"{REPORTER} --kind secret --journal=:memory:", False),
+        ("handlers.replicator", False),
+        (REPORTER, False),
+    ],
+)
+def test_journal_of_secrets_gets_its_key_from_a_secret(manifests, arguments, needs_key):
+    printed = manifests(*arguments.split())
+
+    assert ("WATCHER_JOURNAL_KEY" in [each["name"] for each in printed.container.get("env", [])]) == needs_key
+    assert ('--from-literal=WATCHER_JOURNAL_KEY="$(openssl rand -base64 32)"' in printed.advice) == needs_key
 
 
 def test_command_carries_the_flags_and_variables_that_were_given(manifests):

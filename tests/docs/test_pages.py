@@ -163,7 +163,7 @@ WATCHER = "```python\nfrom watcher import Watcher\nclass W(Watcher):\n  kind = '
         ("```\nunlabelled\n```", "fence the block"),
         ("```sh\necho 'open\n```", "EOF"),
         ("```sh\ntrue | watcher run x --jornal a.db > log\n```", "--jornal"),
-        ("```sh\nwatcher pending list\n```", "journal"),
+        ("```sh\nwatcher journal migrate\n```", "journal"),
         ("```sh\nwatcher run handlers.pod_loger\n```", "pod_loger"),
         ("```sh\nA=b python -m watcher.run handlers.pod_logger --set retry=1\n```", "no option 'retry'"),
         ("```sh\nkubectl run web --imag=nginx\n```", "--imag"),

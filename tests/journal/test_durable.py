@@ -96,7 +96,7 @@ def test_name_is_refused_while_in_use_and_free_afterwards(durable):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ("UPDATE watcher_format SET version = 3", r"has format 3.*\nUpgrade"),
+        ("UPDATE watcher_format SET version = 99", r"has format 99.*\nUpgrade"),
         ("DELETE FROM watcher_format", r"corrupt.*\nRestore"),
         ("UPDATE watcher_names SET running = '{'", r"corrupt.\nRestore"),
         ("ALTER TABLE watcher_events DROP COLUMN due", r"corrupt.\nRestore"),

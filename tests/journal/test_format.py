@@ -3,6 +3,7 @@
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from tests.support.journal_commands import as_json, command
 from tests.support.journals import brief, finish, query, relist, rows, seen
 from tests.support.waiting import wait_for
-from watcher.journal.admin import Admin
+from watcher.journal.shared import opener
 from watcher.model.errors import ConfigError, JournalUnavailable
 from watcher.model.events import event_id
 
@@ -20,7 +21,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 HOLDER = """
 import sys, threading
 from watcher.journal.admin import Admin
-admin = Admin(sys.argv[1])
+admin = Admin(sys.argv[1], older=True)
 for name in sys.argv[2:]:
     admin.hold(name)
 print("holding", flush=True)
@@ -58,12 +59,18 @@ def format_of(place):
     return query(place, "SELECT version FROM watcher_format")[0][0][0]
 
 
+def is_free(place):
+    with closing(opener(place.location)(place.location, False)) as database:
+        return not any(map(database.locked_elsewhere, ("orders", "mails")))
+
+
 def test_journal_of_format_1_goes_on_where_it_was(old):
     goes_on_where_it_was(old)
-    assert format_of(old) == 2
+    assert format_of(old) == 3
 
 
 def goes_on_where_it_was(durable):
+    assert command(durable.location, "journal", "migrate").status == 0
     (letter,) = as_json(durable.location, "dead-letters", "list")
     assert (letter["name"], letter["reason"], letter["outdated"]) == ("bad", "it is bad", False)
     assert command(durable.location, "dead-letters", "replay", "--all").status == 0
@@ -88,32 +95,33 @@ def goes_on_where_it_was(durable):
     assert durable.start(name="another").position("a") == "10"
 
 
-@pytest.mark.parametrize("statement", ["DROP TABLE watcher_marks", "UPDATE watcher_format"])
+@pytest.mark.parametrize(
+    "statement", ["DROP TABLE watcher_marks", "ADD COLUMN sealed", "UPDATE watcher_format"]
+)
 def test_kill_during_the_migration_loses_nothing(old, python, statement):
     before = rows(old)
     assert python("-c", KILLED_AFTER_A_STATEMENT, old.location, statement).wait() == -signal.SIGKILL
     assert (format_of(old), rows(old)) == (1, before)
-    wait_for(lambda: not as_json(old.location, "journal", "status")[0]["running"])
+    wait_for(lambda: is_free(old))
     goes_on_where_it_was(old)
 
 
 def test_start_of_another_watcher_migrates_all_and_events_within_the_horizon_stay_suspects(old):
     query(old, "UPDATE watcher_names SET horizon = 8")
     old.start(name="another")
-    assert format_of(old) == 2
+    assert format_of(old) == 3
     journal = old.open("orders")
     assert ([entry.seq for entry in journal.recovered], journal.suspects) == ([7, 8, 9], {7, 8})
 
 
-def test_commands_work_on_format_1_and_never_migrate(old):
-    (status,) = as_json(old.location, "journal", "status")
-    assert (status["name"], status["pending"], status["dead_letters"]) == ("orders", 3, 1)
-    assert as_json(old.location, "dead-letters", "show", "b32c")["object"]["metadata"]["name"] == "bad"
-    for words in ("dead-letters replay --all", "dead-letters drop --all", "journal reset orders"):
-        assert command(old.location, *words.split()).status == 0
-    with Admin(old.location, create=True) as admin:
-        assert admin.names() == []
-    assert (format_of(old), any(rows(old).values())) == (1, False)
+def test_commands_refuse_an_older_format_and_name_the_cure(old):
+    before = rows(old)
+    for words in ("journal status", "pending list", "dead-letters drop --all", "journal reset orders"):
+        result = command(old.location, *words.split())
+        assert (result.status, "`watcher journal migrate`" in result.err) == (2, True)
+    assert (format_of(old), rows(old)) == (1, before)
+    assert as_json(old.location, "journal", "migrate") == {"old_format": 1, "format": 3}
+    assert "has format 3 already" in command(old.location, "journal", "migrate").out
 
 
 @pytest.mark.parametrize("name", ["orders", "another"])
@@ -123,9 +131,10 @@ def test_migration_is_refused_while_an_older_process_holds_names(old, python, na
     holder.wait_for_stdout("holding")
     with pytest.raises(ConfigError, match=r"an older release uses it for mails, orders.\nStop every older"):
         old.open(name)
+    assert "Stop every older process" in command(old.location, "journal", "migrate").err
     assert (format_of(old), rows(old)) == (1, before)
     holder.kill()
-    wait_for(lambda: not any(status["running"] for status in as_json(old.location, "journal", "status")))
+    wait_for(lambda: is_free(old))
     goes_on_where_it_was(old)
 
 

@@ -1,6 +1,7 @@
 """Journals that releases wrote against a real server open whole. See fixtures/README.md."""
 
 import base64
+import os
 import re
 import sqlite3
 from collections import defaultdict
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from tests.support.journal_commands import as_json, command
+from tests.support.journals import new_key, stored_bytes
 from tests.support.proxy import ClusterProxy
 from tests.support.released_journals import FIXTURES, FORMAT_1_SECRETS, FORMAT_2
 from tests.support.rules import write_rules
@@ -33,6 +35,8 @@ def restored(control_plane_programs):
 
 @pytest.fixture
 def load(request, database, tmp_path):
+    os.environ["WATCHER_JOURNAL_KEY"] = new_key()
+
     def load(released, server=None):
         if database == "sqlite":
             return released.copy_to(tmp_path / "journal.db", server)
@@ -77,6 +81,7 @@ def drained(journal, *names):
 @each_database
 def test_commands_show_every_watcher_waiting_object_and_dead_letter(released, database, load):
     journal, watchers = load(released), released.watchers(database)
+    assert command(journal, "journal", "migrate").status == 0
     statuses = {status["name"]: status for status in as_json(journal, "journal", "status")}
     assert statuses.keys() == watchers.keys()
     pending, letters = (as_json(journal, group, "list") for group in ("pending", "dead-letters"))
@@ -116,6 +121,7 @@ def test_watcher_goes_on_with_its_positions_backlog_index_notes_and_dead_letters
     released, database, name, load, restored
 ):
     journal, held, calls = load(released, restored.url), released.watchers(database)[name], []
+    assert command(journal, "journal", "migrate").status == 0
     assert command(journal, "dead-letters", "replay", "--all", "--force", "--name", name).status == 0
     scope, asked_before = held["scope"], len(restored.requests)
     spec = Auditor.child_spec(
@@ -211,6 +217,45 @@ def test_trigger_delivers_its_backlog_in_order(database, load, restored, python,
         assert calls[: len(rows)] == [(row["id"], row["object"]) for row in rows]
     for row in held["index"]:
         assert got[uid(row["object"])][-1].headers["X-Kubernetes-Event-Type"] == "MODIFIED"
+
+
+@each_pair
+@each_database
+@pytest.mark.parametrize("by", ["the command", "a start"])
+def test_migration_leaves_no_value_of_a_secret(released, load, place_at, by):
+    journal = load(released)
+    assert released.values_in(stored_bytes(journal))
+    if by == "the command":
+        assert command(journal, "journal", "migrate").status == 0
+    else:
+        # It stays open, so that no checkpoint at its close can hide what the -wal has.
+        place_at(journal).start(name="of-configmaps")
+    assert released.values_in(stored_bytes(journal)) == set()
+
+
+@each_pair
+def test_migration_without_the_key_is_refused_and_changes_nothing(released, postgres):
+    before = stored_bytes(journal := released.load_into(postgres))
+    result = command(journal, "journal", "migrate")
+    assert (result.status, "WATCHER_JOURNAL_KEY is not set" in result.err) == (2, True)
+    assert stored_bytes(journal) == before
+
+
+KILLED_BEFORE_THE_VACUUM = """
+import os, signal, sys
+from watcher.cli import main
+from watcher.journal.sqlite import Sqlite
+Sqlite.erase_old_pages = lambda self: os.kill(os.getpid(), signal.SIGKILL)
+main(["journal", "migrate", "--journal", sys.argv[1]])
+"""
+
+
+def test_old_pages_that_a_kill_has_left_are_erased_at_the_next_start(python, place_at, path):
+    journal = FORMAT_2.copy_to(path)
+    assert python("-c", KILLED_BEFORE_THE_VACUUM, journal).wait() == -9
+    assert FORMAT_2.values_in(stored_bytes(journal))
+    place_at(journal).start(name="of-configmaps")
+    assert FORMAT_2.values_in(stored_bytes(journal)) == set()
 
 
 @each_pair

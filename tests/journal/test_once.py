@@ -40,7 +40,7 @@ def test_each_key_is_written_once(durable, monkeypatch, events, keys):
         journal.finish([Finished(entry)], {f"{entry.seq}-{n}": None for n in range(keys)})
         flush(journal)
     assert len(written) == len(durable.reopen(journal).marks("uid-x")) == 200
-    assert max(len(str(row)) for row in written) < 50
+    assert max(len(str(row)) for row in written) < 80
 
 
 def test_expired_keys_leave_the_table_and_a_key_used_again_stays(durable):

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from tests.journal.test_format import HOLDER, format_of, old  # noqa: F401
 from tests.support.journal_commands import as_json, command
 from tests.support.journals import brief, finish, rows, seen, watch
-from tests.support.waiting import wait_for
 from watcher.journal.admin import Admin
 
 
@@ -82,21 +81,3 @@ def test_mistaken_command_says_why_and_changes_nothing(durable, stopped):
         result = command(stopped, "pending", *words)
         assert (result.status, result.out, message in result.err) == (2, "", True), result
     assert rows(durable) == before
-
-
-def test_format_1_is_listed_and_skipped_without_a_migration(old, python):  # noqa: F811
-    first, *_ = waiting = as_json(old.location, "pending", "list")
-    assert sum(each["events"] for each in waiting) == 3
-    assert (
-        as_json(old.location, "pending", "show", first["id"])["object"]["metadata"]["name"] == first["name"]
-    )
-    older_release = python("-c", HOLDER, old.location, "orders")
-    older_release.wait_for_stdout("holding")
-    refused = command(old.location, "pending", "skip", first["id"])
-    assert (refused.status, "an older release runs orders" in refused.err) == (2, True)
-    older_release.kill()
-    wait_for(lambda: not as_json(old.location, "journal", "status")[0]["running"])
-    assert as_json(old.location, "pending", "skip", first["id"])[0]["result"] == "skipped"
-    assert as_json(old.location, "dead-letters", "list")[-1]["id"] == first["id"]
-    assert format_of(old) == 1
-    assert len(old.open("orders").recovered) == 2

@@ -259,8 +259,9 @@ def test_reshard_keeps_the_position_of_a_shard_that_was_ahead(place):
     assert take(place, 0, 4, 5, count=8).shard_positions.by_shard("a") == {0: "10", 4: "10", 5: "20"}
 
 
-def test_reshard_takes_a_journal_of_format_1(place, postgres):
+def test_reshard_takes_a_migrated_journal_of_format_1(place, postgres):
     postgres.execute((Path(__file__).with_name("fixtures") / "format-1.sql").read_text())
+    assert command(place.location, "journal", "migrate").status == 0
     assert command(place.location, "journal", "reshard", "orders", "2").status == 0
     assert [entry.seq for entry in take(place, 0, 1, count=2, name="orders").recovered] == [7, 8, 9]
 

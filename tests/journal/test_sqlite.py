@@ -86,7 +86,7 @@ DAMAGE = {
     "bad text": (overwrite(b"a/x", b"a/\xff"), CORRUPT),
     "bad row": (lambda path: execute(path, "UPDATE watcher_events SET type = ''"), CORRUPT),
     "foreign": (lambda path: execute(path, "DROP TABLE watcher_format"), "a database, but not a journal"),
-    "newer": (lambda path: execute(path, "UPDATE watcher_format SET version = 3"), r"format 3.*\nUpgrade"),
+    "newer": (lambda path: execute(path, "UPDATE watcher_format SET version = 99"), r"format 99.*\nUpgrade"),
 }
 
 

@@ -58,7 +58,7 @@ WRONG = {
     "field_selector": [{"a!": "1"}],
     "existing": ["yes", None],
     "resource_version": [0, "0", ""],
-    "journal": ["", ":memory:", 3],
+    "journal": ["", 3],
     "workers": [0, -1, 1.5, None],
     "max_attempts": [0, None],
     "max_pending": [0],

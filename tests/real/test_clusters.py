@@ -117,7 +117,7 @@ def test_each_cluster_has_a_lease_of_its_own_and_one_that_refuses_us_stops_no_ot
     stale = {"cluster": "us", "user": "revoked", "namespace": "default"}
     config["contexts"].append({"name": "stale", "context": stale})
     kubeconfig.write_text(json.dumps(config))
-    process = run("--lease=feed", WATCHER_ALL_CONTEXTS="true")
+    process = run("--lease=feed", "--journal=:memory:", WATCHER_ALL_CONTEXTS="true")
 
     process.wait_for_stderr('"cluster": "stale".*cannot read or renew the Lease')
     logged(process, "watching", 2)

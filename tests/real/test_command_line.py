@@ -82,14 +82,16 @@ def test_on_a_terminal_the_output_and_the_log_are_for_people(pod_logger, api, na
     assert b"{" not in shown
 
 
-def test_pod_logger_ends_quietly_when_its_reader_has_gone(pod_logger, api, namespace):
+def test_pod_logger_ends_cleanly_when_its_reader_has_gone(pod_logger, api, namespace):
     api.create_pod(namespace, "web")
     process = pod_logger(stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     process.stdout.close()
 
     assert process.wait() == 0
     with process.stderr:
-        assert {json.loads(line)["level"] for line in process.stderr} == {"info"}
+        loud = [line["event"] for line in map(json.loads, process.stderr) if line["level"] != "info"]
+    # The line that could not be printed.
+    assert loud == ["stopped with a backlog, and no durable journal to keep it"]
 
 
 def test_module_class_and_file_run_together_with_flags_over_variables(run, api, namespace, tmp_path):
@@ -146,7 +148,9 @@ def test_second_signal_does_not_wait_for_the_hook(run, api, namespace, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("flags", "ran"), [([], ["init", "terminate"]), (["--lease=one"], [])], ids=["alone", "with a Lease"]
+    ("flags", "ran"),
+    [([], ["init", "terminate"]), (["--lease=one", "--journal=:memory:"], [])],
+    ids=["alone", "with a Lease"],
 )
 def test_signal_ends_a_start_that_waits_for_the_server(run, proxy, flags, ran):
     proxy.blackhole()

@@ -30,7 +30,7 @@ def refused(python, cluster):
         ("--selector=app in web", "selector", "label_selector"),
         ("--field-selector=colour=red", "colour", "field_selector"),
         ("--resource-version=999999999999", "999999999999", "resource_version"),
-        ("--lease=nowhere/one", "nowhere", "NAMESPACE/NAME"),
+        ("--lease=nowhere/one --journal=:memory:", "nowhere", "NAMESPACE/NAME"),
     ],
 )
 def test_wrong_flag_is_explained(refused, flag, cause, cure):
@@ -55,7 +55,7 @@ def test_untrusted_certificate_is_explained(refused, cluster, authority, tmp_pat
     assert "certificate-authority" in refused(kubeconfig=kubeconfig)
 
 
-@pytest.mark.parametrize("flags", [[], ["--lease=one"]], ids=["watch", "Lease"])
+@pytest.mark.parametrize("flags", [[], ["--lease=one", "--journal=:memory:"]], ids=["watch", "Lease"])
 def test_rejected_token_is_explained_and_not_shown(refused, api, flags):
     message = refused(*flags, kubeconfig=api.kubeconfig({"token": "hunter2"}), secret="hunter2")
 
@@ -67,7 +67,11 @@ def test_rejected_token_is_explained_and_not_shown(refused, api, flags):
     ("flags", "cause", "cure"),
     [
         ([], "may not watch configmaps", 'resources ["configmaps"], verbs ["list", "watch"]'),
-        (["--lease=one"], "may not get leases", 'resources ["leases"], verbs ["get", "create", "update"]'),
+        (
+            ["--lease=one", "--journal=:memory:"],
+            "may not get leases",
+            'resources ["leases"], verbs ["get", "create", "update"]',
+        ),
     ],
     ids=["watch", "Lease"],
 )

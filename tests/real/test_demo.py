@@ -28,7 +28,7 @@ def test_demo_passes_prints_what_its_picture_shows_and_ignores_the_users_setting
     demo = python("-m", "tests.demo", "--svg", tmp_path / "demo.svg", env=settings)
     assert demo.wait(150) == 0
 
-    assert re.findall(r"^  (\w+) +default/(\w+)  Pending", demo.output.partition("kill -9")[2], re.M) == [
+    assert re.findall(r"^  (created|modified|deleted) (\w+)$", demo.output.partition("kill -9")[2], re.M) == [
         ("modified", "web"),
         ("modified", "db"),
         ("deleted", "db"),
@@ -43,5 +43,5 @@ def test_demo_passes_prints_what_its_picture_shows_and_ignores_the_users_setting
 def test_demo_fails_when_the_watcher_misses_changes(control_plane_programs, python):
     demo = python("-m", "tests.demo", "--no-journal")
     assert demo.wait(150) == 1
-    assert "should have printed 'modified  default/web  Pending', but printed 'created" in demo.stderr[-1]
+    assert "should have printed 'modified web'" in demo.stderr[-1]
     assert "OK" not in demo.output

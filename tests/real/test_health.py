@@ -85,7 +85,7 @@ def test_database_outage_fails_readiness_and_not_liveness(run, postgres, api, na
 
 def test_standby_is_healthy_and_ready_while_it_can_read_the_lease(run, proxy, api, namespace):
     api.create(lease(namespace, "one", spec={"holderIdentity": "rival", "leaseDurationSeconds": 3600}))
-    process, probes = run(f"--lease={namespace}/one")
+    process, probes = run(f"--lease={namespace}/one", "--journal=:memory:")
     probes.wait_for("/readyz", 200)
     assert logged(process, "standing by")["leader"] == "rival"
     assert probes.metric("watcher_leader") == probes.metric("watcher_running") == 0

@@ -160,10 +160,12 @@ def test_a_slack_message_that_a_kill_cuts_off_comes_again_as_one_and_a_removed_d
     assert warning["pending"] >= len(lines(cut_off))
 
 
-def test_standard_output_gets_json_and_a_start_with_no_journal_warns(run, api, namespace, tmp_path):
+def test_standard_output_gets_json_and_a_start_in_memory_warns(run, api, namespace, tmp_path):
     quiet = {key: value for key, value in DOWN.items() if key != "resolved"}
     target = api.create_configmap(namespace, "a", {"up": "no"})
-    process = run(write_rules(tmp_path, [{**quiet, "name": "quiet"}, DOWN]), "-n", namespace)
+    process = run(
+        write_rules(tmp_path, [{**quiet, "name": "quiet"}, DOWN]), "-n", namespace, "--journal=:memory:"
+    )
     process.wait_for_stderr("alerts will repeat")
     process.wait_for_stdout(count=2)
     api.delete(target)

@@ -332,6 +332,7 @@ def test_fissions_variables_name_the_router_the_namespaces_the_secret_and_the_le
         FISSION_RESOURCE_NAMESPACES=f" {second}, {home},",
         FISSION_INTERNAL_AUTH_SECRET="s3cr3t",
         LEADER_ELECTION_ENABLED="true",
+        WATCHER_JOURNAL=":memory:",
     )
     for namespace in (home, second):
         triggers.condition(triggers.create("f", namespace))

@@ -10,7 +10,17 @@ from watcher.testing.cache import cache_home
 
 ROOT = Path(__file__).parents[2]
 
-_PREFIXES = ("KUBECONFIG", "KUBERNETES_", "WATCHER_", "FISSION_", "ROUTER_", "LEADER_ELECTION_", "PG")
+_PREFIXES = (
+    "KUBECONFIG",
+    "KUBERNETES_",
+    "WATCHER_",
+    "FISSION_",
+    "ROUTER_",
+    "LEADER_ELECTION_",
+    "PG",
+    "XDG_STATE_HOME",
+    "XDG_CONFIG_HOME",
+)
 
 
 def _configures_product(name: str) -> bool:

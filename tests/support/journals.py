@@ -1,16 +1,22 @@
 """Opening a journal as a watcher does, and feeding it by hand."""
 
+import base64
+import glob
 import json
+import os
+import re
+import subprocess
 import threading
 from contextlib import ExitStack, closing
 
 from msgspec.structs import replace
 
+from tests.support.postgres import find_postgres
 from tests.support.recorder import Recorder
 from watcher.journal.journal import Journal
 from watcher.journal.records import Batch, Finished, Subject
 from watcher.journal.schema import watcher_tables
-from watcher.journal.shared import opener
+from watcher.journal.shared import is_url, opener
 from watcher.journal.sql_store import SqlStore
 from watcher.journal.store import MemoryStore
 from watcher.model.clock import Clock
@@ -126,6 +132,21 @@ class StillClock(Clock):
 def query(place, *statements):
     with closing(opener(place.location)(place.location, False)) as database:
         return [database.query(statement) for statement in statements]
+
+
+def new_key():
+    return base64.b64encode(os.urandom(32)).decode()
+
+
+def stored_bytes(location):
+    """Return all of a SQLite journal's files, or pg_dump's output."""
+    if is_url(location := str(location)):
+        command = [find_postgres() / "pg_dump", "--data-only", location]
+    else:
+        # Through another process: closing a descriptor here would drop this one's locks on the file.
+        command = ["cat", *sorted(glob.glob(f"{glob.escape(location)}*"))]
+    output = subprocess.run(command, capture_output=True, check=True).stdout
+    return re.sub(rb"(?m)^\\(un)?restrict .*", b"", output)
 
 
 def rows(place):

@@ -1,13 +1,13 @@
 """The newest objects read, as hooks see them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 from watcher.journal.journal import Journal
 from watcher.model.errors import WatcherError
 from watcher.model.events import decode, object_key, with_resource
-from watcher.model.kinds import is_named
+from watcher.model.kinds import NO_KINDS, is_named
 from watcher.model.observations import Resource
 from watcher.model.scope import DNS_LABEL
 
@@ -18,27 +18,34 @@ class Cache:
     An object that cannot be decoded is a dead letter. It counts in `len`, and is otherwise left out.
     """
 
-    def __init__(self, _saw: Callable[[Any], None] = lambda obj: None) -> None:
-        self._journal: Journal | None = None
-        self._home: str | None = None
+    kinds: Set[str]
+    """The resources, such as `deployments.apps`, of which the cache had every object when this hook began.
+
+    `in` also takes "Deployment". A kind that is forbidden or still being listed is not among them, and with
+    shards none is. Take an object's absence for a deletion only if its kind is here.
+    """
+
+    def __init__(self, _journal: Callable[[], Journal | None], _saw: Callable[[Any], None]) -> None:
+        self.kinds = NO_KINDS
+        self._journal = _journal
         self._saw = _saw
 
     def get(
         self, name: str, namespace: str | None = None, *, kind: str | None = None
     ) -> dict[str, Any] | None:
         """Return an object, or None. `namespace` and `kind` can be left out when only one is watched."""
-        if (journal := self._journal) is None:
+        if (journal := self._journal()) is None:
             return None
         if kind is None and not journal.subject.has_one_kind:
             raise WatcherError(
                 'this watcher has several kinds. Say which, as in cache.get(name, kind="Pod").'
             )
         if kind is None and journal.subject.kind == journal.bare_kind:
-            return self._read(object_key(name, namespace or self._home))
+            return self._read(object_key(name, namespace or _home(journal)))
         resource = self._resource(journal, kind or journal.subject.kind)
         if resource is None:
             return None
-        key = object_key(name, (namespace or self._home) if resource.namespaced else None)
+        key = object_key(name, (namespace or _home(journal)) if resource.namespaced else None)
         return self._read(with_resource(journal.prefix(str(resource)), key))
 
     def _resource(self, journal: Journal, kind: str) -> Resource | None:
@@ -57,21 +64,20 @@ class Cache:
         return min(found, key=lambda resource: resource.group, default=None)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return filter(None, map(self._read, self._journal.keys() if self._journal is not None else ()))
+        journal = self._journal()
+        return filter(None, map(self._read, () if journal is None else journal.keys()))
 
     def __len__(self) -> int:
-        return 0 if self._journal is None else len(self._journal)
+        return len(self._journal() or ())
 
     def _read(self, key: str) -> dict[str, Any] | None:
-        if self._journal is not None and (raw := self._journal.newest(key)):
+        if (journal := self._journal()) is not None and (raw := journal.newest(key)):
             with contextlib.suppress(RecursionError, ValueError):
                 self._saw(obj := decode(raw))
                 return obj
         return None
 
-    def _attach(self, journal: Journal) -> None:
-        scopes = journal.subject.namespaces
-        self._journal, self._home = (
-            journal,
-            scopes[0] if len(scopes) == 1 and DNS_LABEL.fullmatch(scopes[0]) else None,
-        )
+
+def _home(journal: Journal) -> str | None:
+    scopes = journal.subject.namespaces
+    return scopes[0] if len(scopes) == 1 and DNS_LABEL.fullmatch(scopes[0]) else None

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from watcher.behaviour.cache import Cache
 from watcher.behaviour.field_check import FieldCheck
 from watcher.behaviour.loop import CallerLoop
 from watcher.behaviour.noting_cluster import NotingCluster
@@ -15,7 +14,7 @@ from watcher.journal.journal import Journal
 from watcher.journal.records import Attempt, Entry
 from watcher.model.clock import Clock
 from watcher.model.events import split_key, split_resource
-from watcher.model.kinds import kind_name
+from watcher.model.kinds import NO_KINDS, CompleteKinds, kind_name
 from watcher.model.logs import Logger, hiding_logger
 from watcher.model.shards import Shards
 
@@ -35,7 +34,7 @@ class Dependencies:
     fail: Callable[[BaseException], None]
     caller_loop: CallerLoop | None
     shards: Shards | None = None
-    cache: Cache = field(init=False)
+    complete_kinds: CompleteKinds = field(default_factory=lambda: NO_KINDS)
     engine: object = None
     """The `Engine` of a Reconciler, or of a watcher that has a `Related`."""
     caches_are_full: bool = True
@@ -45,7 +44,7 @@ class Dependencies:
 
     def __post_init__(self) -> None:
         self.redactor = UsedSecrets()
-        self.cache = Cache(self.redactor.saw)
+        self._is_attached = False
         # A Harness may have been given a stand-in.
         if type(self.cluster) is Cluster:
             self.cluster = NotingCluster(self.cluster, self.redactor.saw)
@@ -54,7 +53,10 @@ class Dependencies:
     def attach(self, journal: Journal, kind: str) -> None:
         """The first `init` runs before the journal is open. No event does. `kind` is the bare one."""
         self.journal, self.kind = journal, kind
-        self.cache._attach(journal)
+        self._is_attached = True
+
+    def open_journal(self) -> Journal | None:
+        return self.journal if self._is_attached else None
 
     def kind_of(self, key: str) -> str:
         """Return the kind of the object that has this key."""

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from inspect import isawaitable, iscoroutine
 from typing import Any
 
+from watcher.behaviour.cache import Cache
 from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.loop import LoopClosed, OwnLoop
 from watcher.behaviour.mailbox import Mailbox, Timer
@@ -34,6 +35,7 @@ class Instance:
 
     def __init__(self, dependencies: Dependencies, mailbox: Mailbox) -> None:
         self.dependencies = dependencies
+        self.cache = Cache(dependencies.open_journal, dependencies.redactor.saw)
         self.state: Any = None
         self.initialised = False
         """Whether `init` has returned, so that `terminate` is owed."""
@@ -110,6 +112,8 @@ class Instance:
 
     def _guarded(self, call: Callable[..., Outcome], *arguments: Any, can_repeat: bool = False) -> Outcome:
         self.busy_since = self.dependencies.clock.now()
+        # Not later: a hook that has read the cache must not then be told of a kind that it had only part of.
+        self.cache.kinds = self.dependencies.complete_kinds
         try:
             return call(*arguments)
         except BaseException as error:

@@ -15,7 +15,7 @@ from watcher.model.errors import ConfigError, suggestion
 from watcher.model.logs import logger
 from watcher.model.options import declared, resolve
 from watcher.model.pool import Pool, StatelessPool
-from watcher.model.settings import Settings
+from watcher.model.settings import DefaultJournal, Settings
 
 Restart = Literal["permanent", "transient", "temporary"]
 
@@ -65,7 +65,10 @@ def make_spec(
     if not isinstance(cluster, Cluster | None):
         raise ConfigError("cluster must be a Cluster, as in cluster=Cluster(kubeconfig=...).")
     _check_hooks(cls)
-    options = resolve(cls, given)
+    default = given["journal"] if isinstance(given.get("journal"), DefaultJournal) else None
+    options = resolve(cls, {name: value for name, value in given.items() if not default or name != "journal"})
+    if options["journal"] is not None or not cls._watcher_needs_journal(options):
+        default = None
     if options["name"] is None:
         options["name"] = f"{cls.__module__}.{cls.__qualname__}"
     _check_near_misses(cls, options)
@@ -76,7 +79,7 @@ def make_spec(
     pooled = stateless or any(
         isinstance(size, Pool) and not isinstance(size, StatelessPool) for size in sizes
     )
-    settings = cls._watcher_configure(Settings.of(ours, pooled, stateless), options)
+    settings = cls._watcher_configure(Settings.of(ours, pooled, stateless, default), options)
     if isinstance(options["workers"], Pool):
         options["workers"] = settings.workers
     return ChildSpec(cls, restart, cluster or Cluster(), arg, options, settings)

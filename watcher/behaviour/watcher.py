@@ -72,7 +72,7 @@ class Watcher(Generic[S]):
     name: str = option(None)
     """The watcher's identity in logs, metrics and the journal. By default it is the class's dotted name."""
     journal: str | os.PathLike[str] | None = option(None)
-    """A SQLite file or a postgresql:// URL. Without it, changes made during downtime are missed."""
+    """A SQLite file, a postgresql:// URL or ":memory:". Default: a file for `watcher run`, else memory."""
     adopt_journal: bool = option(False)
     """Accept a journal that was written for other settings, such as another selector."""
     workers: int = option(1)
@@ -117,6 +117,8 @@ class Watcher(Generic[S]):
     """Methods beside the hooks that are there to be overridden, with their parameters, to be checked too."""
     _watcher_hooks: Mapping[str, tuple[str, ...]] = {}
     """The hooks that a subclass of ours adds, with their parameters. They may be async."""
+    _watcher_shows_existing_once = True
+    """False for a subclass of ours that is shown every object at each start."""
     _watcher_slow_after: float | None = None
     """The seconds after which an event that is still running is logged."""
 
@@ -170,7 +172,7 @@ class Watcher(Generic[S]):
     @cached_property
     def cache(self) -> Cache:
         """Copies of the newest watched objects: `get`, iterate or `len`. It can be ahead of `self.event`."""
-        return self._watcher_instance.dependencies.cache
+        return self._watcher_instance.cache
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -214,6 +216,11 @@ class Watcher(Generic[S]):
 
     def _watcher_rest(self) -> None:
         """For a stateless class: called when an idle worker gives its thread up."""
+
+    @classmethod
+    def _watcher_needs_journal(cls, options: Mapping[str, Any]) -> bool:
+        """Whether a restart with no durable journal would lose anything."""
+        return True
 
     @classmethod
     def _watcher_configure(cls, settings: Settings, options: Mapping[str, Any]) -> Settings:

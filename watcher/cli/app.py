@@ -55,7 +55,7 @@ def commands() -> None:
     \b
     Examples:
       watcher playground
-      watcher run handlers.pod_logger --journal state.db
+      watcher run handlers.pod_logger
       watcher run --help
     """
 

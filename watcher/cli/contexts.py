@@ -7,11 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from watcher.behaviour.spec import ChildSpec
-from watcher.cli.flags import Flags, lease_with_shards, warn_of_unread_variables, was_typed
+from watcher.cli.flags import (
+    Flags,
+    lease_needs_a_journal,
+    lease_with_shards,
+    warn_of_unread_variables,
+    was_typed,
+)
 from watcher.cluster.auth.kubeconfig import check_contexts, read_contexts
 from watcher.cluster.auth.profile import kubeconfig_paths
 from watcher.cluster.client import Cluster, site_of
 from watcher.cluster.lease import split_lease_name
+from watcher.journal.defaults import prepare_directory
 from watcher.journal.names import Starter, settle_names
 from watcher.journal.shared import is_url
 from watcher.model.errors import ConfigError, JournalUnavailable
@@ -27,17 +34,28 @@ def supervisor_of(flags: Flags, specs_for: Callable[[Cluster], Sequence[ChildSpe
         cluster = Cluster(flags["kubeconfig"], min(contexts, default=None), flags["server"])
         alone = specs_for(cluster)
         warn_of_unread_variables(name for spec in alone for name in spec.options)
+        _prepare_default_journals(alone, flags)
         return Supervisor(alone, lease=lease)
     if flags["server"]:
         raise ConfigError("--server is one cluster's address. With several, give each in the kubeconfig.")
     clusters = {context: Cluster(flags["kubeconfig"], context) for context in contexts}
     specs = {name: [_named(spec, name) for spec in specs_for(cluster)] for name, cluster in clusters.items()}
     warn_of_unread_variables(name for spec in specs[contexts[0]] for name in spec.options)
+    _prepare_default_journals(specs[contexts[0]], flags)
     servers = _servers(clusters, flags["lease"])
     supervisor = Clusters(specs, lease)
     for copies in zip(*specs.values(), strict=True):
         _settle_names(copies, servers, standby=bool(flags["lease"]))
     return supervisor
+
+
+def _prepare_default_journals(specs: Sequence[ChildSpec], flags: Flags) -> None:
+    for spec in specs:
+        if default := spec.settings.default_journal:
+            if flags["lease"]:
+                raise lease_needs_a_journal(default.name or spec._base_name)
+            prepare_directory(default.directory)
+            return
 
 
 def _contexts(flags: Flags) -> tuple[list[str], bool]:
@@ -110,7 +128,9 @@ def _servers(clusters: Mapping[str, Cluster], lease: str | None) -> dict[str, st
 def _settle_names(copies: Sequence[ChildSpec], servers: Mapping[str, str], standby: bool) -> None:
     """Now, and not when each opens its journal: the cluster that the old name belongs to may be down."""
     settings, journal = copies[0].settings, copies[0].settings.journal
-    if not journal or not (is_url(journal) or os.path.exists(os.path.expanduser(journal))):
+    if settings.default_journal or not journal:
+        return
+    if not (is_url(journal) or os.path.exists(os.path.expanduser(journal))):
         return
     starters = [Starter(s.name, s.cluster.name, servers.get(s.cluster.name or "", "?")) for s in copies]
     try:

@@ -6,9 +6,8 @@ from typing import Any
 import click
 
 from watcher.cli.flags import together
-from watcher.cli.journal import check_name, journal_flags
+from watcher.cli.journals import Journals, journal_flags, opened
 from watcher.cli.tables import SHORT_ID, age, object_fields, print_event, print_json, print_table, timestamp
-from watcher.journal.admin import Admin
 from watcher.journal.letters import Filed
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.events import split_key, split_resource
@@ -33,22 +32,22 @@ def command() -> None:
 
     \b
     Examples:
-      watcher dead-letters list --journal state.db
-      watcher dead-letters replay 5f0c2a9d --journal state.db
+      watcher dead-letters list
+      watcher dead-letters replay 5f0c2a9d
     """
 
 
 @command.command("list")
 @_flags
-def list_(name: str | None, journal: str, output: str) -> None:
+def list_(name: str | None, journal: str | None, output: str) -> None:
     """List dead letters, oldest first.
 
     \b
     Example:
-      watcher dead-letters list --journal state.db
+      watcher dead-letters list
     """
-    with Admin(journal) as admin:
-        letters, deleted = _choose(admin, name, (), True), _deleted_triggers(admin)
+    with opened(journal) as journals:
+        letters, deleted = _choose(journals, name, (), True), _deleted_triggers(journals)
     if output == "json":
         print_json([_plain(filed) for filed in letters])
     elif letters:
@@ -61,16 +60,16 @@ def list_(name: str | None, journal: str, output: str) -> None:
 @command.command()
 @click.argument("id")
 @_flags
-def show(id: str, name: str | None, journal: str, output: str) -> None:
+def show(id: str, name: str | None, journal: str | None, output: str) -> None:
     """Show one with its object. A Secret's values are hidden.
 
     \b
     Example:
-      watcher dead-letters show 5f0c2a9d --journal state.db
+      watcher dead-letters show 5f0c2a9d
     """
-    with Admin(journal) as admin:
-        (found,) = _choose(admin, name, (id,), False)
-        filed = next(iter(admin.letters(found.watcher, found.letter.id)), found)
+    with opened(journal) as journals:
+        (found,) = _choose(journals, name, (id,), False)
+        filed = next(iter(journals.holder_of([found]).letters(found.watcher, found.letter.id)), found)
     print_event(_plain(filed), filed.letter.body, filed.letter.old, output)
 
 
@@ -78,7 +77,7 @@ def show(id: str, name: str | None, journal: str, output: str) -> None:
 @_choice
 @click.option("--force", is_flag=True, help="Also where a newer event was handled or is pending.")
 def replay(
-    ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str, force: bool
+    ids: tuple[str, ...], everything: bool, name: str | None, journal: str | None, output: str, force: bool
 ) -> None:
     """Deliver them again: within seconds if their watcher runs, else when it starts.
 
@@ -86,13 +85,15 @@ def replay(
 
     \b
     Examples:
-      watcher dead-letters replay 5f0c2a9d --journal state.db
-      watcher dead-letters replay --all --journal state.db
+      watcher dead-letters replay 5f0c2a9d
+      watcher dead-letters replay --all
     """
-    with Admin(journal) as admin:
-        letters, deleted = _choose(admin, name, ids, everything), _deleted_triggers(admin)
+    with opened(journal) as journals:
+        letters, deleted = _choose(journals, name, ids, everything), _deleted_triggers(journals)
         results = [(filed, _result(filed, deleted, force)) for filed in letters]
-        admin.replay([filed for filed, result in results if result == "queued" and not filed.forced], force)
+        journals.holder_of(letters).replay(
+            [filed for filed, result in results if result == "queued" and not filed.forced], force
+        )
     _report(results, output)
     problems = []
     if count := sum(result == _OUTDATED for _, result in results):
@@ -116,41 +117,41 @@ def _result(filed: Filed, deleted: Collection[str], force: bool) -> str:
     return _OUTDATED if filed.outdated and not (force or filed.forced) else "queued"
 
 
-def _deleted_triggers(admin: Admin) -> set[str]:
-    return {summary.name for summary in admin.summaries() if summary.retired and is_trigger(summary.name)}
+def _deleted_triggers(journals: Journals) -> set[str]:
+    return {summary.name for summary in journals.summaries() if summary.retired and is_trigger(summary.name)}
 
 
 @command.command()
 @_choice
-def drop(ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str) -> None:
+def drop(ids: tuple[str, ...], everything: bool, name: str | None, journal: str | None, output: str) -> None:
     """Remove them for good.
 
     \b
     Example:
-      watcher dead-letters drop 5f0c2a9d --journal state.db
+      watcher dead-letters drop 5f0c2a9d
     """
-    with Admin(journal) as admin:
-        letters = _choose(admin, name, ids, everything)
-        admin.drop(letters)
+    with opened(journal) as journals:
+        letters = _choose(journals, name, ids, everything)
+        journals.holder_of(letters).drop(letters)
     _report([(filed, "dropped") for filed in letters], output)
 
 
-def _choose(admin: Admin, name: str | None, ids: Sequence[str], everything: bool) -> list[Filed]:
+def _choose(journals: Journals, name: str | None, ids: Sequence[str], everything: bool) -> list[Filed]:
     if bool(ids) == everything:
         raise ConfigError("give either IDs from `watcher dead-letters list`, or --all.")
-    check_name(admin, name)
-    letters = admin.letters(name)
-    chosen = {_find(letters, id).letter.id for id in ids}
-    return [filed for filed in letters if everything or filed.letter.id in chosen]
+    letters = journals.letters(name)
+    chosen = {id(_find(journals, letters, word)) for word in ids}
+    return [filed for filed in letters if everything or id(filed) in chosen]
 
 
-def _find(letters: Sequence[Filed], word: str) -> Filed:
+def _find(journals: Journals, letters: Sequence[Filed], word: str) -> Filed:
     def is_named(key: str) -> bool:
         return word in (key, split_resource(key)[1], split_key(key)[1])
 
     matches = [
         each for each in letters if word and (each.letter.id.startswith(word) or is_named(each.letter.key))
     ]
+    journals.holder_of(matches)
     if len(matches) != 1:
         many = f"{len(matches)} dead letters have an ID that starts"
         raise ConfigError(

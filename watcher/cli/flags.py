@@ -16,6 +16,7 @@ from watcher.model.errors import ConfigError
 from watcher.model.logs import logger
 from watcher.model.options import Text
 from watcher.model.scope import Namespaces
+from watcher.model.settings import MEMORY
 
 F = TypeVar("F", bound=Callable[..., Any])
 Flags = Mapping[str, Any]
@@ -77,7 +78,11 @@ scope_flags = together(
     flag("-A", "--all-namespaces", is_flag=True, help="Watch all namespaces."),
 )
 option_flags = together(
-    flag("--journal", metavar="PATH|URL", help="A SQLite file or a postgresql:// URL, to outlast restarts."),
+    flag(
+        "--journal",
+        metavar="PATH|URL",
+        help="A SQLite file, a postgresql:// URL or :memory:. Default: a file in the state directory.",
+    ),
     flag("--workers", metavar="N", help="Objects handled at once: a number, or 'Pool(N)'."),
     click.option(
         "--set",
@@ -160,6 +165,15 @@ def lease_with_shards(name: str | None, flags: Flags) -> Lease | None:
     return Lease(name, shards=flags["shards"]) if name else None
 
 
+def lease_needs_a_journal(who: str) -> ConfigError:
+    return ConfigError(
+        f"replicas that share a Lease must share a journal, and {who} has none. Each would keep a file of "
+        "its own, and a handover would lose changes.\n"
+        "Pass --journal postgresql://USER:PASSWORD@HOST/DATABASE, or accept that loss with "
+        f"--journal {MEMORY}."
+    )
+
+
 def was_typed(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
 
@@ -189,9 +203,9 @@ def options_of(flags: Flags, environment: bool = True) -> dict[str, Any]:
             raise ConfigError("--set takes NAME=VALUE, as in --set max_attempts=5.")
         options[name.replace("-", "_")] = Text(value)
     # `serve` and `manifests` read these two before any watcher's annotation does.
-    for name in ("namespace", "journal"):
+    for name, meaning in (("namespace", None), ("journal", MEMORY)):
         if isinstance(options.get(name), Text) and options[name].lower() in ("none", "null"):
-            options[name] = None
+            options[name] = meaning
     if isinstance(options.get("namespace"), str):
         with contextlib.suppress(ValueError):
             options["namespace"] = ",".join(msgspec.json.decode(str(options["namespace"]), type=list[str]))

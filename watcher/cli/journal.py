@@ -1,6 +1,5 @@
-"""`watcher journal status|reset|reshard`."""
+"""`watcher journal status|reset|reshard|migrate`."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,28 +7,20 @@ import click
 import msgspec
 
 from watcher.cli.flags import flag, together
+from watcher.cli.journals import journal_flags, opened
 from watcher.cli.tables import age, output_flag, print_json, print_table, timestamp
-from watcher.journal.admin import Admin, Summary
-from watcher.model.errors import ConfigError, suggestion
+from watcher.journal.admin import Summary
+from watcher.journal.defaults import JournalFile, remove_if_unused
+from watcher.journal.schema import FORMAT
+from watcher.model.errors import ConfigError
 from watcher.model.shards import check_count
 from watcher.supervision.sharding import check_journal
+from watcher.triggers.plan import is_trigger
 
-_TRIGGER = re.compile(r"[^/]+/[^/]+/[^/]+/[-0-9a-f]{36}")
-
-journal_flags = together(
+_one_journal = together(
     flag("--journal", required=True, metavar="PATH|URL", help="The journal that the watcher uses."),
     output_flag,
 )
-
-
-def check_name(admin: Admin, name: str | None) -> None:
-    names = admin.names()
-    if name is not None and name not in names:
-        # As when a rule's destination is called `oncall`, and its watcher `rules/to/oncall`.
-        longer = [each for each in names if name in re.split(r"[/.]", each)]
-        cure = f" Did you mean {longer[0]}?" if len(longer) == 1 else suggestion(name, names)
-        cure = cure or " See `watcher journal status`."
-        raise ConfigError(f"the journal has no watcher named {name}.{cure}")
 
 
 @click.group("journal")
@@ -38,26 +29,30 @@ def command() -> None:
 
     \b
     Example:
-      watcher journal status --journal state.db
+      watcher journal status
     """
 
 
 @command.command()
 @journal_flags
-def status(journal: str, output: str) -> None:
+def status(journal: str | None, output: str) -> None:
     """Show each watcher in the journal, and what it has left to do.
 
     \b
-    Example:
+    Examples:
+      watcher journal status
       watcher journal status --journal state.db
     """
-    with Admin(journal) as admin:
-        summaries = admin.summaries()
+    with opened(journal) as journals:
+        summaries, defaults = journals.summaries(), journals.defaults
     if output == "json":
-        print_json([_plain(summary) for summary in summaries])
+        print_json([_plain(summary, defaults.get(summary.journal)) for summary in summaries])
         return
     header = ("NAME", "RUNNING", "KIND", "NAMESPACES", "OBJECTS", "PENDING", "OLDEST", "DEAD LETTERS")
-    if any(summary.shards for summary in summaries):
+    if defaults:
+        rows = [(*_row(summary), *_whose(summary, defaults[summary.journal])) for summary in summaries]
+        print_table((*header, "SELECTORS", "CLUSTER", "LAST USE", "JOURNAL"), rows)
+    elif any(summary.shards for summary in summaries):
         print_table((*header, "SHARDS"), [(*_row(summary), summary.shards or "-") for summary in summaries])
     else:
         print_table(header, [_row(summary) for summary in summaries])
@@ -67,21 +62,22 @@ def status(journal: str, output: str) -> None:
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 @click.option("--all", "everything", is_flag=True, help="Every watcher in the journal.")
 @journal_flags
-def reset(names: tuple[str, ...], everything: bool, journal: str, output: str) -> None:
+def reset(names: tuple[str, ...], everything: bool, journal: str | None, output: str) -> None:
     """Remove a stopped watcher's position, known objects, backlog and dead letters.
 
     \b
     Example:
-      watcher journal reset handlers.pod_logger.PodLogger --journal state.db
+      watcher journal reset handlers.job_notifier.JobNotifier
     """
-    with Admin(journal) as admin:
+    with opened(journal) as journals:
         if bool(names) == everything:
             raise ConfigError(
-                f"name the watchers to reset, or pass --all. There are: {', '.join(admin.names())}."
+                f"name the watchers to reset, or pass --all. There are: {', '.join(journals.names())}."
             )
         for name in names:
-            check_name(admin, name)
-        chosen = [summary for summary in admin.summaries() if everything or summary.name in names]
+            journals.check_name(name)
+        chosen = [summary for summary in journals.summaries() if everything or summary.name in names]
+        admin = journals.holder_of(chosen)
         if running := [summary.name for summary in chosen if summary.running]:
             raise ConfigError(f"{', '.join(running)} is in use, so nothing was reset. Stop it first.")
         for summary in chosen:
@@ -91,6 +87,7 @@ def reset(names: tuple[str, ...], everything: bool, journal: str, output: str) -
                     f"reset {summary.name}: removed {summary.objects} known objects, "
                     f"{summary.pending} pending events and {summary.dead_letters} dead letters"
                 )
+    remove_if_unused(admin.label)
     if output == "json":
         print_json([_plain(summary) for summary in chosen])
 
@@ -98,7 +95,7 @@ def reset(names: tuple[str, ...], everything: bool, journal: str, output: str) -
 @command.command()
 @click.argument("name")
 @click.argument("count", type=int)
-@journal_flags
+@_one_journal
 def reshard(name: str, count: int, journal: str, output: str) -> None:
     """Split a stopped watcher into COUNT shards, or its shards into more. It keeps all that it has.
 
@@ -108,9 +105,9 @@ def reshard(name: str, count: int, journal: str, output: str) -> None:
     """
     check_count(count)
     check_journal(journal, name)
-    with Admin(journal) as admin:
-        check_name(admin, name)
-        (summary,) = (summary for summary in admin.summaries() if summary.name == name)
+    with opened(journal) as journals:
+        journals.check_name(name)
+        (summary,) = (summary for summary in journals.summaries() if summary.name == name)
         if _is_never_split(summary):
             raise ConfigError(
                 f"{name} is a trigger or a destination, which runs whole on one replica and has no shards.\n"
@@ -118,7 +115,7 @@ def reshard(name: str, count: int, journal: str, output: str) -> None:
             )
         if summary.running:
             raise ConfigError(f"{name} is in use, so nothing was changed. Stop all of its replicas first.")
-        before = admin.reshard(name, count)
+        before = journals.holder_of([summary]).reshard(name, count)
     if output == "json":
         print_json([_plain(replace(summary, shards=count))])
     else:
@@ -127,9 +124,30 @@ def reshard(name: str, count: int, journal: str, output: str) -> None:
         )
 
 
+@command.command()
+@_one_journal
+def migrate(journal: str, output: str) -> None:
+    """Bring a journal of an older release to this release's format, as the start of a watcher would.
+
+    Stop all of its watchers first. The older release cannot open it afterwards.
+
+    \b
+    Example:
+      watcher journal migrate --journal state.db
+    """
+    with opened(journal, older=True) as journals:
+        before = journals.holder_of([]).migrate()
+    if output == "json":
+        print_json({"old_format": before, "format": FORMAT})
+    elif before == FORMAT:
+        click.echo(f"the journal has format {FORMAT} already")
+    else:
+        click.echo(f"migrated the journal from format {before} to format {FORMAT}")
+
+
 def _is_never_split(summary: Summary) -> bool:
     is_destination = summary.progress is not None and summary.progress.subject.kind == "Notification"
-    return not summary.shards and (is_destination or bool(_TRIGGER.fullmatch(summary.name)))
+    return not summary.shards and (is_destination or is_trigger(summary.name))
 
 
 def _row(summary: Summary) -> tuple[object, ...]:
@@ -139,16 +157,24 @@ def _row(summary: Summary) -> tuple[object, ...]:
     return (summary.name, "yes" if summary.running else "no", *watched, *counts)
 
 
-def _plain(summary: Summary) -> dict[str, Any]:
+def _whose(summary: Summary, default: JournalFile) -> tuple[str, ...]:
+    subject = summary.progress.subject if summary.progress else default.owner.subject
+    selectors = " ".join(filter(None, (subject.label_selector, subject.field_selector))) or "-"
+    return selectors, subject.server, "now" if summary.running else age(default.last_used), summary.journal
+
+
+def _plain(summary: Summary, default: JournalFile | None = None) -> dict[str, Any]:
     progress = summary.progress
+    subject = msgspec.to_builtins(progress.subject) if progress else {}
     return {
         "name": summary.name,
         "running": summary.running,
-        **(msgspec.to_builtins(progress.subject) if progress else {}),
+        **{field: value for field, value in subject.items() if field != "identity"},
         "positions": progress.positions if progress else {},
         "objects": summary.objects,
         "pending": summary.pending,
         "oldest_pending": timestamp(summary.oldest_pending),
         "dead_letters": summary.dead_letters,
         **({"shards": summary.shards} if summary.shards else {}),
+        **({"journal": summary.journal, "last_used": timestamp(default.last_used)} if default else {}),
     }

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import click
 import yaml
 
+from watcher.behaviour.spec import ChildSpec
 from watcher.cli.flags import (
     SET_PREFIX,
     Flags,
     cluster_flags,
     cluster_of,
     lease_flag,
+    lease_needs_a_journal,
     lease_with_shards,
     options_of,
     watcher_flags,
@@ -26,12 +28,13 @@ from watcher.cli.targets import is_rules_file, specs_of
 from watcher.cluster.client import Cluster
 from watcher.cluster.lease import split_lease_name
 from watcher.invoker.invoker import FunctionInvoker
+from watcher.journal.keys import KEY_VARIABLE, NEW_KEY
 from watcher.journal.shared import is_url, opener
 from watcher.model.errors import ConfigError
 from watcher.model.secrets import looks_secret
-from watcher.model.settings import DNS_LABEL
+from watcher.model.settings import DNS_LABEL, MEMORY, DefaultJournal
 from watcher.service.access import Grant, find_kind, grants_for, lease_grants, watch_grants
-from watcher.service.manifests import DEFAULT_USER, STATE_DIRECTORY, Workload, manifests
+from watcher.service.manifests import DEFAULT_SIZE, DEFAULT_USER, STATE_DIRECTORY, Volume, Workload, manifests
 from watcher.supervision.sharding import check_journal
 from watcher.supervision.supervisor import HANDOVER_WARNING
 from watcher.triggers.definition import GROUP, PLURAL
@@ -40,6 +43,9 @@ if TYPE_CHECKING:
     from watcher.rules.manifests import Mounts
 
 _WATCH = ("list", "watch")
+_DEFAULT = DefaultJournal(STATE_DIRECTORY)
+_VALUES = {KEY_VARIABLE: f'"$({NEW_KEY})"'}
+_SIZE = re.compile(r"(?=.*[1-9])[0-9]{1,6}(\.[0-9]{1,3})?[MGT]i?")
 _FISSIONS_ROUTER = re.compile(r"https?://router-internal\.([a-z0-9-]+)")
 _CONNECTION_STRING = re.compile(r"(password|pwd)\s*=", re.IGNORECASE)
 
@@ -60,12 +66,14 @@ _CONNECTION_STRING = re.compile(r"(password|pwd)\s*=", re.IGNORECASE)
     metavar="UID|none",
     help=f"Default: {DEFAULT_USER}. With none the cluster chooses, as OpenShift demands.",
 )
+@click.option("--storage-class", metavar="NAME", help="For the journal's volume. Default: the cluster's.")
+@click.option("--storage-size", metavar="SIZE", help=f"For the journal's volume. Default: {DEFAULT_SIZE}.")
 @watcher_flags
 @lease_flag
 @trigger_flags
 @cluster_flags
 def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags: Any) -> None:
-    """Print a ServiceAccount, the least RBAC, and a Deployment that runs the targets, or `serve`.
+    """Print a ServiceAccount, the least RBAC, a volume and a Deployment that runs the targets, or `serve`.
 
     Give the flags that `run` or `serve` would get. A cluster is asked only about kinds that are not built in.
 
@@ -77,13 +85,22 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
     name = flags["name"] or _name_for(targets[0])
     with cluster_of(flags) as cluster:
         describe = _for_serve if serving else _for_run
-        arguments, grants, journals, scopes = describe(targets, flags, options, cluster)
+        arguments, grants, journals, scopes, has_secrets = describe(targets, flags, options, cluster)
     home = flags["deploy_namespace"] or (min(scopes) if len(scopes) == 1 else "") or "default"
     for what, value in (("--name", name), ("--deploy-namespace", home)):
         if not DNS_LABEL.fullmatch(value):
             raise ConfigError(f"{what} must be lower-case letters, digits and '-'; got {value!r}.")
+    lease = lease_with_shards(lease_of(flags) if serving else flags["lease"], flags)
+    if _DEFAULT.directory in journals:
+        if lease:
+            raise lease_needs_a_journal(name)
+        if journals - {None, _DEFAULT.directory}:
+            raise ConfigError("some of these watchers name a journal, and others do not. Pass --journal.")
+        # Named, so that a rollout with another scope is refused, where a default one would start afresh.
+        options["journal"] = f"{STATE_DIRECTORY}/journal.db"
+        journals = {options["journal"]}
     volume = _place_journal(journals, options)
-    if lease := lease_with_shards(lease_of(flags) if serving else flags["lease"], flags):
+    if lease:
         namespace, lease_name = split_lease_name(lease.name)
         arguments["--lease"] = lease.name
         grants += lease_grants(namespace or home, lease_name, bool(lease.shards))
@@ -102,6 +119,8 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
     if rules := _rules_of(targets, options):
         targets = tuple(rules.target(target) if is_rules_file(target) else target for target in targets)
         secret += rules.variables
+    if has_secrets:
+        secret.append(KEY_VARIABLE)
     workload = Workload(
         name,
         home,
@@ -111,13 +130,14 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         _fission_secret(router, home) if router else None,
         grants,
         replicas or (2 if lease and not volume else 1),
-        volume,
+        _volume(volume, flags),
         # Only one process at a time can use a journal, unless a Lease decides which. With shards, replicas
         # that have different rules would resolve each other's alerts.
         recreate=bool(volume or (any(journals) and not lease) or (rules and lease and lease.shards)),
         user=_user(flags["run_as_user"]),
     )
-    objects, keys = manifests(workload), [f"--from-literal={variable}=..." for variable in secret]
+    objects = manifests(workload)
+    keys = [f"--from-literal={variable}={_VALUES.get(variable, '...')}" for variable in secret]
     if rules:
         rules.add_to(objects)
         keys += (f"--from-file={key}=..." for key in rules.secret_files.values())
@@ -126,14 +146,14 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         click.echo(f"It needs a Secret: kubectl -n {home} create secret generic {name} {literals}", err=True)
 
 
-Described = tuple[dict[str, str], list[Grant], set[str | None], set[str]]
-"""Flags beside the options, the access needed, the journals, and the namespaces watched."""
+Described = tuple[dict[str, str], list[Grant], set[str | None], set[str], bool]
+"""Flags beside the options, the access, the journals, the namespaces, and whether Secrets are journalled."""
 
 
 def _for_run(targets: Sequence[str], flags: Flags, options: dict[str, Any], cluster: Cluster) -> Described:
     if flags["router"] or flags["url_template"] or flags["allow_type"]:
         raise ConfigError("--router, --url-template and --allow-type are for `watcher manifests serve`.")
-    specs = [spec for spec in specs_of(targets, options, None, secrets=False) if not spec.settings.outbox]
+    specs = [spec for spec in _specs(targets, options) if not spec.settings.outbox]
     for spec in specs:
         if issubclass(spec.cls, FunctionInvoker) and not (spec.options["url"] or spec.options["function"]):
             click.echo(f"warning: {spec.name} will not start without a url. Add --set url=...", err=True)
@@ -148,7 +168,17 @@ def _for_run(targets: Sequence[str], flags: Flags, options: dict[str, Any], clus
             else:
                 grants.append(Grant("", None, what, verbs))
     grants += (grant for spec in specs for grant in reconciler_grants(cluster, spec))
-    return {}, grants, {each.journal for each in settings}, {n for each in settings for n in each.namespaces}
+    # A reconciler that needs no journal is no reason to warn of its lack.
+    journals = {
+        s.settings.journal for s in specs if s.settings.journal or s.cls._watcher_needs_journal(s.options)
+    }
+    scopes = {namespace for each in settings for namespace in each.namespaces}
+    shares_one = _DEFAULT.directory in journals
+    return {}, grants, journals, scopes, any(s.has_secrets and (s.journal or shares_one) for s in settings)
+
+
+def _specs(targets: Sequence[str], options: Mapping[str, Any]) -> list[ChildSpec]:
+    return specs_of(targets, {"journal": _DEFAULT, **options}, None, secrets=False)
 
 
 def _for_serve(targets: Sequence[str], flags: Flags, options: dict[str, Any], cluster: Cluster) -> Described:
@@ -157,9 +187,10 @@ def _for_serve(targets: Sequence[str], flags: Flags, options: dict[str, Any], cl
     scopes, extra = namespaces or [""], allowed_kinds(flags["allow_type"])
     grants = [Grant(scope, GROUP, PLURAL, _WATCH) for scope in scopes]
     grants += [Grant(scope, GROUP, f"{PLURAL}/status", ("patch",)) for scope in scopes]
-    for resource in (find_kind(cluster, kind) for kind in (*plan.types.values(), *extra)):
+    for resource in (resources := [find_kind(cluster, kind) for kind in (*plan.types.values(), *extra)]):
         check_allowed(resource)
         grants += grants_for(resource, "", _WATCH, scopes)
+    journal = plan.options.get("journal") if "journal" in options else _DEFAULT.directory
     given = {
         "--router": plan.router,
         "--url-template": plan.url_template,
@@ -169,8 +200,9 @@ def _for_serve(targets: Sequence[str], flags: Flags, options: dict[str, Any], cl
     return (
         {flag: value for flag, value in given.items() if value},
         grants,
-        {options.get("journal")},
+        {journal},
         set(scopes),
+        bool(journal) and "secrets" in map(str, resources),
     )
 
 
@@ -180,9 +212,24 @@ def _rules_of(targets: Sequence[str], options: Mapping[str, Any]) -> "Mounts | N
     from watcher.rules.file import load
     from watcher.rules.manifests import Mounts
 
-    if not options.get("journal"):
-        click.echo("warning: without --journal, alerts will repeat at each start", err=True)
+    if options.get("journal") == MEMORY:
+        click.echo("warning: with the journal in memory, alerts will repeat at each start", err=True)
     return Mounts([load(path, secrets=False) for path in paths])
+
+
+def _volume(directory: str | None, flags: Flags) -> Volume | None:
+    storage_class, size = flags["storage_class"], flags["storage_size"]
+    if directory is None:
+        if (storage_class, size) != (None, None):
+            raise ConfigError(
+                "--storage-class and --storage-size are for a SQLite journal, and there is none."
+            )
+        return None
+    if size is not None and not _SIZE.fullmatch(size):
+        raise ConfigError(f"--storage-size must be a size such as 500Mi, 10Gi or 20G; got {size!r}.")
+    if storage_class and not all(map(DNS_LABEL.fullmatch, storage_class.split("."))):
+        raise ConfigError(f"--storage-class must be the name of a StorageClass; got {storage_class!r}.")
+    return Volume(directory, size or DEFAULT_SIZE, storage_class)
 
 
 def _user(given: str) -> int | None:
@@ -196,7 +243,7 @@ def _user(given: str) -> int | None:
 
 
 def _router_of(targets: Sequence[str], options: dict[str, Any]) -> str | None:
-    specs = specs_of(targets, options, None, secrets=False)
+    specs = _specs(targets, options)
     invokers = (spec for spec in specs if issubclass(spec.cls, FunctionInvoker))
     return next(filter(None, (spec.options["router"] for spec in invokers)), None)
 

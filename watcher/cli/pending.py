@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from watcher.cli.flags import together
-from watcher.cli.journal import check_name, journal_flags
+from watcher.cli.journals import Journals, journal_flags, opened
 from watcher.cli.tables import SHORT_ID, object_fields, print_event, print_json, print_table, span, timestamp
-from watcher.journal.admin import Admin, Pending
+from watcher.journal.admin import Pending
 from watcher.journal.waiting import Ask
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.events import split_resource
@@ -41,22 +41,22 @@ def command() -> None:
 
     \b
     Examples:
-      watcher pending list --journal state.db
-      watcher pending retry default/web --journal state.db
+      watcher pending list
+      watcher pending retry default/web
     """
 
 
 @command.command("list")
 @_flags
-def list_(name: str | None, journal: str, output: str) -> None:
+def list_(name: str | None, journal: str | None, output: str) -> None:
     """List waiting objects, the longest waiting first.
 
     \b
     Example:
-      watcher pending list --journal state.db
+      watcher pending list
     """
-    with Admin(journal) as admin:
-        chosen = _choose(admin, name, (), True)
+    with opened(journal) as journals:
+        chosen = _choose(journals, name, (), True)
     if output == "json":
         print_json([_plain(pending) for pending in chosen])
     elif chosen:
@@ -69,50 +69,50 @@ def list_(name: str | None, journal: str, output: str) -> None:
 @command.command()
 @click.argument("id")
 @_flags
-def show(id: str, name: str | None, journal: str, output: str) -> None:
+def show(id: str, name: str | None, journal: str | None, output: str) -> None:
     """Show one with its object. A Secret's values are hidden.
 
     \b
     Example:
-      watcher pending show default/web --journal state.db
+      watcher pending show default/web
     """
-    with Admin(journal) as admin:
-        (pending,) = _choose(admin, name, (id,), False)
-        bodies = admin.bodies(pending)
+    with opened(journal) as journals:
+        (pending,) = _choose(journals, name, (id,), False)
+        bodies = journals.holder_of([pending]).bodies(pending)
     print_event(_plain(pending), *bodies, output)
 
 
 @command.command()
 @_choice
-def retry(ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str) -> None:
+def retry(ids: tuple[str, ...], everything: bool, name: str | None, journal: str | None, output: str) -> None:
     """Try them now: within seconds if their watcher runs, else when it starts.
 
     \b
     Examples:
-      watcher pending retry default/web --journal state.db
-      watcher pending retry --all --journal state.db
+      watcher pending retry default/web
+      watcher pending retry --all
     """
-    with Admin(journal) as admin:
-        chosen = _choose(admin, name, ids, everything)
-        admin.ask([pending for pending in chosen if pending.watcher_runs], Ask.RETRY)
+    with opened(journal) as journals:
+        chosen = _choose(journals, name, ids, everything)
+        journals.holder_of(chosen).ask([pending for pending in chosen if pending.watcher_runs], Ask.RETRY)
     _report([(each, _queued(each) if each.watcher_runs else "stopped") for each in chosen], output)
 
 
 @command.command()
 @_choice
-def skip(ids: tuple[str, ...], everything: bool, name: str | None, journal: str, output: str) -> None:
+def skip(ids: tuple[str, ...], everything: bool, name: str | None, journal: str | None, output: str) -> None:
     """Make dead letters of them, so that their objects' later events go on.
 
     \b
     Example:
-      watcher pending skip default/web --journal state.db
+      watcher pending skip default/web
     """
-    with Admin(journal) as admin:
-        chosen = _choose(admin, name, ids, everything)
-        admin.ask([pending for pending in chosen if pending.watcher_runs], Ask.SKIP)
+    with opened(journal) as journals:
+        chosen = _choose(journals, name, ids, everything)
+        journals.holder_of(chosen).ask([pending for pending in chosen if pending.watcher_runs], Ask.SKIP)
         skipped: set[str] = set()
         for watcher in sorted({pending.watcher for pending in chosen if not pending.watcher_runs}):
-            skipped |= admin.skip(watcher, {pending.waiting.id for pending in chosen})
+            skipped |= journals.holder_of(chosen).skip(watcher, {pending.waiting.id for pending in chosen})
     results = [
         _queued(each) if each.watcher_runs else "skipped" if each.waiting.id in skipped else "gone"
         for each in chosen
@@ -129,16 +129,15 @@ def _queued(pending: Pending) -> str:
     return "running" if pending.waiting.running else "queued"
 
 
-def _choose(admin: Admin, name: str | None, ids: Sequence[str], everything: bool) -> list[Pending]:
+def _choose(journals: Journals, name: str | None, ids: Sequence[str], everything: bool) -> list[Pending]:
     if bool(ids) == everything:
         raise ConfigError("give either IDs from `watcher pending list`, or --all.")
-    check_name(admin, name)
-    waiting = admin.pending(name)
-    chosen = {_find(waiting, id).waiting.id for id in ids}
-    return [pending for pending in waiting if everything or pending.waiting.id in chosen]
+    waiting = journals.pending(name)
+    chosen = {id(_find(journals, waiting, word)) for word in ids}
+    return [pending for pending in waiting if everything or id(pending) in chosen]
 
 
-def _find(waiting: Sequence[Pending], word: str) -> Pending:
+def _find(journals: Journals, waiting: Sequence[Pending], word: str) -> Pending:
     matches = [each for each in waiting if word == each.waiting.key] or [
         each
         for each in waiting
@@ -147,6 +146,7 @@ def _find(waiting: Sequence[Pending], word: str) -> Pending:
     ]
     if not matches:
         raise ConfigError(f"no waiting object has the ID or name {word!r}. See `watcher pending list`.")
+    journals.holder_of(matches)
     if len(matches) > 1:
         raise ConfigError(
             f"{len(matches)} waiting objects match {word!r}. Give a whole ID from `watcher pending list`."

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import click
 
-from watcher.model.errors import ConfigError
+from watcher.journal.defaults import default_journals, remove_if_unused, state_directory
+from watcher.model.errors import ConfigError, WatcherError
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WELCOME = """
@@ -58,6 +59,7 @@ def command() -> None:
     click.echo("Starting etcd and kube-apiserver...", err=True)
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(local_cluster())
+        stack.callback(_remove_journals, cluster.url)
         exports = _exports(cluster.kubeconfig, cluster.program("kubectl"))
         try:
             stack.enter_context(collecting_garbage(cluster.kubeconfig))
@@ -71,6 +73,13 @@ def command() -> None:
     # The terminal may have been closed.
     with contextlib.suppress(OSError):
         os.write(sys.stderr.fileno(), b"\nThe playground and its data are gone.\n")
+
+
+def _remove_journals(url: str) -> None:
+    for journal in default_journals(state_directory()):
+        if journal.owner.subject.server == url:
+            with contextlib.suppress(WatcherError, OSError):
+                remove_if_unused(journal.path, even_with_rows=True)
 
 
 def _end(*_: object) -> None:

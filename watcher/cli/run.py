@@ -9,6 +9,8 @@ from watcher.cli.flags import clusters_flags, options_of, process_flags, version
 from watcher.cli.logs import configure_logs
 from watcher.cli.process import exit_on_signal, run_until_stopped
 from watcher.cli.targets import specs_of
+from watcher.journal.defaults import state_directory
+from watcher.model.settings import DefaultJournal
 
 
 @click.command("run")
@@ -25,11 +27,11 @@ def command(targets: tuple[str, ...], **flags: Any) -> None:
     \b
     Examples:
       watcher run handlers.pod_logger -n default
-      watcher run my_watcher.py --journal state.db --set max_attempts=5
-      watcher run rules.yaml --journal rules.db
+      watcher run my_watcher.py --set max_attempts=5
+      watcher run rules.yaml --journal /var/lib/alerts/journal.db
     """
     exit_on_signal()
     configure_logs(flags["log_level"], flags["log_format"])
-    options = options_of(flags)
+    options = {"journal": DefaultJournal(state_directory()), **options_of(flags)}
     supervisor = supervisor_of(flags, lambda cluster: specs_of(targets, options, cluster))
     run_until_stopped(supervisor, flags["listen"])

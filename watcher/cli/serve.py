@@ -11,11 +11,13 @@ import click
 import httpx
 import tenacity
 
+from watcher.behaviour.watcher import Watcher
 from watcher.cli.flags import (
     Flags,
     cluster_flags,
     cluster_of,
     flag,
+    lease_needs_a_journal,
     lease_with_shards,
     option_flags,
     options_of,
@@ -25,17 +27,23 @@ from watcher.cli.flags import (
 )
 from watcher.cli.logs import configure_logs
 from watcher.cli.process import exit_on_signal, run_until_stopped
-from watcher.cluster.client import Cluster, resource_of
+from watcher.cluster.client import Cluster, resource_of, site_of
+from watcher.cluster.session import Session
 from watcher.invoker.invoker import sender_for
-from watcher.journal.shared import is_url, opener
+from watcher.journal import defaults
+from watcher.journal.defaults import prepare_directory, state_directory
+from watcher.journal.records import Subject
+from watcher.journal.shared import check_location, is_url
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable
 from watcher.model.logs import logger
 from watcher.model.observations import Resource
+from watcher.model.options import resolve
 from watcher.model.scope import NamespaceScope
+from watcher.model.settings import MEMORY
 from watcher.supervision.sharding import check_journal
 from watcher.supervision.supervisor import HANDOVER_WARNING, Supervisor
 from watcher.triggers.controller import Controller, Fleet
-from watcher.triggers.definition import NOT_INSTALLED
+from watcher.triggers.definition import NOT_INSTALLED, RESOURCE
 from watcher.triggers.plan import FISSION_TYPES, Plan
 from watcher.triggers.runner import TriggerInvoker
 
@@ -69,21 +77,32 @@ def command(**flags: Any) -> None:
 
     \b
     Example:
-      watcher serve --router http://127.0.0.1:8888 -n default --journal state.db
+      watcher serve --router http://127.0.0.1:8888 -n default
     """
     exit_on_signal()
     configure_logs(flags["log_level"], flags["log_format"])
-    plan, namespaces = plan_of(flags, options_of(flags))
+    options = options_of(flags)
+    plan, namespaces = plan_of(flags, options)
     _check_call_options(plan)
     cluster, lease = cluster_of(flags), lease_with_shards(lease_of(flags), flags)
-    journal = plan.options.get("journal")
+    journal, is_default = plan.options.get("journal"), "journal" not in options
     if journal:
-        opener(journal)
+        check_location(journal, has_secrets=False)
     if lease and lease.shards:
         check_journal(journal, "serve")
+    if lease and is_default:
+        raise lease_needs_a_journal("serve")
     if lease and not is_url(journal or ""):
         logger().warning(HANDOVER_WARNING)
+    if is_default:
+        prepare_directory(state_directory())
     plan = replace(plan, types={**plan.types, **_allowed(cluster, flags["allow_type"])})
+    if is_default:
+        adopt = resolve(Watcher, {"kind": "", "adopt_journal": options.get("adopt_journal", False)})
+        journal = _default_journal(plan, namespaces, cluster, adopt["adopt_journal"])
+        plan = replace(plan, options={**plan.options, "journal": journal})
+    if journal and "secrets" in plan.types.values():
+        check_location(journal, has_secrets=True)
     _raise_file_limit()
     supervisor = Supervisor(lease=lease)
     fleet = Fleet(plan, supervisor, cluster)
@@ -99,7 +118,10 @@ def command(**flags: Any) -> None:
 
 def plan_of(flags: Flags, options: dict[str, Any]) -> tuple[Plan, list[str] | None]:
     """Return the plan, and the namespaces to read triggers from. None is all."""
-    options = dict(options)
+    # Each trigger adopts its own rows anyway, so this option is only about which default journal to take.
+    options = {name: value for name, value in options.items() if name != "adopt_journal"}
+    if options.get("journal") == MEMORY:
+        del options["journal"]
     given = options.pop("namespace", _fissions_namespaces())
     namespaces = None if given is None else sorted({name.strip() for name in given.split(",")} - {""})
     router = flags["router"] or (None if flags["url_template"] else os.environ.get("ROUTER_INTERNAL_URL"))
@@ -139,12 +161,27 @@ def check_allowed(kind: Resource) -> None:
         raise ConfigError(f"--allow-type takes only namespaced kinds, and {kind} is not one.")
 
 
-@tenacity.retry(
+_waiting_for_the_server = tenacity.retry(
     retry=tenacity.retry_if_exception_type((Unreachable, ApiError)),
     stop=tenacity.stop_after_delay(30),
     wait=tenacity.wait_fixed(1),
     reraise=True,
 )
+
+
+@_waiting_for_the_server
+def _default_journal(plan: Plan, namespaces: list[str] | None, cluster: Cluster, adopt: bool) -> str:
+    site = site_of(cluster)
+    with contextlib.closing(Session(site.credentials)) as session:
+        identity = site.identity(session)
+    subject = Subject(site.credentials.server, RESOURCE, tuple(namespaces or [""]), "", "", False, identity)
+    journal = defaults.choose(state_directory(), defaults.Owner(plan.prefix, subject), adopt)
+    defaults.keep(journal)
+    logger().info("keeping a journal", journal=journal.path, resumed=os.path.exists(journal.path))
+    return journal.path
+
+
+@_waiting_for_the_server
 def _allowed(cluster: Cluster, kinds: Sequence[str]) -> dict[str, str]:
     types: dict[str, str] = {}
     for kind in allowed_kinds(kinds):

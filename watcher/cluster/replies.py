@@ -16,6 +16,8 @@ _LONGEST_ERROR = 1 << 16
 _UNPACK_STEP = 16 << 20
 _GZIP = 16 + isal_zlib.MAX_WBITS
 _NO_SUCH_PATH = "the server could not find the requested resource"
+# Far longer than any text that is shown, since a Secret's value that is cut here could not be hidden later.
+_LONGEST_MESSAGE = 16_000
 
 
 class TooLong(Unreadable):
@@ -85,7 +87,7 @@ def status_error(raw: bytes, retry_after: float | None = None) -> ApiError | Non
     details = status.details or _Details()
     return ApiError(
         status.code,
-        " ".join(status.message.split())[:500] or "refused",
+        " ".join(status.message.split())[:_LONGEST_MESSAGE] or "refused",
         causes=[cause.reason for cause in details.causes],
         retry_after=retry_after or details.retryAfterSeconds,
     )

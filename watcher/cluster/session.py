@@ -61,6 +61,10 @@ class Session:
         """For each, whether it is to be kept afterwards."""
         after_fork(self, Session._forked)
 
+    def access(self) -> Access:
+        """Return what the next request would be let in with."""
+        return self._credentials.current(self._aborted)
+
     def read(self, method: str, path: str, longest: int | None = None, **request: Any) -> bytes:
         """Return the body of a successful reply. The other arguments are those of `open`."""
         with self.open(method, path, **request) as response:
@@ -111,7 +115,7 @@ class Session:
             framing["Content-Length"] = str(len(content or b""))
         redirects = 0
         while True:
-            access = self._credentials.current(self._aborted)
+            access = self.access()
             # Given a stream, httpx takes the headers as they are, and does not build them twice more.
             request = httpx.Request(
                 method,

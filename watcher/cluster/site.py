@@ -5,6 +5,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -12,11 +13,15 @@ from watcher.cluster.auth.credentials import Credentials, load_credentials
 from watcher.cluster.catalog import Catalog, may_be_core
 from watcher.cluster.discovery import discover, discover_core
 from watcher.cluster.forks import after_fork
+from watcher.cluster.identity import identify
 from watcher.cluster.session import Session
 from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted, UnknownKind, WatcherError
+from watcher.model.identity import ClusterIdentity
 from watcher.model.logs import logger
 from watcher.model.observations import Resource
+
+T = TypeVar("T")
 
 # Watchers that start within this many seconds of each other share a catalog.
 RECENT = 5.0
@@ -45,6 +50,7 @@ class Site:
         self._fetched: _Fetched | None = None
         self._failure: WatcherError | None = None
         self._discovering: list[Session] = []
+        self._identity: ClusterIdentity | None = None
         after_fork(self, Site._forked)
 
     @property
@@ -65,6 +71,10 @@ class Site:
     @property
     def has_answered(self) -> bool:
         return bool(self._resources or self._fetched)
+
+    def identity(self, session: Session) -> ClusterIdentity:
+        self._identity = self._identity or self._ask(identify, session)
+        return self._identity
 
     def catalog(self, session: Session, fresh: bool = False) -> Catalog:
         """Return the server's kinds, as last seen unless `fresh`. Callers that overlap share one fetch."""
@@ -134,7 +144,7 @@ class Site:
         finally:
             fetching.release()
 
-    def _ask(self, discovery: Callable[[Session], Catalog], session: Session) -> Catalog:
+    def _ask(self, discovery: Callable[[Session], T], session: Session) -> T:
         self._discovering.append(session)
         try:
             return discovery(session)

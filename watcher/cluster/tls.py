@@ -48,6 +48,10 @@ def verifying_as_go(context: ssl.SSLContext) -> ssl.SSLContext:
     return context
 
 
+def certificates_in(bundle: bytes) -> list[bytes]:
+    return _CERTIFICATE.findall(bundle)
+
+
 def nameless_file(content: bytes) -> IO[bytes]:
     """Return an open file that no directory lists, so that nothing is left however the process ends."""
     try:
@@ -69,7 +73,7 @@ def path_of(file: IO[bytes]) -> str:
 def _trust(context: ssl.SSLContext, authority: bytes, source: str) -> None:
     try:
         # Bundles carry comments, and `ssl` refuses any that are not ASCII.
-        context.load_verify_locations(cadata=b"\n".join(_CERTIFICATE.findall(authority)).decode())
+        context.load_verify_locations(cadata=b"\n".join(certificates_in(authority)).decode())
     except (ssl.SSLError, ValueError):
         raise ConfigError(
             f"The certificate authority of {source} is not a PEM certificate. "

@@ -191,7 +191,7 @@ class FunctionInvoker(Watcher[S]):
 
     def _breaker_for(self, where: str) -> CircuitBreaker:
         with _breakers_lock:
-            breakers = _breakers.setdefault(self.cache, {})
+            breakers = _breakers.setdefault(self._watcher_instance.dependencies, {})
             # The one used last stands last, so that the idlest is the one to forget.
             breaker = breakers[where] = breakers.pop(where) if where in breakers else CircuitBreaker()
             if len(breakers) > _MOST_DESTINATIONS:

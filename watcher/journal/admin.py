@@ -14,7 +14,8 @@ from watcher.journal.letters import Filed, bury_backlog, read_letters, with_bodi
 from watcher.journal.outbox import body_not_taken, erase_outbox, not_taken
 from watcher.journal.records import Entry, Progress
 from watcher.journal.reshard import reshard
-from watcher.journal.schema import migrate, read_format, watcher_tables
+from watcher.journal.schema import FORMAT, migrate, read_format, refuse_if_older, watcher_tables
+from watcher.journal.sealing import Seal
 from watcher.journal.shard_fence import check_shard_count, register
 from watcher.journal.shared import Shared
 from watcher.journal.waiting import Ask, WaitingObject, by_object, skip_reason, waiting_object
@@ -24,6 +25,8 @@ from watcher.model.events import DELETED, EventType, split_resource
 
 @dataclass(frozen=True)
 class Summary:
+    journal: str
+    """The label of the journal that has it, here and in `Pending` and `Filed`."""
     name: str
     running: bool
     progress: Progress | None
@@ -53,18 +56,27 @@ class Pending:
     watcher_runs: bool
     resource: str
     """Such as `deployments.apps`. Empty if the watcher has only ever had one."""
+    journal: str
 
 
 class Admin:
     """A context manager. All but `reset` may be used while the watchers run.
 
-    It works on every format that this release reads, and never migrates one.
+    It refuses an older format. With `create` or `older` it does not, and the caller is to `migrate`.
     """
 
-    def __init__(self, location: str, create: bool = False) -> None:
+    def __init__(self, location: str, create: bool = False, older: bool = False) -> None:
         self._shared = Shared.at(location, create)
         self._database = self._shared.database
+        self.label = self._database.label
         self._held: list[str] = []
+        self._seal = Seal(self._database)
+        try:
+            if not (create or older):
+                refuse_if_older(self._database)
+        except BaseException:
+            self._shared.leave()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -73,6 +85,18 @@ class Admin:
         while self._held:
             self._database.release(self._held.pop())
         self._shared.leave()
+
+    def migrate(self) -> int:
+        """Bring the journal to this release's format, and return the one that it had."""
+        database = self._database
+        if (found := read_format(database)) < FORMAT:
+            try:
+                with database.changing_schema(), database.transaction():
+                    migrate(database)
+            except (Damaged, TypeError, ValueError):
+                raise database.corrupt("a watcher") from None
+        database.erase_old_pages()
+        return found
 
     def hold(self, name: str) -> None:
         """Keep other processes from using a name, or raise ConfigError if one does."""
@@ -85,8 +109,7 @@ class Admin:
     def share(self, name: str, count: int) -> None:
         """Use a name together with other replicas, which must have the same number of shards."""
         database = self._database
-        with database.changing_schema(), database.transaction():
-            migrate(database)
+        with database.transaction():
             register(database, name, count)
         database.claim(name, evict=True, shared=True)
         self._held.append(name)
@@ -100,6 +123,10 @@ class Admin:
             raise self._database.corrupt(name) from None
         finally:
             self._database.release(name)
+
+    def has_users(self) -> bool:
+        """Whether any name is held, even one that has no rows yet. For a SQLite file."""
+        return self._database.has_users()
 
     def names(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT name FROM watcher_names ORDER BY name")]
@@ -116,17 +143,17 @@ class Admin:
             return f"(SELECT {what} FROM watcher_{table} WHERE watcher = n.id)"
 
         totals = [total("count(*)", "objects"), total("count(*)", "events"), total("min(arrived)", "events")]
-        totals += [total("count(*)", "letters"), "shards" if read_format(self._database) > 1 else "0"]
+        totals += [total("count(*)", "letters"), "shards"]
         rows = self._database.query(
             f"SELECT name, progress, {', '.join(totals)} FROM watcher_names n ORDER BY name"
         )
         return [
-            self._with_outbox(Summary(name, self._database.in_use(name), _progress(text), *rest))
+            self._with_outbox(Summary(self.label, name, self._database.in_use(name), _progress(text), *rest))
             for name, text, *rest in rows
         ]
 
     def _with_outbox(self, summary: Summary) -> Summary:
-        if read_format(self._database) == 1 or not (entries := not_taken(self._database, summary.name)):
+        if not (entries := not_taken(self._database, summary.name)):
             return summary
         oldest = summary.oldest_pending or entries[0].arrived
         return replace(summary, pending=summary.pending + len(entries), oldest_pending=oldest)
@@ -143,8 +170,8 @@ class Admin:
                     count = "SELECT count(*) FROM watcher_{} WHERE watcher = ?"
                     ((events,),) = self._database.query(count.format("events"), watcher)
                     ((letters,),) = self._database.query(count.format("letters"), watcher)
-                    self._database.erase(watcher, watcher_tables(read_format(self._database)))
-                    events += erase_outbox(self._database, name) if read_format(self._database) > 1 else 0
+                    self._database.erase(watcher, watcher_tables())
+                    events += erase_outbox(self._database, name)
         finally:
             self._database.release(name)
         return events, letters
@@ -163,8 +190,7 @@ class Admin:
                     # What a first start has read is not owed until that start has succeeded.
                     if progress is None or progress.started:
                         events = bury_backlog(database, watcher, name, reason)
-                    tables = watcher_tables(read_format(database))
-                    database.erase(watcher, (table for table in tables if table != "letters"))
+                    database.erase(watcher, (table for table in watcher_tables() if table != "letters"))
                     ((letters,),) = database.query(
                         "SELECT count(*) FROM watcher_letters WHERE watcher = ?", watcher
                     )
@@ -184,8 +210,10 @@ class Admin:
         moved = 0
         with self._database.transaction():
             for (new,) in query("SELECT id FROM watcher_names WHERE name = ?", heir):
-                for (old,) in query("DELETE FROM watcher_names WHERE name = ? RETURNING id", retired):
+                remove = "DELETE FROM watcher_names WHERE name = ? RETURNING id, sealed"
+                for old, is_sealed in query(remove, retired):
                     moved = len(query(move, new, old))
+                    query("UPDATE watcher_names SET sealed = sealed | ? WHERE id = ?", is_sealed, new)
         return moved
 
     def _watchers(self, name: str | None) -> list[tuple[int, str]]:
@@ -198,24 +226,24 @@ class Admin:
         return sorted(found, key=lambda each: each.first.arrived)
 
     def _pending(self, watcher: int, name: str) -> list[Pending]:
-        database, newer = self._database, read_format(self._database) > 1
+        database = self._database
         runs, running = database.in_use(name), set()
         sql = (
-            f"SELECT {'due, error, ask' if newer else '0, NULL, 0'}, "
+            "SELECT due, error, ask, "
             "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts "
             "FROM watcher_events WHERE watcher = ? ORDER BY seq"
         )
         entries, asks = [], {}
         try:
-            for (text,) in database.query(_RUNNING, watcher, watcher) if runs and newer else ():
+            for (text,) in database.query(_RUNNING, watcher, watcher) if runs else ():
                 running |= msgspec.json.decode(text, type=set[int])
             for due, error, ask, *fields in database.query(sql, watcher):
                 entries.append(entry := Entry(*fields))
                 entry.key, entry.type = unescape(entry.key), EventType(entry.type)
                 # A start tries every event at once.
-                entry.due, entry.error = due if runs else 0.0, error or ""
+                entry.due, entry.error = due if runs else 0.0, error
                 asks[entry.seq] = Ask(ask) if ask else None
-            entries += not_taken(database, name) if newer else ()
+            entries += not_taken(database, name)
             now, bare = time.time(), self._bare_kind(watcher)
             return [
                 Pending(
@@ -225,6 +253,7 @@ class Admin:
                     asks.get(first.seq),
                     runs,
                     split_resource(first.key)[0] or bare,
+                    self.label,
                 )
                 for first, count in by_object(entries)
             ]
@@ -233,6 +262,10 @@ class Admin:
 
     def bodies(self, pending: Pending) -> tuple[bytes | None, bytes | None]:
         """Return the first event's object and the state before it. They go once the event is done."""
+        body, old = (stored and self._seal.open(stored) for stored in self._stored_bodies(pending))
+        return body, old
+
+    def _stored_bodies(self, pending: Pending) -> tuple[bytes | None, bytes | None]:
         if pending.first.seq < 0:
             return body_not_taken(self._database, pending.first), None
         sql = f"SELECT json FROM watcher_bodies {_ONE.format('id')}"
@@ -244,11 +277,6 @@ class Admin:
 
     def ask(self, chosen: Collection[Pending], ask: Ask) -> None:
         """Have running watchers retry or skip these events, within seconds. A skip is not taken back."""
-        if chosen and read_format(self._database) == 1:
-            raise ConfigError(
-                f"an older release runs {', '.join(sorted({each.watcher for each in chosen}))}, "
-                "and cannot retry or skip an event.\nStop it first, or upgrade it."
-            )
         rows = [
             (int(ask), each.first.seq, each.watcher, each.first.uid, each.first.version, int(ask))
             for each in chosen
@@ -257,7 +285,7 @@ class Admin:
             # A watcher's commit takes one of these rows first too, so the two cannot deadlock.
             names = [(name,) for name in sorted({each.watcher for each in chosen})]
             self._database.many("UPDATE watcher_names SET epoch = epoch WHERE name = ?", names)
-            for name in names if read_format(self._database) > 1 else ():
+            for name in names:
                 self._database.query(f"UPDATE watcher_shards SET stamp = stamp WHERE {_NAMED}", *name)
             self._database.many(
                 f"UPDATE watcher_events SET ask = ? {_ONE.format('seq')} "
@@ -273,15 +301,14 @@ class Admin:
                 # A process that has only lost its connection must not go on with the backlog that it knew.
                 watcher = depose(self._database, name)
                 chosen = [each for each in self._pending(watcher, name) if each.waiting.id in ids]
-                newer = read_format(self._database) > 1
                 for each in chosen:
-                    self._skip(watcher, each, newer)
+                    self._skip(watcher, each)
         finally:
             self._database.release(name)
         return {each.waiting.id for each in chosen}
 
-    def _skip(self, watcher: int, pending: Pending, newer: bool) -> None:
-        query, entry, (body, old) = self._database.query, pending.first, self.bodies(pending)
+    def _skip(self, watcher: int, pending: Pending) -> None:
+        query, entry, (body, old) = self._database.query, pending.first, self._stored_bodies(pending)
         if entry.seq < 0:
             raise ConfigError(
                 f"{pending.watcher} has not yet taken {entry.key} from its outbox, so nothing was skipped.\n"
@@ -309,14 +336,13 @@ class Admin:
             old,
             slot(entry.key),
         )
-        superseded = (None if entry.origin == "replay" else 0,) if newer else ()
-        marks = ", ".join("?" * (len(row) + len(superseded)))
-        query(f"INSERT INTO watcher_letters VALUES ({marks}) ON CONFLICT DO NOTHING", *row, *superseded)
+        superseded = None if entry.origin == "replay" else 0
+        self._database.insert("watcher_letters", [(*row, superseded)], "ON CONFLICT DO NOTHING")
         query("DELETE FROM watcher_events WHERE watcher = ? AND seq = ?", watcher, entry.seq)
         for owned in entry.owned():
             query("DELETE FROM watcher_bodies WHERE watcher = ? AND id = ?", watcher, owned)
         if entry.type is DELETED:
-            for table in ("marks", "memos") if newer else ("marks",):
+            for table in ("marks", "memos"):
                 query(f"DELETE FROM watcher_{table} WHERE watcher = ? AND uid = ?", watcher, entry.uid)
         elif entry.origin == "revisit":
             query(
@@ -331,14 +357,17 @@ class Admin:
         """Return dead letters, oldest first. Only one that is asked for by `id` comes with its bodies."""
         database, each_watcher = self._database, []
         for watcher, its_name in self._watchers(name):
-            letters = read_letters(database, watcher, its_name, read_format(database))
+            letters = read_letters(database, watcher, its_name)
             if id is not None:
                 letters = with_bodies(
-                    database, watcher, [filed for filed in letters if filed.letter.id == id]
+                    database, watcher, [filed for filed in letters if filed.letter.id == id], self._seal
                 )
             bare = self._bare_kind(watcher)
             each_watcher.append(
-                [replace(f, resource=split_resource(f.letter.key)[0] or bare) for f in letters]
+                [
+                    replace(f, resource=split_resource(f.letter.key)[0] or bare, journal=self.label)
+                    for f in letters
+                ]
             )
         return list(heapq.merge(*each_watcher, key=lambda filed: filed.letter.time))
 

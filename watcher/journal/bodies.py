@@ -7,6 +7,7 @@ from watcher.journal.body_cache import BodyCache
 from watcher.journal.database import Database, placeholders
 from watcher.journal.fence import Fence
 from watcher.journal.records import Body, Entry
+from watcher.journal.sealing import Seal
 
 MOST_PREFETCHED = 256
 
@@ -14,10 +15,11 @@ MOST_PREFETCHED = 256
 class Bodies:
     """Safe from any thread. `read` and `fetch` raise what the database and the fence raise."""
 
-    def __init__(self, database: Database, fence: Fence, cache: BodyCache) -> None:
+    def __init__(self, database: Database, fence: Fence, cache: BodyCache, seal: Seal) -> None:
         self._database = database
         self._fence = fence
         self._cache = cache
+        self._seal = seal
 
     def cached(self, body: Body) -> bytes | None:
         return self._cache.get(self, body)
@@ -63,4 +65,5 @@ class Bodies:
         padded = [*bodies, *bodies[-1:] * (2 ** (len(bodies) - 1).bit_length() - len(bodies))]
         sql = f"SELECT id, json FROM watcher_bodies WHERE watcher = ? AND id IN ({placeholders(padded)})"
         with self._database.exclusively():
-            return [(body, bytes(raw)) for body, raw in self._fence.select(sql, self._fence.id, *padded)]
+            rows = self._fence.select(sql, self._fence.id, *padded)
+        return [(body, self._seal.open(bytes(stored))) for body, stored in rows]

@@ -26,6 +26,7 @@ class Database(ABC):
 
     types: ClassVar[dict[str, str]]
     """This dialect's words for the placeholders in the schema."""
+    is_file: ClassVar[bool]
     cache_bytes: ClassVar = 1 << 20
     """How much of the bodies is worth keeping in memory."""
 
@@ -74,7 +75,8 @@ class Database(ABC):
     def _unlock_name(self, name: str) -> None: ...
 
     @abstractmethod
-    def locked_elsewhere(self, name: str) -> bool: ...
+    def locked_elsewhere(self, name: str | None) -> bool:
+        """Whether another process holds this name, or with None any."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -84,6 +86,9 @@ class Database(ABC):
 
     def end_writer(self, rows: str, *values: Any, after: float = 0.0) -> None:  # noqa: B027
         """End another process's transaction that has locked these rows, if it is `after` seconds old."""
+
+    def erase_old_pages(self) -> None:  # noqa: B027
+        """After rows have been sealed, leave nothing in the files of what they held before."""
 
     def lack_of_room(self, size: int) -> str | None:
         """Why so many bytes of new events would leave too little room for finishing the others."""
@@ -125,7 +130,8 @@ class Database(ABC):
             if not (self._lock_name(name, evict) if name not in self._claims else evict):
                 raise ConfigError(
                     f"{name} is in use by another watcher in the journal {self.label}.\n"
-                    "Stop that one, or give this one another name. Replicas need --lease and PostgreSQL."
+                    "Stop that one, or give this one another name, or another journal such as :memory:. "
+                    "Replicas need --lease and PostgreSQL."
                 )
             self._claims[name] += 1
 
@@ -140,6 +146,10 @@ class Database(ABC):
     def in_use(self, name: str) -> bool:
         with self._lock:
             return name in self._claims or self.locked_elsewhere(name)
+
+    def has_users(self) -> bool:
+        with self._lock:
+            return bool(self._claims) or self.locked_elsewhere(None)
 
     def erase(self, watcher: int, tables: Iterable[str]) -> None:
         for table in tables:
@@ -176,6 +186,11 @@ def unescape(text: str) -> str:
 def slot(key: str) -> str:
     """The key as an index holds it. Some kinds allow longer names than PostgreSQL can index."""
     return escape(key) if len(key) <= _LONGEST_SLOT else f"%%{hashlib.blake2b(key.encode()).hexdigest()}"
+
+
+def mark_slot(uid: str, key: str) -> str:
+    """A `once` key as an index holds it. The key itself may be made from a Secret's value."""
+    return hashlib.blake2b(f"{uid}/{key}".encode(), digest_size=16).hexdigest()
 
 
 def lock_number(name: str) -> int:

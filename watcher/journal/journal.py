@@ -62,13 +62,14 @@ class Journal:
         self._clock = clock
         self.abandoned: list[EventType] = []
         """The type of each event that became a dead letter because the kind was replaced."""
-        if (shards or not settings.adopt_journal) and (was := store.subject()):
-            self._refuse(was, subject, settings.adopt_journal)
-        saved = self._adopt(store.load(), subject)
+        if stored := store.progress():
+            goes_back = stored.previous is not None and not stored.previous.differences(subject)
+            self._refuse(stored.subject, subject, settings.adopt_journal or goes_back)
+        saved = self._adopt(store.load(subject), subject)
         progress = saved.progress or Progress(subject)
         self.shard_positions = ShardPositions(progress, saved.positions, shards) if shards else None
         self._positions = self.shard_positions or Positions(progress, saved.positions)
-        self.adopted_from = self.subject if self.subject != subject else saved.adopted_from
+        self.adopted_from = self.subject if self.subject.differences(subject) else saved.adopted_from
         if self.subject != subject:
             self._positions.adopt(subject)
         if settings.latest_only:
@@ -96,17 +97,20 @@ class Journal:
                 f"the journal of {self._name} was written for {was.kind}, and with shards it cannot start "
                 f"afresh for {subject.kind} by itself.\nUse another name, or run `watcher journal reset`."
             )
-        changes = ", ".join(
-            f"{name} {_show(was, name)}, not {_show(subject, name)}"
-            for name in subject.__struct_fields__
-            if getattr(was, name) != getattr(subject, name)
-        )
-        if changes and not adopt:
+        if adopt or not (differences := was.differences(subject)):
+            return
+        if "identity" in differences:
             raise ConfigError(
-                f"the journal of {self._name} was written for {changes}.\n"
-                "Go back to that, use another name or journal, repair from it with adopt_journal=true, "
-                "or start afresh with `watcher journal reset`."
+                f"the journal of {self._name} was written for another cluster at the address {was.server}.\n"
+                "Give this cluster's watcher another name or journal. If this cluster has replaced that one, "
+                "repair from the journal with adopt_journal=true, or start afresh with "
+                "`watcher journal reset`."
             )
+        raise ConfigError(
+            f"the journal of {self._name} was written for {was.describe_differences(subject)}.\n"
+            "Go back to that, use another name or journal, repair from it with adopt_journal=true, "
+            "or start afresh with `watcher journal reset`."
+        )
 
     def _adopt(self, saved: Saved, subject: Subject) -> Saved:
         if saved.progress is None:
@@ -125,7 +129,7 @@ class Journal:
             (log.error if saved.entries else log.info)(
                 "the kind has changed; starting afresh", dead_letters=len(saved.entries)
             )
-            return Saved()
+            return Saved(Progress(subject, previous=saved.progress.before(subject)))
         return saved
 
     @property
@@ -475,10 +479,3 @@ def _as_scope(entries: Iterable[Entry]) -> None:
     salt = os.urandom(8).hex()
     for entry in entries:
         entry.origin, entry.salt = "scope", salt
-
-
-def _show(subject: Subject, name: str) -> str:
-    value = getattr(subject, name)
-    if name == "namespaces":
-        return ",".join(value) or "(all)"
-    return str(value) or "(none)"

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from watcher.journal.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Database, slot, unescape
 from watcher.journal.records import Batch, Entry, Finished, Letter
+from watcher.journal.sealing import Seal
 from watcher.model.events import DELETED, event_id
 
 MOST_DEAD_LETTERS = 10_000
@@ -52,7 +53,8 @@ class Filed:
     replaying: bool
     forced: bool
     resource: str = ""
-    """As in `Pending`. Only `Admin` fills it in."""
+    """As in `Pending`. Only `Admin` fills it in, and the journal too."""
+    journal: str = ""
 
 
 class CurrentLetters:
@@ -86,9 +88,7 @@ class CurrentLetters:
                 self._by_key[entry.key] = letters
 
 
-def read_letters(
-    database: Database, watcher: int, name: str, format: int, among: str = "TRUE"
-) -> list[Filed]:
+def read_letters(database: Database, watcher: int, name: str, among: str = "TRUE") -> list[Filed]:
     """Return a watcher's letters, oldest first. `among` is a condition on `l` that picks whole objects."""
     chosen = f"l.watcher = ? AND {among}"
     pending: dict[str, list[_Change]] = defaultdict(list)
@@ -102,7 +102,7 @@ def read_letters(
         pending[key].append(_Change(*change))
     columns = ", ".join(f"l.{column}" for column in LETTER_COLUMNS.split(", "))
     rows = database.query(
-        f"SELECT {columns}, l.replay, {'l.superseded' if format > 1 else 'NULL'}, o.uid, o.version "
+        f"SELECT {columns}, l.replay, l.superseded, o.uid, o.version "
         "FROM watcher_letters l LEFT JOIN watcher_objects o ON o.watcher = l.watcher AND o.slot = l.slot "
         f"WHERE {chosen} ORDER BY l.time, l.id",
         watcher,
@@ -148,7 +148,7 @@ def _leads_to(database: Database, watcher: int, letter: Letter, following: Lette
     return bool(database.query(sql, watcher, letter.id, following.id))
 
 
-def with_bodies(database: Database, watcher: int, letters: Sequence[Filed]) -> list[Filed]:
+def with_bodies(database: Database, watcher: int, letters: Sequence[Filed], seal: Seal) -> list[Filed]:
     """Leave out any that has gone since it was read."""
     ids = [filed.letter.id for filed in letters]
     sql = (
@@ -156,17 +156,22 @@ def with_bodies(database: Database, watcher: int, letters: Sequence[Filed]) -> l
     )
     bodies = {id: (body, old) for id, body, old in database.query(sql, watcher, *ids)} if ids else {}
     return [
-        replace(filed, letter=replace(filed.letter, body=found[0], old=found[1]))
+        replace(
+            filed,
+            letter=replace(filed.letter, body=seal.open(found[0]), old=found[1] and seal.open(found[1])),
+        )
         for filed in letters
         if (found := bodies.get(filed.letter.id))
     ]
 
 
-def next_replays(database: Database, watcher: int, ours: str, most: int) -> list[tuple[Letter, bool]]:
+def next_replays(
+    database: Database, watcher: int, ours: str, most: int, seal: Seal
+) -> list[tuple[Letter, bool]]:
     """Return letters whose replay was asked for, each object's in order, and whether each may go."""
     asked = f"SELECT slot FROM watcher_letters WHERE watcher = {watcher:d} AND replay > {KEPT} AND {ours}"
-    letters = read_letters(database, watcher, "", 2, f"l.slot IN ({asked} ORDER BY time LIMIT {most:d})")
-    chosen = with_bodies(database, watcher, [filed for filed in letters if filed.replaying][:most])
+    letters = read_letters(database, watcher, "", f"l.slot IN ({asked} ORDER BY time LIMIT {most:d})")
+    chosen = with_bodies(database, watcher, [filed for filed in letters if filed.replaying][:most], seal)
     return [(filed.letter, filed.forced or not filed.outdated) for filed in chosen]
 
 

@@ -68,8 +68,8 @@ class Positions:
 
     def adopt(self, subject: Subject) -> None:
         was, progress = self.progress.subject, self.progress
-        self._update(subject=subject, bare=progress.bare_kind)
-        if replace(was, kind=subject.kind, namespaces=subject.namespaces) != subject:
+        self._update(subject=subject, bare=progress.bare_kind, previous=progress.before(subject))
+        if set(was.differences(subject)) - {"kind", "namespaces"}:
             self.rewound()
             self.relist()
         if was.namespaces != subject.namespaces:

@@ -63,6 +63,7 @@ class Postgres(Database):
         "bytes": "BYTEA",
         "narrow": "",
     }
+    is_file: ClassVar = False
     cache_bytes: ClassVar = 16 << 20
 
     def __init__(self, url: str, create: bool) -> None:
@@ -269,7 +270,8 @@ class Postgres(Database):
             with contextlib.suppress(JournalUnavailable):
                 self.query(self._advisory("advisory_unlock", name), self._number(name))
 
-    def locked_elsewhere(self, name: str) -> bool:
+    def locked_elsewhere(self, name: str | None) -> bool:
+        assert name is not None, "only a file is ever asked whether it can be deleted"
         return bool(self.query(_HOLDERS, self._number(name)))
 
     def disown(self) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from watcher.model.events import DELETED, MODIFIED, EventType, Origin
+from watcher.model.identity import ClusterIdentity
 from watcher.model.outbox import Outgoing
 
 Body = bytes | int
@@ -108,7 +109,7 @@ class Remembered(msgspec.Struct, gc=False):
         return not self.memo and self.revisit_id is None
 
 
-class Subject(msgspec.Struct, frozen=True):
+class Subject(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a journal was written for."""
 
     server: str
@@ -118,6 +119,32 @@ class Subject(msgspec.Struct, frozen=True):
     label_selector: str
     field_selector: str
     metadata_only: bool
+    identity: ClusterIdentity = ClusterIdentity()
+
+    @property
+    def has_secrets(self) -> bool:
+        """No pattern matches them, so they are watched only if named."""
+        return "secrets" in self.kind.split(",")
+
+    def is_at(self, server: str, identity: ClusterIdentity) -> bool:
+        return self.server == server and not self.identity.contradicts(identity)
+
+    def differences(self, other: "Subject") -> list[str]:
+        """Return the fields that differ. More or less may be known of one cluster from start to start."""
+        fields = (name for name in self.__struct_fields__ if name != "identity")
+        found = [name for name in fields if getattr(self, name) != getattr(other, name)]
+        is_namesake = self.server == other.server and self.identity.contradicts(other.identity)
+        return ["identity", *found] if is_namesake else found
+
+    def describe_differences(self, other: "Subject") -> str:
+        return ", ".join(
+            f"{name} {self._show(name)}, not {other._show(name)}" for name in self.differences(other)
+        )
+
+    def _show(self, name: str) -> str:
+        if name == "namespaces":
+            return ",".join(self.namespaces) or "(all)"
+        return str(getattr(self, name)) or "(none)"
 
     @property
     def has_one_kind(self) -> bool:
@@ -140,6 +167,14 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     """By stream, the shards whose position is not the stream's. See shard_positions.py."""
     fresh: tuple[int, ...] = ()
     """The shards whose first start has not succeeded yet, though others' has."""
+    previous: Subject | None = None
+    """What it was written for before the last adoption. Going back to that needs no option."""
+
+    def before(self, subject: Subject) -> Subject | None:
+        """Return what `previous` is once the journal is written for this subject."""
+        if not self.subject.is_at(subject.server, subject.identity):
+            return None
+        return self.subject if self.subject.differences(subject) else self.previous
 
     @property
     def bare_kind(self) -> str:

@@ -2,7 +2,6 @@
 
 import msgspec
 
-from watcher.journal import schema
 from watcher.journal.database import Database
 from watcher.journal.fence import VOID, encode
 from watcher.journal.shard_fence import beginning, decode_progress
@@ -12,8 +11,7 @@ from watcher.model.errors import ConfigError
 
 def reshard(database: Database, name: str, count: int) -> int:
     """Return how many shards there were, or 0. Call it with the name claimed. It is one transaction."""
-    with database.changing_schema(), database.transaction():
-        schema.migrate(database)
+    with database.transaction():
         ((watcher, epoch, old, stored, running),) = database.query(
             "UPDATE watcher_names SET epoch = epoch + 1 WHERE name = ? "
             "RETURNING id, epoch, shards, progress, running",

@@ -3,9 +3,10 @@
 from dataclasses import astuple, replace
 from typing import Any
 
-from watcher.journal.database import KEPT, Database, escape, slot, unescape
+from watcher.journal.database import KEPT, Database, escape, mark_slot, slot, unescape
 from watcher.journal.outbox import write_outbox
 from watcher.journal.records import EXPIRED, Batch, Entry, Known, Letter, Marks, Remembered, Saved
+from watcher.journal.sealing import Seal
 from watcher.model.clock import Clock
 from watcher.model.events import EventType
 from watcher.model.shards import EVERYTHING
@@ -20,12 +21,15 @@ _BODIES = (("objects", "body"), ("events", "body"), ("events", "old"))
 class Rows:
     """`ours` is a condition on `key` that picks the objects of our shards. `holder` is the fence's."""
 
-    def __init__(self, database: Database, watcher: int, holder: int, ours: str, clock: Clock) -> None:
+    def __init__(
+        self, database: Database, watcher: int, holder: int, ours: str, clock: Clock, seal: Seal
+    ) -> None:
         self._database = database
         self._watcher = watcher
         self._holder = holder
         self._ours = ours
         self._clock = clock
+        self._seal = seal
 
     def select(self, columns: str, table: str, rest: str = "") -> list[Any]:
         sql = f"SELECT {columns} FROM watcher_{table} t WHERE watcher = ? {rest}"
@@ -41,7 +45,9 @@ class Rows:
         objects = self.select("key, uid, version, body, size", "objects", ours)
         marks: dict[str, Marks] = {}
         for uid, key, free_at in self.select("uid, key, free_at", "marks", self._our_uids()):
-            marks.setdefault(uid, {})[unescape(key)] = None if free_at is None else float(free_at)
+            marks.setdefault(uid, {})[unescape(self._seal.open_text(key))] = (
+                None if free_at is None else float(free_at)
+            )
         memos = self.select("uid, key, memo, revisit_id, revisit_at", "memos", ours)
         return Saved(
             objects={unescape(key): Known(*rest) for key, *rest in objects},
@@ -50,7 +56,10 @@ class Rows:
             ],
             marks=marks,
             positions=dict(self.select("stream, version", "positions", f"AND epoch = {self._holder:d}")),
-            memos={uid: Remembered(unescape(key), *rest) for uid, key, *rest in memos},
+            memos={
+                uid: Remembered(unescape(key), self._seal.open_text(memo), *rest)
+                for uid, key, memo, *rest in memos
+            },
         )
 
     def _our_uids(self) -> str:
@@ -88,7 +97,8 @@ class Rows:
 
     def _write_objects(self, batch: Batch) -> None:
         insert, me = self._database.insert, self._watcher
-        insert("watcher_bodies", [(me, body, raw) for body, raw in batch.bodies], "ON CONFLICT DO NOTHING")
+        bodies = [(me, body, self._seal.seal(raw)) for body, raw in batch.bodies]
+        insert("watcher_bodies", bodies, "ON CONFLICT DO NOTHING")
         insert(
             "watcher_objects",
             [
@@ -117,18 +127,22 @@ class Rows:
         marks = [(uid, *mark) for uid, changes in batch.marks.items() for mark in changes.items()]
         many(
             "DELETE FROM watcher_marks WHERE watcher = ? AND uid = ? AND slot = ?",
-            [(me, uid, slot(key)) for uid, key, free_at in marks if free_at == EXPIRED],
+            [(me, uid, mark_slot(uid, key)) for uid, key, free_at in marks if free_at == EXPIRED],
         )
         insert(
             "watcher_marks",
-            [(me, uid, slot(key), escape(key), free_at) for uid, key, free_at in marks if free_at != EXPIRED],
+            [
+                (me, uid, mark_slot(uid, key), self._seal.seal_text(escape(key)), free_at)
+                for uid, key, free_at in marks
+                if free_at != EXPIRED
+            ],
             "ON CONFLICT (watcher, uid, slot) DO UPDATE SET free_at = excluded.free_at",
         )
         self._delete("memos", "uid", list(batch.memos))
         insert(
             "watcher_memos",
             [
-                (me, uid, escape(kept.key), kept.memo, kept.revisit_id, kept.revisit_at)
+                (me, uid, escape(kept.key), self._seal.seal_text(kept.memo), kept.revisit_id, kept.revisit_at)
                 for uid, kept in batch.memos.items()
                 if not kept.is_empty
             ],
@@ -180,4 +194,6 @@ class Rows:
         return (*about, e.size, e.arrived + to_wall, e.salt, *tries)
 
     def _letter_row(self, letter: Letter) -> tuple[Any, ...]:
-        return (self._watcher, KEPT, *astuple(replace(letter, key=escape(letter.key))), slot(letter.key))
+        body, old = self._seal.seal(letter.body), letter.old and self._seal.seal(letter.old)
+        stored = replace(letter, key=escape(letter.key), body=body, old=old)
+        return (self._watcher, KEPT, *astuple(stored), slot(letter.key))

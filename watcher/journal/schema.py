@@ -4,13 +4,17 @@ A new journal takes every step, so it is the same as a migrated one. To add a ta
 the newest step if that is not released yet, or else add a step. List a new table in `_WATCHER_TABLES` too.
 """
 
+import contextlib
 from collections.abc import Callable
 
 import msgspec
 
-from watcher.journal.database import Database, escape, slot
-from watcher.journal.records import Marks
+from watcher.journal.database import Database, escape, mark_slot, slot, unescape
+from watcher.journal.records import Marks, Progress
+from watcher.journal.sealing import seal_rows
 from watcher.model.errors import ConfigError
+from watcher.model.events import decode
+from watcher.model.secrets import hide_values
 
 _FORMAT_1 = """
 CREATE TABLE watcher_format (version INTEGER NOT NULL);
@@ -77,6 +81,13 @@ CREATE TABLE watcher_memos (
 )
 """
 
+_FORMAT_3 = """
+ALTER TABLE watcher_format ADD COLUMN has_old_pages INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE watcher_names ADD COLUMN sealed INTEGER NOT NULL DEFAULT 0;
+UPDATE watcher_names SET epoch = epoch + 1;
+UPDATE watcher_shards SET stamp = -1
+"""
+
 # The tables whose rows belong to one watcher, and the format that brought each.
 _WATCHER_TABLES = {
     # First, so that erasing waits for a holder's write, and then leaves none of its rows.
@@ -122,7 +133,52 @@ def _to_format_2(database: Database) -> None:
     )
 
 
-_STEPS: tuple[Callable[[Database], None], ...] = (_to_format_1, _to_format_2)
+def _to_format_3(database: Database) -> None:
+    """The new epochs and stamps keep out an older process that had only lost its connection."""
+    _execute(database, _FORMAT_3)
+    marks = database.query("SELECT watcher, uid, slot, key FROM watcher_marks")
+    database.many(
+        "UPDATE watcher_marks SET slot = ? WHERE watcher = ? AND uid = ? AND slot = ?",
+        [(mark_slot(uid, unescape(key)), watcher, uid, old) for watcher, uid, old, key in marks],
+    )
+    for watcher, progress in database.query("SELECT id, progress FROM watcher_names"):
+        if _has_secrets(database, watcher, progress):
+            _hide_values_in_errors(database, watcher)
+            seal_rows(database, watcher, has_secrets=True)
+
+
+def _hide_values_in_errors(database: Database, watcher: int) -> None:
+    """Errors are not sealed, and earlier releases missed a value that was quoted or cut short."""
+    body = "(SELECT json FROM watcher_bodies b WHERE b.watcher = t.watcher AND b.id = t.{})"
+    for table, id, column, states in (
+        ("letters", "id", "reason", "body, old"),
+        ("events", "seq", "error", f"{body.format('body')}, {body.format('old')}"),
+    ):
+        source, row = f"FROM watcher_{table} t WHERE watcher = ?", f"AND {id} = ?"
+        for which, text in database.query(f"SELECT {id}, {column} {source} AND {column} <> ''", watcher):
+            for raw in filter(None, database.query(f"SELECT {states} {source} {row}", watcher, which)[0]):
+                with contextlib.suppress(RecursionError, ValueError):
+                    text = hide_values(text, decode(raw))
+            database.many(
+                f"UPDATE watcher_{table} SET {column} = ? WHERE watcher = ? {row}", [(text, watcher, which)]
+            )
+
+
+def _has_secrets(database: Database, watcher: int, text: str | None) -> bool:
+    """Rows can outlast the scope that they were written for, and dead letters even its form of key."""
+    with contextlib.suppress(TypeError, ValueError):
+        progress = msgspec.json.decode(text or "", type=Progress)
+        if progress.subject.has_secrets or progress.bare_kind == "secrets":
+            return True
+    for table in ("objects", "events"):
+        sql = f"SELECT 1 FROM watcher_{table} WHERE watcher = ? AND key LIKE 'secrets//%' LIMIT 1"
+        if database.query(sql, watcher):
+            return True
+    beginnings = database.query("SELECT substr(body, 1, 64) FROM watcher_letters WHERE watcher = ?", watcher)
+    return any(b'"kind":"Secret"' in beginning for (beginning,) in beginnings)
+
+
+_STEPS: tuple[Callable[[Database], None], ...] = (_to_format_1, _to_format_2, _to_format_3)
 FORMAT = len(_STEPS)
 
 
@@ -139,6 +195,8 @@ def migrate(database: Database) -> None:
         # An older process may have started before the lock.
         refuse_if_in_older_use(database, found)
         _take_steps(database, found)
+        # Even a Secret that was deleted long ago may still be in an unused page.
+        database.query("UPDATE watcher_format SET has_old_pages = 1")
 
 
 def read_format(database: Database) -> int:
@@ -155,6 +213,15 @@ def read_format(database: Database) -> int:
             "Upgrade k8s-watcher, or use another journal."
         )
     return found
+
+
+def refuse_if_older(database: Database) -> None:
+    if (found := read_format(database)) < FORMAT:
+        raise ConfigError(
+            f"the journal {database.label} has format {found}, and this release's commands need {FORMAT}.\n"
+            "Use the commands of the release that wrote it. Or stop its watchers and run "
+            "`watcher journal migrate`, after which that release cannot open it."
+        )
 
 
 def watcher_tables(format: int = FORMAT) -> list[str]:

@@ -100,7 +100,9 @@ class ShardFence(Fence):
             )
         subjects = [part.progress.subject for part in parts if part.started]
         merged = merge(shards, parts, self._published)
-        self.adopted_from = next((was for was in subjects if merged and was != merged.progress.subject), None)
+        self.adopted_from = next(
+            (was for was in subjects if merged and was.differences(merged.progress.subject)), None
+        )
         stored = encode(merged.progress) if merged else None
         row = (self.id, self._epoch)
         database.insert(
@@ -137,7 +139,9 @@ class ShardFence(Fence):
 
 def beginning(progress: Progress) -> Progress:
     """Return what `watcher_names` keeps for a watcher with shards: what it watches, and no position."""
-    return Progress(progress.subject, started=progress.started, bare=progress.bare)
+    return Progress(
+        progress.subject, started=progress.started, bare=progress.bare, previous=progress.previous
+    )
 
 
 def decode_progress(text: str | None) -> Progress | None:

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from watcher.journal.body_cache import BodyCache
 from watcher.journal.database import Database
+from watcher.journal.keys import check_keys
 from watcher.model.bell import Bell
 from watcher.model.errors import ConfigError, JournalUnavailable
 
@@ -69,6 +70,12 @@ def opener(location: str) -> Callable[[str, bool], Database]:
         ) from None
     parse_url(location)
     return Postgres
+
+
+def check_location(location: str, has_secrets: bool) -> None:
+    """Raise what can be known to be wrong with a journal, or with its key, without opening it."""
+    opener(location)
+    check_keys(not is_url(location), has_secrets)
 
 
 class Shared:

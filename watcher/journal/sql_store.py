@@ -20,6 +20,7 @@ from watcher.journal.outbox import read_outbox
 from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
 from watcher.journal.rows import Rows
 from watcher.journal.running import RunningSet
+from watcher.journal.sealing import seal_rows
 from watcher.journal.shard_fence import ShardFence, check_shard_count, decode_progress
 from watcher.journal.shared import Shared
 from watcher.journal.waiting import Ask, take_asks
@@ -57,6 +58,7 @@ class SqlStore:
     ) -> None:
         self.dead_letters = 0
         self.written_at = 0.0
+        self.location = location
         self._name = name
         self._shards = shards
         self._may_run = may_run
@@ -82,6 +84,7 @@ class SqlStore:
         self._loaded = False
         self._shared = Shared.at(location, create=True)
         self._database = self._shared.database
+        self.label = self._database.label
         self._disk = DiskWait(self._database, name, stop)
         try:
             # Whoever holds a name in an older format is taken for an older release, so `load` claims it.
@@ -109,16 +112,18 @@ class SqlStore:
             self._claimed = False
             self._database.release(self._name)
 
-    def subject(self) -> Subject | None:
+    def progress(self) -> Progress | None:
         sql = "SELECT progress FROM watcher_names WHERE name = ?"
         with self._checked():
             for (text,) in self._database.query(sql, self._name):
                 if text and (progress := msgspec.json.decode(text, type=Progress)).started:
-                    return progress.subject
+                    return progress
         return None
 
-    def load(self) -> Saved:
+    def load(self, subject: Subject) -> Saved:
+        self._has_secrets = subject.has_secrets
         saved = self._take_over() if self._claimed else self._migrate()
+        self._database.erase_old_pages()
         self._loaded = True
         self._shared.add(self)
         return saved
@@ -175,8 +180,9 @@ class SqlStore:
         if not self._may_run():
             raise Interrupted("the watcher is stopping")
         self._fence, self._id, self._reconnects = fence, fence.id, self._database.reconnects
-        self._bodies = Bodies(self._database, fence, self._shared.bodies)
-        self._rows = Rows(self._database, fence.id, fence.holder, self._ours, self._clock)
+        self._seal = seal = seal_rows(self._database, fence.id, self._has_secrets)
+        self._bodies = Bodies(self._database, fence, self._shared.bodies, seal)
+        self._rows = Rows(self._database, fence.id, fence.holder, self._ours, self._clock, seal)
 
     @contextlib.contextmanager
     def _checked(self) -> Iterator[None]:
@@ -349,7 +355,9 @@ class SqlStore:
             raise self._lost
         if not self._replays_wanted:
             return []
-        rows = self._retry(lambda: next_replays(self._database, self._id, self._ours, _REPLAY_AT_ONCE))
+        rows = self._retry(
+            lambda: next_replays(self._database, self._id, self._ours, _REPLAY_AT_ONCE, self._seal)
+        )
         self._replays_wanted = len(rows) == _REPLAY_AT_ONCE
         if self._replays_wanted:
             self._wake()

@@ -31,6 +31,7 @@ class Sqlite(Database):
         "bytes": "BLOB",
         "narrow": "WITHOUT ROWID",
     }
+    is_file: ClassVar = True
 
     def __init__(self, path: str, create: bool) -> None:
         super().__init__(path)
@@ -195,6 +196,22 @@ class Sqlite(Database):
         if fault:
             raise Damaged(fault)
 
+    def erase_old_pages(self) -> None:
+        try:
+            with self._lock:
+                if self.query("SELECT has_old_pages FROM watcher_format") == [(0,)]:
+                    return
+                self.query("VACUUM")
+                if self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                    raise JournalUnavailable("another process is reading it")
+                with self.transaction():
+                    self.query("UPDATE watcher_format SET has_old_pages = 0")
+        except JournalUnavailable as error:
+            logger(journal=self.label).warning(
+                "the journal's unused pages may still hold Secrets; the next start tries again to erase them",
+                error=str(error),
+            )
+
     def lack_of_room(self, size: int) -> str | None:
         try:
             disk = shutil.disk_usage(self.label)
@@ -240,11 +257,12 @@ class Sqlite(Database):
         assert self._locks is not None
         fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, 1 + lock_number(name))
 
-    def locked_elsewhere(self, name: str) -> bool:
+    def locked_elsewhere(self, name: str | None) -> bool:
         assert self._locks is not None
-        os.lseek(self._locks, 1 + lock_number(name), os.SEEK_SET)
+        start, length = (0, 0) if name is None else (lock_number(name), 1)
+        os.lseek(self._locks, 1 + start, os.SEEK_SET)
         try:
-            os.lockf(self._locks, os.F_TEST, 1)
+            os.lockf(self._locks, os.F_TEST, length)
         except (BlockingIOError, PermissionError):
             return True
         return False

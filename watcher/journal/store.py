@@ -5,22 +5,25 @@ from typing import Protocol
 
 from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
 from watcher.journal.waiting import Ask
+from watcher.model.settings import MEMORY
 
 
 class Store(Protocol):
     """Safe from any thread. A call waits out a fault of the store, or raises Interrupted at a stop."""
 
     durable: bool
+    label: str
+    """Where it is, without any password."""
     dead_letters: int
 
     @property
     def error(self) -> str | None: ...
 
-    def subject(self) -> Subject | None:
+    def progress(self) -> Progress | None:
         """Return what the store was written for, if it was ever used. This changes nothing."""
 
-    def load(self) -> Saved:
-        """Take the store over from its last owner, and return what that one left."""
+    def load(self, subject: Subject) -> Saved:
+        """Take the store over from its last owner, to write for this subject. Return what that one left."""
 
     def clear(self, reason: str | None = None) -> None:
         """Forget all but the dead letters. With a reason, the pending events become dead letters first."""
@@ -75,6 +78,7 @@ class MemoryStore:
     """A body is its own handle, so the journal's index and entries are all that there is."""
 
     durable = False
+    label = MEMORY
 
     def __init__(self) -> None:
         self.error: str | None = None
@@ -82,10 +86,10 @@ class MemoryStore:
         self.saved = Saved()
         """What one run leaves for the next."""
 
-    def subject(self) -> Subject | None:
+    def progress(self) -> Progress | None:
         return None
 
-    def load(self) -> Saved:
+    def load(self, subject: Subject) -> Saved:
         saved, self.saved = self.saved, Saved()
         return saved
 

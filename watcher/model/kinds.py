@@ -1,8 +1,11 @@
 """The usual kinds, for where there is no cluster to ask: manifests, and the test harness."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import TypeVar
 
 from watcher.model.observations import Resource
+
+T = TypeVar("T")
 
 BUILT_IN = {
     Resource(group, "v1", plural, kind, namespaced): short
@@ -66,3 +69,33 @@ def is_named(resource: Resource, name: str) -> bool:
     in_group = not dot or group in (resource.group, f"{resource.version}.{resource.group}")
     usual = built_in(name, None)
     return (in_group and word in (resource.plural, resource.kind.lower())) or str(usual) == str(resource)
+
+
+class CompleteKinds(Set[str]):
+    """The resources that have been listed whole. A name that may also mean one of the others is not in it."""
+
+    def __init__(self, complete: Iterable[Resource], others: Iterable[Resource]) -> None:
+        self._others = {str(resource): resource for resource in others}
+        self._complete = {str(each): each for each in complete if str(each) not in self._others}
+
+    def __contains__(self, name: object) -> bool:
+        def is_among(resources: Mapping[str, Resource]) -> bool:
+            return any(is_named(resource, str(name)) for resource in resources.values())
+
+        return name in self._complete or (is_among(self._complete) and not is_among(self._others))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._complete))
+
+    def __len__(self) -> int:
+        return len(self._complete)
+
+    @classmethod
+    def _from_iterable(cls, names: Iterable[T]) -> frozenset[T]:
+        return frozenset(names)
+
+    def __repr__(self) -> str:
+        return repr(set(self))
+
+
+NO_KINDS = CompleteKinds((), ())

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from watcher.model.durations import seconds
 from watcher.model.errors import ConfigError, suggestion
 from watcher.model.events import EventType
 from watcher.model.fields import Path, parse_path
+from watcher.model.kinds import built_in
 from watcher.model.options import wrong_value
 from watcher.model.outbox import Outbox
 from watcher.model.pool import Pool
@@ -20,11 +21,23 @@ from watcher.model.scope import selector_text as selector_text
 from watcher.model.selectors import LabelSelector
 
 ALL_NAMESPACES = ""
+MEMORY = ":memory:"
 _COMMON_FIELD = re.compile(r"\s*metadata\.name(space)?\s*!?=")
 
 MIB = 1 << 20
 BACKLOG_IN_MEMORY = (10_000, 64 * MIB)
 BACKLOG_ON_DISK = (100_000, 1024 * MIB)
+
+
+@dataclass(frozen=True)
+class DefaultJournal:
+    """What the `watcher` command gives for `journal` when it is given none. A watcher's own value wins."""
+
+    directory: str
+    name: str | None = None
+    """For watchers that share one file, as those of a rules file do: the name of them all."""
+    scope: Mapping[str, Any] = field(default_factory=dict)
+    """The kind, namespaces and selectors that stand for them all."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,8 @@ class Settings:
     existing: bool
     resource_version: str | None
     journal: str | None
+    """A path or a URL. With `default_journal` it is a directory, until the cluster and kinds are known."""
+    default_journal: DefaultJournal | None
     adopt_journal: bool
     workers: int
     pooled: bool
@@ -73,11 +88,22 @@ class Settings:
         return KindScope.parse(self.kind)
 
     @property
+    def has_secrets(self) -> bool:
+        """As far as can be told with no cluster to ask."""
+        return any(str(built_in(name, self.api_version)) == "secrets" for name in self.kinds.names)
+
+    @property
     def has_all_namespaces(self) -> bool:
         return self.namespace_filter is None and self.namespaces == (ALL_NAMESPACES,)
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], pooled: bool = False, stateless: bool = False) -> "Settings":
+    def of(
+        cls,
+        options: Mapping[str, Any],
+        pooled: bool = False,
+        stateless: bool = False,
+        default_journal: DefaultJournal | None = None,
+    ) -> "Settings":
         """Check what the options' types cannot say."""
         if not options["name"].strip() or not options["name"].isprintable():
             raise wrong_value("name", "printable text that is not empty", options["name"])
@@ -86,8 +112,9 @@ class Settings:
             _check_for_several(kinds, options)
         namespaces, namespace_filter = _namespaces(options["namespace"])
         journal = None if options["journal"] is None else os.fspath(options["journal"])
-        if journal in ("", ":memory:"):
-            raise wrong_value("journal", "a file's path, a postgresql:// URL or None", journal)
+        if journal == "":
+            raise wrong_value("journal", f"a file's path, a postgresql:// URL or {MEMORY}", journal)
+        journal = default_journal.directory if default_journal else None if journal == MEMORY else journal
         most, most_bytes = BACKLOG_ON_DISK if journal else BACKLOG_IN_MEMORY
         debounce = duration_option(options, "debounce") or None
         return cls(
@@ -102,6 +129,7 @@ class Settings:
             existing=options["existing"],
             resource_version=_version(options["resource_version"]),
             journal=journal,
+            default_journal=default_journal,
             adopt_journal=options["adopt_journal"],
             workers=positive_option(options, "workers", 1),
             pooled=pooled,

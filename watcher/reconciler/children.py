@@ -64,7 +64,7 @@ class Children:
             metadata.pop(name, None)
         if is_secret(child):
             _fold_string_data(child)
-            self._runtime.saw(child, "applied")
+            self._runtime.dependencies.redactor.saw(child)
         if not metadata.get("name") or not isinstance(metadata["name"], str):
             raise ValueError("a child needs metadata.name, by which the next pass finds it again")
         namespace = metadata.pop("namespace", None) or current.obj["metadata"].get("namespace")
@@ -109,7 +109,7 @@ class Children:
         runtime, sent = self._runtime, child
         digest = marks.annotation(child, marks.DIGEST_ANNOTATION)
         if live:
-            runtime.saw(live)
+            runtime.dependencies.redactor.saw(live)
             if objection := runtime.marks.objection(live, current.owner, marks.reference_to(current.obj)):
                 raise WatcherError(
                     f"{live['kind']} {key_of(live)} exists and {objection}, so it is left alone. "

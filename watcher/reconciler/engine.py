@@ -11,11 +11,9 @@ It starts no thread, and all its I/O goes through a `Server`. Whoever runs it do
 
 from collections.abc import Callable
 
-from watcher.cluster.client import Cluster
 from watcher.model.errors import ConfigError
 from watcher.reconciler.cache import Feed, RelatedCache
 from watcher.reconciler.loop import Loop
-from watcher.reconciler.observed import ObservedCluster
 from watcher.reconciler.runtime import Runtime
 from watcher.reconciler.server import Server
 from watcher.supervision.group import WorkerGroup
@@ -39,8 +37,6 @@ class Engine:
                 "Subclass Reconciler, or use Related."
             )
         dependencies.engine, dependencies.caches_are_full = self, False
-        if isinstance(dependencies.cluster, Cluster):
-            dependencies.cluster = ObservedCluster(dependencies.cluster, self.runtime.saw, lambda *_: None)
 
     def attach(self, cache: RelatedCache, feed: Feed) -> None:
         declaration = cache.declaration

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from watcher.behaviour.noting_cluster import NotingCluster
 from watcher.behaviour.spec import overrides
 from watcher.behaviour.watcher import HookResult, S, Watcher
 from watcher.cluster.client import Cluster
@@ -47,6 +48,7 @@ class Reconciler(Watcher[S]):
 
     _watcher_hooks = {"reconcile": ("obj",), "finalize": ("obj",)}
     _watcher_extension = Feeds
+    _watcher_shows_existing_once = False
 
     def reconcile(self, obj: dict[str, Any], /) -> object:
         """Make the cluster agree with the object, which is given in its newest state.
@@ -89,9 +91,9 @@ class Reconciler(Watcher[S]):
     @cached_property
     def cluster(self) -> Cluster:
         shared = self._watcher_instance.dependencies.cluster
-        if not isinstance(shared, ObservedCluster):
+        if not isinstance(shared, NotingCluster):
             return shared
-        return ObservedCluster(shared, engine_of(self).runtime.saw, self.__wrote)
+        return ObservedCluster(shared, self.__wrote)
 
     def __wrote(self, reply: Object, body: object) -> None:
         current = callers_pass(self)
@@ -109,6 +111,10 @@ class Reconciler(Watcher[S]):
         return current
 
     @classmethod
+    def _watcher_needs_journal(cls, options: Mapping[str, Any]) -> bool:
+        return overrides(cls, "finalize") and not options["finalizer"]
+
+    @classmethod
     def _watcher_configure(cls, settings: Settings, options: Mapping[str, Any]) -> Settings:
         name, finalizer = cls.__name__, options["finalizer"]
         if cls.handle_event is not Reconciler.handle_event or not overrides(cls, "reconcile"):
@@ -119,7 +125,7 @@ class Reconciler(Watcher[S]):
                 raise ConfigError(f"{name} is a Reconciler, so it takes no option {refused!r}: {why}.")
         if finalizer is not None and not _FINALIZER.fullmatch(finalizer):
             raise wrong_value("finalizer", 'a domain and a name, such as "example.com/dns"', finalizer)
-        if overrides(cls, "finalize") and not (finalizer or settings.journal):
+        if cls._watcher_needs_journal(options) and not settings.journal:
             raise ConfigError(
                 f"{name}.finalize would miss the objects that are deleted while it is down.\n"
                 'Set finalizer = "example.com/name", or give it a durable journal.'

@@ -147,7 +147,7 @@ class Related:
             current.read(query)
         objects = [decode(item.raw) for item in cache.select(query)]
         for obj in objects:
-            runtime.saw(obj)
+            runtime.dependencies.redactor.saw(obj)
         return objects
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any
 
 from watcher.behaviour.dependencies import Dependencies
 from watcher.delivery.dispatcher import Dispatcher
@@ -70,14 +69,9 @@ class Runtime:
         if not self.dependencies.may_run():
             raise Interrupted("the watcher is stopping")
 
-    def saw(self, obj: Any, source: str = "read") -> None:
-        """If it is a Secret, or a patch that only a Secret takes, it is used for the object in hand."""
-        is_patch = isinstance(obj, dict) and "stringData" in obj
-        self.dependencies.redactor.saw({"kind": "Secret", **obj} if is_patch else obj)
-
     def written(self, cache: RelatedCache, reply: Object) -> None:
         """Let every cache of the kind show a child as the server has just returned it."""
-        self.saw(reply)
+        self.dependencies.redactor.saw(reply)
         for other in self.caches.values():
             if other.resource == cache.resource:
                 other.overlay(reply, self.dependencies.clock.now())

@@ -21,7 +21,7 @@ Recorded = dict[tuple[str, str, bool], tuple[str, int]]
 def newest(runtime: Runtime, resource: str, obj: Object) -> Object | None:
     """Return the object as the server has it now, or None if it is proved gone."""
     found = runtime.server.find(resource, key_of(obj), obj["apiVersion"])
-    runtime.saw(found)
+    runtime.dependencies.redactor.saw(found)
     return found if found and found["metadata"]["uid"] == obj["metadata"]["uid"] else None
 
 

@@ -51,6 +51,7 @@ class Evaluator(Watcher[None]):
     adopt_journal = True
 
     _watcher_extension = _LookAgain
+    _watcher_shows_existing_once = False
 
     def init(self, assignment: Assignment) -> None:
         self._watch, self._outboxes = assignment.watch, assignment.outboxes

@@ -10,6 +10,8 @@ from watcher.invoker.circuit_breaker import CircuitBreaker
 from watcher.model.errors import ConfigError
 from watcher.model.logs import logger
 from watcher.model.outbox import Outbox
+from watcher.model.scope import NamespaceScope, selector_text
+from watcher.model.settings import DefaultJournal
 from watcher.rules.definitions import STDOUT, RulesFile, Watch
 from watcher.rules.destinations.alertmanager import Alertmanager
 from watcher.rules.destinations.base import Route, Sink
@@ -35,6 +37,8 @@ def specs_for(file: RulesFile, options: Mapping[str, Any], cluster: Cluster | No
         return {name: options[name] for name in names if name in options}
 
     base, watches = options.get("name") or file.path.stem, Watch.all_of(file.rules)
+    if isinstance(default := options.get("journal"), DefaultJournal):
+        options = {**options, "journal": replace(default, name=str(base), scope=_scope_of_flags(options))}
     outboxes, specs, names = {}, [], set[str]()
     # Standard output is there even if no rule uses it, since one that did may have left alerts to resolve.
     for destination in (None, *file.destinations):
@@ -59,10 +63,23 @@ def specs_for(file: RulesFile, options: Mapping[str, Any], cluster: Cluster | No
     names.update(spec.settings.name for spec in specs)
     if cluster and not all(spec.settings.journal for spec in specs):
         logger(watcher=base).warning(
-            "without a durable journal, alerts will repeat at each start and `for` will begin again. "
-            "Pass --journal"
+            "with the journal in memory, alerts will repeat at each start and `for` will begin again"
         )
     return specs
+
+
+def _scope_of_flags(options: Mapping[str, Any]) -> dict[str, Any]:
+    """An edit of the file keeps its default journal, whatever the rules then watch. Other flags do not."""
+    namespace = options.get("namespace", "")
+    return {
+        "kind": "rules",
+        "namespaces": NamespaceScope.parse(namespace).terms
+        if namespace
+        else ("*" if namespace is None else "",),
+        "label_selector": selector_text(options.get("label_selector")),
+        "field_selector": selector_text(options.get("field_selector")),
+        "metadata_only": False,
+    }
 
 
 def scope_of(watch: Watch, options: Mapping[str, Any]) -> dict[str, Any]:

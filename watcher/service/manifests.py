@@ -8,10 +8,19 @@ from watcher.service.access import Grant
 
 STATE_DIRECTORY = "/var/lib/watcher"
 DEFAULT_USER = 65532
+DEFAULT_SIZE = "4Gi"
 _PORT = 8080
 _RBAC = "rbac.authorization.k8s.io"
 
 Object = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Volume:
+    directory: str
+    size: str
+    storage_class: str | None
+    """None is the cluster's default, and no text is a volume without a class."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +35,7 @@ class Workload:
     """The Secret that signs calls, if the workload calls Fission's router."""
     grants: Sequence[Grant]
     replicas: int
-    volume: str | None
+    volume: Volume | None
     recreate: bool
     user: int | None = DEFAULT_USER
     """None leaves the user and the groups to the cluster."""
@@ -34,8 +43,10 @@ class Workload:
 
 def manifests(workload: Workload) -> list[Object]:
     objects = [_object("v1", "ServiceAccount", workload, workload.namespace), *_rbac(workload)]
-    if workload.volume:
-        spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "4Gi"}}}
+    if volume := workload.volume:
+        spec: Object = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": volume.size}}}
+        if volume.storage_class is not None:
+            spec["storageClassName"] = volume.storage_class
         objects.append(_object("v1", "PersistentVolumeClaim", workload, workload.namespace, spec=spec))
     return [*objects, _deployment(workload)]
 
@@ -127,9 +138,10 @@ def _container(workload: Workload) -> Object:
         variables.append(
             from_secret("FISSION_INTERNAL_AUTH_SECRET", name=signing, key="secret", optional=True)
         )
-    mounts = [] if workload.volume == "/tmp" else [{"name": "tmp", "mountPath": "/tmp"}]
-    if workload.volume:
-        mounts.append({"name": "journal", "mountPath": workload.volume})
+    directory = workload.volume.directory if workload.volume else None
+    mounts = [] if directory == "/tmp" else [{"name": "tmp", "mountPath": "/tmp"}]
+    if directory:
+        mounts.append({"name": "journal", "mountPath": directory})
     return {
         "name": "watcher",
         "image": workload.image,

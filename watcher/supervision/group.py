@@ -20,6 +20,7 @@ from watcher.journal.journal import Journal
 from watcher.journal.records import Entry
 from watcher.model.clock import Clock
 from watcher.model.errors import WatcherError, WatcherFailed
+from watcher.model.kinds import CompleteKinds
 from watcher.model.logs import describe
 from watcher.model.outcomes import is_clean
 from watcher.supervision.lifecycle import SHUTDOWN, Ending, failure
@@ -102,6 +103,12 @@ class WorkerGroup:
         self.dependencies.caches_are_full = True
         self._wake_all()
 
+    def kinds_listed(self, kinds: CompleteKinds) -> None:
+        before, self.dependencies.complete_kinds = self.dependencies.complete_kinds, kinds
+        if self.dispatcher.delivering and not set(kinds) <= set(before):
+            self.dispatcher.sync_round += 1
+            self._wake_all()
+
     def send(self, message: Any) -> None:
         if self.ended:
             raise WatcherError(f"{self._spec.name} is not running, so it cannot take a message")
@@ -141,7 +148,7 @@ class WorkerGroup:
             restarts=self._restarts,
             error=self._budget.latest,
             stuck=limit is not None and running is not None and running >= limit,
-            objects=len(self.dependencies.cache),
+            objects=len(self._journal or ()),
             oldest_running=running,
             **self.dispatcher.counts(),
         )

@@ -21,6 +21,7 @@ from watcher.supervision.group import WorkerGroup
 from watcher.supervision.lifecycle import SHUTDOWN, Ending
 from watcher.supervision.namespace_check import check_namespaces
 from watcher.supervision.parking import Parked
+from watcher.supervision.resumption import explain_first_start_options
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.sharding import backlog_by_shard
 from watcher.supervision.start_timeout import timed_out
@@ -98,6 +99,8 @@ class Run:
                     if not self.started:
                         self._start()
                     while not self.group.ended:
+                        if self._spec.settings.kinds.several:
+                            self.group.kinds_listed(self._streams.complete_kinds())
                         due = self._tend(self.group.dispatcher.tick())
                         if due is None and not (self._worker_threads or self._bell.rung) and may_leave():
                             return None
@@ -189,16 +192,21 @@ class Run:
         if self._extension:
             self._extension.start(self._start_thread, self._sleep)
         dispatcher.fix_start()
+        self._streams.start_has_succeeded()
         self._log.info(
             "delivering" if self._spec.settings.outbox else "watching",
             kind=kind if journal.subject.kind == journal.bare_kind else journal.subject.kind,
             namespace=",".join(journal.subject.namespaces) or "(all)",
+            journal=journal.store.label,
             resumed=resumed,
             objects=len(journal),
             pending=dispatcher.counts()["pending"],
         )
+        if resumed and self.policy.strict:
+            explain_first_start_options(self._spec, journal.store)
         check_namespaces(self._spec, journal)
         group.dependencies.field_check.run(journal)
+        group.kinds_listed(self._streams.complete_kinds())
         dispatcher.deliver()
         self.started = True
         self._on_progress()

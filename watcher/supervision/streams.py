@@ -6,10 +6,13 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import site_of
 from watcher.cluster.session import Session
 from watcher.delivery.dispatcher import Dispatcher
+from watcher.journal import defaults
 from watcher.journal.journal import Journal
 from watcher.journal.names import Starter, settle_names, without_other_clusters
 from watcher.journal.records import Saved, Subject
@@ -20,7 +23,8 @@ from watcher.model.clock import Clock
 from watcher.model.coverage import namespace_of
 from watcher.model.errors import ConfigError, Interrupted, JournalUnavailable, UnknownKind, WatcherError
 from watcher.model.events import split_key, split_resource, with_resource
-from watcher.model.kinds import kind_name
+from watcher.model.identity import ClusterIdentity
+from watcher.model.kinds import NO_KINDS, CompleteKinds, kind_name
 from watcher.model.logs import describe, logger
 from watcher.model.observations import Resource
 from watcher.model.settings import ALL_NAMESPACES
@@ -66,6 +70,7 @@ class Streams:
         self._discovery: Session | None = None
         """Kept for the first stream. A TLS handshake would leave 25 KB with that reader's thread."""
         self._store: Store | None = None
+        self._default: defaults.JournalFile | None = None
         self._opening_error: str | None = None
         self._named: dict[str, Resource] = {}
         self._matched: list[Resource] = []
@@ -128,6 +133,12 @@ class Streams:
         objects = self._journal.objects_by_resource()
         return {kind: KindStatus(objects.get(kind, 0), errors[kind]) for kind in sorted(errors)}
 
+    def complete_kinds(self) -> CompleteKinds:
+        streams, shards = self._streams, self._policy.shards
+        if shards and len(shards.held) < shards.count:
+            return NO_KINDS
+        return CompleteKinds((s.resource for s in streams), (s.resource for s in streams if not s.opened))
+
     @property
     def _streams(self) -> list[Stream]:
         return list(self._follower.streams.values()) if self._follower else []
@@ -158,6 +169,7 @@ class Streams:
             settings.label_selector,
             settings.field_selector,
             settings.metadata_only,
+            self._retry(self._identify, self._may_pass) if settings.journal else ClusterIdentity(),
         )
         journal = self._retry(
             lambda: self._open_journal(subject), lambda e: isinstance(e, JournalUnavailable)
@@ -326,6 +338,13 @@ class Streams:
             log.warning("an exclusion matches no kind; check its spelling", kind=exclusion)
         return named, matched
 
+    def _identify(self) -> ClusterIdentity:
+        self._discovery = self._discovery or Session(self._site.credentials)
+        self._sessions = []
+        identity = self._site.identity(self._own(self._discovery))
+        self._sessions = []
+        return identity
+
     def _open_journal(self, subject: Subject) -> Journal:
         settings, policy, clock = self._settings, self._policy, self._clock
         if self._stop.is_set() or not policy.may_run():
@@ -333,9 +352,9 @@ class Streams:
         try:
             with contextlib.ExitStack() as undo:
                 store: Store = self._spec._memory or MemoryStore()
-                if settings.journal:
+                if location := self._locate(subject):
                     store = SqlStore(
-                        settings.journal,
+                        location,
                         settings.name,
                         policy.leased,
                         self._stop,
@@ -345,11 +364,11 @@ class Streams:
                         policy.may_run,
                     )
                 undo.callback(store.close)
-                if settings.journal:
+                if location:
                     us = [Starter(settings.name, self._site.context, subject.server)]
-                    settle_names(
-                        settings.journal, self._spec._base_name, us, settings.adopt_journal, held=True
-                    )
+                    # A default journal is one cluster's, so a name in another form is this watcher's own.
+                    may_move = settings.adopt_journal or settings.default_journal is not None
+                    settle_names(location, self._spec._base_name, us, may_move, held=True)
                 journal = Journal(store, settings, subject, clock, policy.shards)
                 if isinstance(store, SqlStore) and not journal.started and not settings.adopt_journal:
                     self._warn_of(store.unused_names(policy.siblings))
@@ -360,6 +379,19 @@ class Streams:
             raise
         self._store = store
         return journal
+
+    def _locate(self, subject: Subject) -> str | None:
+        settings = self._settings
+        if (default := settings.default_journal) is None:
+            return settings.journal
+        name = default.name or self._spec._base_name
+        owner = defaults.Owner(name, replace(subject, **default.scope), settings.resource_version)
+        self._default = defaults.choose(default.directory, owner, settings.adopt_journal)
+        return self._default.path
+
+    def start_has_succeeded(self) -> None:
+        if self._default:
+            defaults.keep(self._default)
 
     def _warn_of(self, unused: Collection[str]) -> None:
         siblings = {self._settings.name, *self._policy.siblings}

@@ -10,7 +10,7 @@ from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
 from watcher.cluster.lease import Elector, Lease
 from watcher.cluster.shard_leases import ShardElector
-from watcher.journal.shared import is_url, opener
+from watcher.journal.shared import check_location, is_url
 from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError, WatcherError, suggestion
 from watcher.model.logs import logger
@@ -44,7 +44,8 @@ class Supervisor:
         self._tree = Tree(max_restarts)
         for spec in children:
             self.start_child(spec)
-            if self._lease and not is_url(spec.settings.journal or ""):
+            needs_journal = spec.cls._watcher_needs_journal(spec.options)
+            if self._lease and needs_journal and not is_url(spec.settings.journal or ""):
                 logger(watcher=spec.name).warning(HANDOVER_WARNING)
 
     @property
@@ -77,7 +78,7 @@ class Supervisor:
             self._tree.refuse_on_loop("start_child", "Pass wait=False")
         if isinstance(spec, ChildSpec) and spec.settings.journal:
             # A standby opens no journal, but should not find out at the takeover that it never could.
-            opener(spec.settings.journal)
+            check_location(spec.settings.journal, spec.settings.has_secrets)
         if isinstance(spec, ChildSpec) and self._lease and self._lease.shards:
             check_can_be_shared(spec)
         child = self._tree.admit(spec)

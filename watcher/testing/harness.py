@@ -17,6 +17,7 @@ from watcher.model.clock import Clock
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
 from watcher.model.events import EventType, decode
+from watcher.model.kinds import CompleteKinds
 from watcher.model.logs import describe
 from watcher.model.outcomes import checked_seconds
 from watcher.reconciler.engine import Engine
@@ -128,6 +129,8 @@ class Harness(Generic[S]):
             spec, RunPolicy(max_restarts), cast(Cluster, cluster), self._clock, lambda: None, lambda: None
         )
         self._dispatcher = self._group.dispatcher
+        if isinstance(cluster, MemoryCluster):
+            cluster.saw = self._group.dependencies.redactor.saw
         self._engine, self._feeds = None, builtins.list[CacheFeed]()
         if has_cluster:
             self._engine = Engine(self._group, self._server, self._watch.covers, lambda: None)
@@ -150,6 +153,7 @@ class Harness(Generic[S]):
             feed.show(existing)
         if self._engine:
             self._engine.begin()
+        self._group.kinds_listed(CompleteKinds(journal.resources.values(), ()))
         self._dispatcher.deliver()
         self._settle()
 

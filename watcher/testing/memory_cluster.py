@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from watcher.cluster.client import MANAGER, plain_object
@@ -139,6 +139,8 @@ class MemoryCluster:
     def __init__(self, server: MemoryServer, namespace: str) -> None:
         self.namespace = namespace
         self._server = server
+        self.saw: Callable[[Any], None] = lambda obj: None
+        """It is told of each object that hooks read or send, as the real cluster's Secrets are noted."""
 
     def __getattr__(self, name: str) -> Any:
         raise WatcherError(f"a hook used self.cluster.{name}. {_STAND_IN}")
@@ -146,7 +148,9 @@ class MemoryCluster:
     def get(
         self, kind: str, name: str, namespace: str | None = None, *, api_version: str | None = None
     ) -> Object | None:
-        return self._server.find(kind, key_of(self._named(kind, name, namespace, api_version)), api_version)
+        key = key_of(self._named(kind, name, namespace, api_version))
+        self.saw(found := self._server.find(kind, key, api_version))
+        return found
 
     def list(
         self,
@@ -159,16 +163,19 @@ class MemoryCluster:
     ) -> builtins.list[Object]:
         objects = self._server.list_metadata(str(self._server.resource(kind, api_version)), namespace)
         selectors = selector_text(label_selector), selector_text(field_selector)
-        return [obj for obj in objects if is_selected(obj, *selectors)]
+        for obj in (selected := [obj for obj in objects if is_selected(obj, *selectors)]):
+            self.saw(obj)
+        return selected
 
     def create(self, obj: Any) -> Object:
-        body = plain_object(obj)
+        self.saw(body := plain_object(obj))
         if prefix := body["metadata"].get("generateName"):
             body["metadata"].setdefault("name", prefix + os.urandom(3).hex()[:5])
         return self._server.create(self._placed(body))
 
     def apply(self, obj: Any, *, manager: str = MANAGER, force: bool = False) -> Object:
-        return self._server.apply(self._placed(plain_object(obj)), manager, force)
+        self.saw(body := plain_object(obj))
+        return self._server.apply(self._placed(body), manager, force)
 
     def patch(
         self,
@@ -186,6 +193,7 @@ class MemoryCluster:
         if not isinstance(patch, Mapping) or type not in (None, "merge", "apply"):
             raise WatcherError(f"the cluster in memory takes only merge patches and applies. {_STAND_IN}")
         named, body = self._named(kind, name, namespace, api_version), plain_object(patch)
+        self.saw(merged(body, named))
         if type == "apply":
             return self._server.apply(merged(body, named), manager, force)
         return self._server.patch(named, body, manager, subresource)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from watcher.behaviour.watcher import Watcher
-from watcher.cluster.client import Cluster, site_of
+from watcher.cluster.client import Cluster, apply_body, site_of
 from watcher.cluster.discovery import resource_path
 from watcher.cluster.session import Session
 from watcher.journal.admin import Admin
@@ -64,6 +64,7 @@ class Fleet:
             with contextlib.ExitStack() as stack:
                 admin = stack.enter_context(Admin(journal, create=True))
                 admin.check_shards(name, shards)
+                admin.migrate()
                 if shards:
                     admin.share(name, shards)
                 elif status.leader is None:
@@ -185,7 +186,9 @@ class Controller(Watcher[Fleet]):
                 resource_path(TRIGGERS, metadata["namespace"], metadata["name"], "status"),
                 params={"fieldManager": "k8s-watcher", "force": "true"},
                 headers={"Content-Type": "application/apply-patch+yaml"},
-                body={"apiVersion": API_VERSION, "kind": KIND, "metadata": identity, "status": status},
+                body=apply_body(
+                    {"apiVersion": API_VERSION, "kind": KIND, "metadata": identity, "status": status}
+                ),
                 timeout=10,
             )
         except Interrupted:
@@ -206,15 +209,17 @@ class Controller(Watcher[Fleet]):
         if self._orphans_sought or not self._journal:
             return
         with contextlib.suppress(WatcherError), Admin(self._journal, create=True) as admin:
+            admin.migrate()
+            server, identity = self._session.server, site_of(fleet.cluster).identity(self._session)
             for summary in admin.summaries():
                 home = fleet.plan.namespace_in(summary.name)
                 # Other controllers may share the database.
-                server = summary.progress.subject.server if summary.progress else self._session.server
+                is_here = summary.progress is None or summary.progress.subject.is_at(server, identity)
                 if (
                     home
                     and self._is_ours(summary.name)
                     and (self.namespace is None or home in NamespaceScope.parse(self.namespace).names)
-                    and server == self._session.server
+                    and is_here
                 ):
                     fleet.track(summary.name)
             self._orphans_sought = True

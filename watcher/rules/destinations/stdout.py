@@ -8,6 +8,7 @@ from typing import Any
 
 from watcher.behaviour.batch import BatchWatcher
 from watcher.journal.admin import Admin
+from watcher.journal.sql_store import SqlStore
 from watcher.model.errors import WatcherError
 from watcher.model.events import Event
 from watcher.model.logs import printable
@@ -49,11 +50,11 @@ class StandardOutput(Sink, BatchWatcher[None]):
 
     def _warn_of_removed_parts(self) -> None:
         """It falls to this watcher, since every file has it."""
-        if not (journal := self._watcher_instance.dependencies.spec.settings.journal):
+        if not isinstance(store := self._watcher_instance.dependencies.journal.store, SqlStore):
             return
         base = self._route.outbox.name.removesuffix("stdout")
         context = self.name.removeprefix(self._route.outbox.name)
-        with Admin(journal) as admin:
+        with Admin(store.location) as admin:
             summaries = admin.summaries()
         for each in summaries:
             is_ours = each.name.startswith((f"{base}to/", f"{base}watch/")) and each.name.endswith(context)

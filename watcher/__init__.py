@@ -14,7 +14,7 @@ from watcher.behaviour.mailbox import Timer
 from watcher.behaviour.spec import ChildSpec
 from watcher.behaviour.watcher import Result, Watcher
 from watcher.cluster.client import Cluster
-from watcher.cluster.lease import Lease
+from watcher.cluster.lease.elector import Lease
 from watcher.invoker.invoker import FunctionInvoker
 from watcher.invoker.request import Request
 from watcher.journal.waiting import WaitingObject

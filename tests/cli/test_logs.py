@@ -6,7 +6,7 @@ import pytest
 import structlog
 
 from watcher.cli.logs import configure_logs
-from watcher.model.logs import logger
+from watcher.runtime.logs import logger
 
 
 @pytest.fixture(autouse=True)

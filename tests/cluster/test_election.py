@@ -5,7 +5,7 @@ import math
 import pytest
 
 from watcher import ConfigError, Lease
-from watcher.cluster.election import Candidate, Members, Term
+from watcher.cluster.lease.election import Candidate, Members, Term
 
 EPOCH, LATER = "1970-01-01T00:00:00.000000Z", "1970-01-01T00:01:00.500000Z"
 HELD = {

@@ -10,7 +10,7 @@ import pytest
 from tests.support.receiver import Reply
 from tests.support.waiting import TIMEOUT
 from watcher import Cluster
-from watcher.cluster.client import site_of
+from watcher.cluster.client import info_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -53,7 +53,7 @@ def test_abort_in_the_child_does_not_cut_a_request_of_the_parent(receiver):
 def test_child_waits_for_no_lock_that_was_held_at_the_fork(receiver):
     with Cluster(server=receiver.url) as cluster, contextlib.ExitStack() as held:
         cluster.request("GET", "/")
-        site, session = site_of(cluster), cluster._session
+        site, session = info_of(cluster), cluster._session
         for lock in (site.credentials._lock, site._lock, session._lock, cluster._opening):
             held.enter_context(lock)
         in_a_child(lambda: (cluster.request("GET", "/"), session.close()))

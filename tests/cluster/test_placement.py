@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from watcher import ConfigError, Lease
-from watcher.cluster.placement import place
+from watcher.cluster.lease.placement import place
 from watcher.model.shards import shard_of
 
 

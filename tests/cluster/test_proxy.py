@@ -1,6 +1,6 @@
 import pytest
 
-from watcher.cluster.proxy import proxy_for
+from watcher.cluster.http.proxy import proxy_for
 from watcher.model.errors import ConfigError
 
 PROXY = "http://proxy.test:3128"

@@ -5,7 +5,7 @@ import gzip
 import httpx
 import pytest
 
-from watcher.cluster.replies import read_body
+from watcher.cluster.http.replies import read_body
 from watcher.model.errors import Unreadable
 
 

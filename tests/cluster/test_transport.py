@@ -11,9 +11,9 @@ import pytest
 
 from tests.support.receiver import Reply
 from tests.support.waiting import TIMEOUT, wait_for
-from watcher.cluster import session as session_module
 from watcher.cluster.auth.credentials import load_credentials
-from watcher.cluster.session import Session
+from watcher.cluster.http import session as session_module
+from watcher.cluster.http.session import Session
 from watcher.model.errors import ApiError, ConfigError, Interrupted, Unreachable, Unreadable
 
 

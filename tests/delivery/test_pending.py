@@ -12,7 +12,7 @@ from tests.support.script import Gate, Script, Scripted
 from tests.support.waiting import wait_for
 from watcher import Reject, Retry
 from watcher.delivery import backlog, failure_log, worker
-from watcher.journal import shared
+from watcher.journal.sql import shared_database as shared
 
 
 @pytest.fixture(autouse=True)

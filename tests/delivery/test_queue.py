@@ -13,8 +13,8 @@ from watcher.delivery.queue import CRASHED, RETRYING, Queue
 from watcher.journal.journal import Journal
 from watcher.journal.records import Attempt, Finished, Subject
 from watcher.journal.store import MemoryStore
-from watcher.model.clock import Clock
 from watcher.model.observations import Observation
+from watcher.runtime.clock import Clock
 
 KEYS = [f"ns/{name}" for name in "abcde"]
 

@@ -2,8 +2,8 @@
 
 from tests.demo.shell import Shell
 from tests.support.waiting import wait_for
-from watcher.journal.admin import Admin
-from watcher.journal.defaults import default_journals, state_directory
+from watcher.journal.admin.admin import Admin
+from watcher.journal.admin.defaults import default_journals, state_directory
 
 PODS = """\
 from watcher import Watcher

@@ -174,7 +174,7 @@ WATCHER = "```python\nfrom watcher import Watcher\nclass W(Watcher):\n  kind = '
         ("| a |\n|---|\n| `make dmeo` |", "no target dmeo"),
         ('`make simulate ARGS="--sead 1"`', "no flag --sead"),
         ('`make test ARGS="tests/test_imports.py::test_gone"`', "there is no tests"),
-        ("See `stream/gone.py`.", "there is no stream"),
+        ("See `watch/gone.py`.", "there is no watch"),
         ("```python\nif True\n```", "expected ':'"),
         ("```python\nfrom watcher import Gone\n```", "cannot import"),
         (WATCHER.format("workers = 'many'"), "workers"),

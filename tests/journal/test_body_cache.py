@@ -1,4 +1,4 @@
-from watcher.journal.body_cache import BodyCache
+from watcher.journal.sql.body_cache import BodyCache
 
 
 def test_cache_keeps_the_newest_bodies_that_fit_and_each_owners_apart():

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.journals import brief, bury, finish, flush, query, relist, rows, seen, watch
 from tests.support.waiting import wait_for
-from watcher.journal.admin import Admin
+from watcher.journal.admin.admin import Admin
 from watcher.journal.records import Finished
-from watcher.journal.shared import opener
+from watcher.journal.sql.shared_database import opener
 from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
 
 TABLES = ("names", "bodies", "objects", "events", "marks", "letters")

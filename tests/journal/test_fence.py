@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.journals import brief, query, relist, rows, seen, watch
 from tests.support.waiting import TIMEOUT
-from watcher.journal import postgres as driver
-from watcher.journal.schema import watcher_tables
+from watcher.journal.sql import postgres as driver
+from watcher.journal.sql.schema import watcher_tables
 from watcher.model.errors import JournalRolledBack, JournalTaken, JournalUnavailable
 
 TABLES = [f"watcher_{table}" for table in watcher_tables()]

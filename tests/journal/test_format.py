@@ -11,7 +11,7 @@ import pytest
 from tests.support.journal_commands import as_json, command
 from tests.support.journals import brief, finish, query, relist, rows, seen
 from tests.support.waiting import wait_for
-from watcher.journal.shared import opener
+from watcher.journal.sql.shared_database import opener
 from watcher.model.errors import ConfigError, JournalUnavailable
 from watcher.model.events import event_id
 
@@ -20,7 +20,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 # A name is held by the same lock in every release.
 HOLDER = """
 import sys, threading
-from watcher.journal.admin import Admin
+from watcher.journal.admin.admin import Admin
 admin = Admin(sys.argv[1], older=True)
 for name in sys.argv[2:]:
     admin.hold(name)
@@ -30,7 +30,7 @@ threading.Event().wait()
 KILLED_AFTER_A_STATEMENT = """
 import os, signal, sys
 from tests.support.journals import Place
-from watcher.journal.shared import opener
+from watcher.journal.sql.shared_database import opener
 Database = opener(sys.argv[1])
 query = Database.query
 

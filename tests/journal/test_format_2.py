@@ -244,7 +244,7 @@ def test_migration_without_the_key_is_refused_and_changes_nothing(released, post
 KILLED_BEFORE_THE_VACUUM = """
 import os, signal, sys
 from watcher.cli import main
-from watcher.journal.sqlite import Sqlite
+from watcher.journal.sql.sqlite import Sqlite
 Sqlite.erase_old_pages = lambda self: os.kill(os.getpid(), signal.SIGKILL)
 main(["journal", "migrate", "--journal", sys.argv[1]])
 """

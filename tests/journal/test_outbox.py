@@ -20,9 +20,11 @@ def send(journal, outbox, version, *items):
 
 def test_items_commit_with_their_event_and_outlive_their_sender(durable):
     sender, outbox = durable.start(), Outbox("out")
+    rung = []
+    outbox.ring = lambda: rung.append(True)
     send(sender, outbox, 11, item("1"), item("2", "deleted"))
     flush(sender)
-    assert outbox.bell.rung
+    assert rung
     assert durable.reopen(sender).recovered == []
     receiver, other = durable.start(name="out"), durable.start(name="other")
     assert other.store.outbox(10) == {}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tests.journal.test_format import HOLDER, format_of, old  # noqa: F401
 from tests.support.journal_commands import as_json, command
 from tests.support.journals import brief, finish, rows, seen, watch
-from watcher.journal.admin import Admin
+from watcher.journal.admin.admin import Admin
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import pytest
 
 from tests.support.journals import Place, brief, seen, watch
 from tests.support.waiting import TIMEOUT, wait_for
-from watcher.journal import postgres as driver
-from watcher.journal.admin import Admin
-from watcher.journal.shared import opener
+from watcher.journal.admin.admin import Admin
+from watcher.journal.sql import postgres as driver
+from watcher.journal.sql.shared_database import opener
 from watcher.model.errors import ConfigError, JournalUnavailable
 
 PAUSED_IN_A_TRANSACTION = """
@@ -182,6 +182,6 @@ def test_refusal_by_the_server_is_a_clear_error_without_the_password(postgres, p
 
 def test_missing_driver_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    monkeypatch.delitem(sys.modules, "watcher.journal.postgres")
+    monkeypatch.delitem(sys.modules, "watcher.journal.sql.postgres")
     with pytest.raises(ConfigError, match=r"needs psycopg.\n.*k8s-watcher\[postgres\]"):
         opener("postgresql://127.0.0.1/db")

@@ -8,8 +8,8 @@ import pytest
 from tests.support.journals import StillClock, finish, flush, query, seen, watch
 from tests.support.waiting import wait_for
 from watcher.journal.records import Finished
-from watcher.journal.running import AHEAD_LIFETIME, FEW_AHEAD, MOST_AHEAD, RunningSet
-from watcher.journal.shared import Shared
+from watcher.journal.sql.running import AHEAD_LIFETIME, FEW_AHEAD, MOST_AHEAD, RunningSet
+from watcher.journal.sql.shared_database import SharedDatabase
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def commits(journal, monkeypatch):
     """The writes made, with the journal's thread kept from adding its own."""
     made, write = [], journal.store._write
     monkeypatch.setattr(journal.store, "flush", lambda: None)
-    monkeypatch.setattr(Shared, "flush_soon", lambda self, tenant: None)
+    monkeypatch.setattr(SharedDatabase, "flush_soon", lambda self, tenant: None)
     monkeypatch.setattr(journal.store, "_write", lambda batch: (made.append(batch), write(batch)))
     return made
 

@@ -10,8 +10,8 @@ import pytest
 from tests.support.journal_commands import as_json, command
 from tests.support.journals import brief, bury, finish, query, relist, rows, seen, watch
 from tests.support.waiting import wait_for
-from watcher.journal.database import escape
 from watcher.journal.records import Finished
+from watcher.journal.sql.database import escape
 from watcher.model.errors import ConfigError, Interrupted, JournalRolledBack, JournalTaken
 from watcher.model.events import event_id
 from watcher.model.notes import Notes
@@ -20,7 +20,7 @@ from watcher.model.shards import Shards, shard_of
 KILLED_BEFORE_THE_COMMIT = """
 import os, signal, sys
 from watcher.cli.app import main
-from watcher.journal.postgres import Postgres
+from watcher.journal.sql.postgres import Postgres
 query = Postgres.query
 
 def query_and_die(database, sql, *values):

@@ -11,14 +11,14 @@ import pytest
 from tests.support.journal_commands import as_json
 from tests.support.journals import brief, finish, seen, watch
 from tests.support.waiting import TIMEOUT, wait_for
-from watcher.journal.shared import Shared
+from watcher.journal.sql.shared_database import SharedDatabase
 from watcher.model.errors import JournalTaken
 
 FORKING = """
 import os, sys, threading
 from tests.support.journals import Place, finish, seen, watch
 from tests.support.waiting import wait_for
-from watcher.journal.admin import Admin
+from watcher.journal.admin.admin import Admin
 from watcher.model.errors import ConfigError, JournalTaken
 
 def flushed(name):
@@ -93,12 +93,12 @@ def test_exception_in_the_thread_fails_its_watcher_and_no_other(durable, monkeyp
 def test_exception_in_the_poll_fails_every_watcher(place_at, path, monkeypatch):
     place = place_at(path)
     journals = [place.start(name=name) for name in "ab"]
-    monkeypatch.setattr(Shared, "_poll", fail)
+    monkeypatch.setattr(SharedDatabase, "_poll", fail)
     wait_for(lambda: all("a slip of ours" in (journal.store.error or "") for journal in journals))
 
 
 def test_what_a_commit_has_taken_along_needs_no_flush_of_its_own(durable, monkeypatch):
-    monkeypatch.setattr("watcher.journal.shared.FLUSH_DELAY", 3600)
+    monkeypatch.setattr("watcher.journal.sql.shared_database.FLUSH_DELAY", 3600)
     journal = durable.start()
     finish(journal, watch(journal, seen("x", 11)))
     before = time.monotonic()

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.journals import brief, finish, seen, watch
 from tests.support.waiting import wait_for
-from watcher.journal.admin import Admin
+from watcher.journal.admin.admin import Admin
 from watcher.model.errors import ConfigError, Interrupted
 
 OWNER = """

@@ -9,7 +9,7 @@ import pytest
 from structlog.testing import capture_logs
 from typing_extensions import TypeAliasType
 
-from watcher import ConfigError, Duration, option
+from watcher import ConfigError, Duration, Watcher, option
 from watcher.model.options import Text, resolve
 
 T = TypeVar("T")
@@ -124,7 +124,8 @@ def test_error_does_not_show_a_secret_value(name, value):
 )
 def test_text_that_no_annotation_can_read_gets_a_warning(annotation, value, warnings):
     with capture_logs() as logs:
-        convert(annotation, value)
+        body = {"kind": "Pod", "x": option(), "__annotations__": {"x": annotation}, "__module__": __name__}
+        type("Mine", (Watcher,), body).child_spec(x=value)
     assert ["option 'x' may stay text" in log["event"] for log in logs] == [True] * warnings
 
 

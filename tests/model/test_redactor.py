@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from watcher.model.logs import printable
 from watcher.model.secrets import LAST_APPLIED, hide_urls, hide_values
+from watcher.model.text import printable
 
 AWKWARD = [
     *"\\\\\"\"'' \n\t\r\x00\x1b\x7f\x85\xa0<>&%/é€😀\u2028\u200b",

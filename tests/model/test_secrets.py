@@ -4,8 +4,8 @@ import json
 import pytest
 
 from watcher import Event, EventType
-from watcher.model.logs import describe
 from watcher.model.secrets import LAST_APPLIED, hide_urls
+from watcher.model.text import describe
 
 
 def event(kind, before, after):

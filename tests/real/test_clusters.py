@@ -12,7 +12,7 @@ from tests.support.proxy import ClusterProxy
 from tests.support.service import LISTEN, Probes, lease, logged, refusal
 from tests.support.waiting import wait_for
 from watcher import Cluster, ConfigError, Retry, Watcher
-from watcher.journal.admin import Admin
+from watcher.journal.admin.admin import Admin
 from watcher.testing import local_cluster
 
 FEED = """

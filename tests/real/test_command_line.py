@@ -198,7 +198,7 @@ def test_exit_status_tells_a_clean_stop_from_a_failure(run, api, namespace, tmp_
         api.create_configmap(namespace, name, {"stop": reason})
     (tmp_path / "hasty.py").write_text(f"""
 from {REPORTER} import Reporter
-from watcher.model.clock import Clock
+from watcher.runtime.clock import Clock
 Clock.delay = lambda self, failures: 0.01
 """)
     process = run(f"{tmp_path}/hasty.py:Reporter", "--existing")

@@ -34,7 +34,7 @@ def refused(python, cluster):
     ],
 )
 def test_wrong_flag_is_explained(refused, flag, cause, cure):
-    message = refused(flag)
+    message = refused(*flag.split(" ") if flag.startswith("--lease") else [flag])
 
     assert cause in message
     assert cure in message

@@ -16,15 +16,15 @@ from tests.support.recorder import Record, Recorder
 from tests.support.script import captured_logs
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import ApiError, Cluster, ConfigError
-from watcher.cluster import site
-from watcher.cluster.client import resource_of, site_of
-from watcher.cluster.session import Session
+from watcher.cluster import info as site
+from watcher.cluster.client import info_of, resource_of
+from watcher.cluster.http.session import Session
 from watcher.model.errors import Interrupted
 
 
 def catalog_of(cluster, fresh=False):
-    with closing(Session(site_of(cluster).credentials)) as session:
-        return site_of(cluster).catalog(session, fresh)
+    with closing(Session(info_of(cluster).credentials)) as session:
+        return info_of(cluster).catalog(session, fresh)
 
 
 def paths(gateway):
@@ -94,7 +94,7 @@ def test_abort_ends_only_its_own_wait_for_a_shared_fetch(cluster):
     with gateway_to(cluster) as gateway, ThreadPoolExecutor(3) as pool:
         hangs = threading.Event()
         gateway.intercept = lambda asked: None if hangs.is_set() else hangs.set() or Canned(None)
-        shared = site_of(gateway.cluster)
+        shared = info_of(gateway.cluster)
         sessions = [Session(shared.credentials) for _ in range(3)]
         fetching = pool.submit(shared.catalog, sessions[0])
         assert hangs.wait(TIMEOUT)

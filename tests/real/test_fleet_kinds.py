@@ -14,7 +14,7 @@ from tests.support.recorder import Record, Recorder
 from tests.support.waiting import wait_for
 from watcher import Cluster, ConfigError, FunctionInvoker, Metrics, Namespaces, Retry, WatcherError, connect
 from watcher.model.observations import Opened
-from watcher.supervision import follower
+from watcher.sources import kind_watch as follower
 from watcher.supervision.group import WorkerGroup
 from watcher.testing import local_cluster
 

@@ -18,9 +18,10 @@ from tests.support.script import captured_logs
 from tests.support.streams import watching
 from tests.support.waiting import wait_for
 from watcher import Cluster, ConfigError, StartTimeout, WatcherError
-from watcher.cluster import client, paging
-from watcher.stream import reader, window
+from watcher.cluster import client
+from watcher.cluster.http import paging
 from watcher.testing.server import free_port
+from watcher.watch import reader, window
 
 
 @pytest.fixture
@@ -102,7 +103,7 @@ def test_redirect_to_another_origin_is_named_and_not_followed(gateway, receiver)
 def test_wrong_scheme_is_named(cluster, gateway):
     with pytest.raises(ConfigError, match="this port wants https://"):
         Cluster(server=cluster.url.replace("https:", "http:")).list("pods")
-    plain = client.site_of(gateway.cluster).credentials.server
+    plain = client.info_of(gateway.cluster).credentials.server
     with pytest.raises(ConfigError, match="does not speak TLS"):
         Cluster(server=plain.replace("http:", "https:")).list("pods")
 

@@ -10,7 +10,7 @@ from tests.support.script import Gate, Script, Scripted
 from tests.support.service import lease
 from tests.support.waiting import wait_for
 from watcher import Lease, StartTimeout, Supervisor
-from watcher.cluster.session import Session
+from watcher.cluster.http.session import Session
 
 RIVAL = {"holderIdentity": "rival", "leaseDurationSeconds": 3600}
 FREE = {"holderIdentity": ""}

@@ -48,7 +48,7 @@ def parked(proxy, namespace, receiver):
 
 
 def test_each_change_arrives_across_renewals(parked, api, namespace, receiver, monkeypatch):
-    monkeypatch.setattr("watcher.stream.window.USUAL", (1, 1))
+    monkeypatch.setattr("watcher.watch.window.USUAL", (1, 1))
     with parked("f") as (ref,):
         (reader,) = ref._child.run.streams.readers
         for count, name in enumerate("abc", 1):
@@ -63,8 +63,8 @@ def test_each_change_arrives_across_renewals(parked, api, namespace, receiver, m
 
 @pytest.mark.parametrize("fault", ["reset", "silence"])
 def test_a_dead_connection_is_noticed(parked, proxy, api, namespace, receiver, monkeypatch, fault):
-    monkeypatch.setattr("watcher.stream.window.USUAL", (2, 2))
-    monkeypatch.setattr("watcher.stream.source.GRACE", 1)
+    monkeypatch.setattr("watcher.watch.window.USUAL", (2, 2))
+    monkeypatch.setattr("watcher.watch.list_watch.GRACE", 1)
     with parked("f"):
         getattr(proxy, fault)()
         api.delete(api.create_configmap(namespace, "a"))

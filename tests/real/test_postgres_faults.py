@@ -10,7 +10,7 @@ from tests.support.proxy import Proxy
 from tests.support.recorder import Record, Recorder
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import BatchWatcher, Lease, Supervisor
-from watcher.journal import postgres as driver
+from watcher.journal.sql import postgres as driver
 from watcher.service.health import readiness
 
 
@@ -58,8 +58,8 @@ def test_backlog_costs_no_round_trip_for_each_event(api, cluster, namespace, pos
         api.patch(obj, {"data": {"n": "1"}})
     # Only what the worker waits for: how often the other threads write depends on time.
     record, send, waits = Record(), driver.send, []
-    monkeypatch.setattr("watcher.journal.running.PACE_WINDOW", 3600)
-    monkeypatch.setattr("watcher.journal.running.AHEAD_LIFETIME", 3600)
+    monkeypatch.setattr("watcher.journal.sql.running.PACE_WINDOW", 3600)
+    monkeypatch.setattr("watcher.journal.sql.running.AHEAD_LIFETIME", 3600)
 
     def counting(connection, statements):
         waits.append("worker" in threading.current_thread().name)

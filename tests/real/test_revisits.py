@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.script import Script, Scripted
 from tests.support.waiting import wait_for
-from watcher.journal.shared import opener
+from watcher.journal.sql.shared_database import opener
 
 TIMED = """
 import sys

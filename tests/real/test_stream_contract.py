@@ -9,7 +9,8 @@ from tests.support.recorder import Recorder
 from tests.support.streams import watching
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import Cluster
-from watcher.stream import source, window
+from watcher.watch import list_watch as source
+from watcher.watch import window
 
 
 def test_order_is_the_servers_and_a_name_made_again_is_deleted_first(cluster, api, namespace):

@@ -12,7 +12,8 @@ from tests.support.objects import custom, manifest, rule
 from tests.support.streams import watching
 from tests.support.waiting import wait_for
 from watcher import Cluster
-from watcher.stream import source, wire
+from watcher.watch import list_watch as source
+from watcher.watch import wire
 
 PAGE = [b"<html>\n<p>Authorization: Bearer echoed</p>\n</html>\n"]
 

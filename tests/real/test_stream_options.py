@@ -11,7 +11,7 @@ from tests.support.recorder import Record, Recorder
 from tests.support.streams import watching
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import Cluster
-from watcher.stream import source
+from watcher.watch import list_watch as source
 
 
 def test_change_made_on_the_line_after_the_start_is_seen_and_none_before(cluster, api, namespace):

@@ -10,7 +10,7 @@ from tests.support.journal_commands import as_json, command
 from tests.support.receiver import Reply
 from tests.support.triggers import Triggers
 from tests.support.waiting import wait_for
-from watcher.journal.admin import Admin
+from watcher.journal.admin.admin import Admin
 
 
 @pytest.fixture

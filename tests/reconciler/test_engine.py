@@ -9,10 +9,10 @@ from watcher import Reconciler, Reject, Related, Retry
 from watcher.journal.journal import Journal
 from watcher.journal.records import Subject
 from watcher.journal.store import MemoryStore
-from watcher.model.clock import Clock
-from watcher.model.kinds import built_in
 from watcher.model.observations import Listed, Observation
+from watcher.model.resources import built_in
 from watcher.reconciler.engine import Engine
+from watcher.runtime.clock import Clock
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.run_policy import RunPolicy
 

@@ -19,18 +19,19 @@ from tests.simulation.scenario import Scenario
 from tests.simulation.scheduler import Bell, Condition, Flag, Lock, Scheduler, Task
 from tests.simulation.server import Connection
 from watcher import Pool, Watcher
-from watcher.journal import shared, sqlite
-from watcher.journal.admin import Admin
+from watcher.journal.admin.admin import Admin
 from watcher.journal.journal import Journal
 from watcher.journal.records import Subject
-from watcher.journal.sql_store import SqlStore
+from watcher.journal.sql import shared_database as shared
+from watcher.journal.sql import sqlite
+from watcher.journal.sql.store import SqlStore
 from watcher.journal.store import MemoryStore
 from watcher.model.errors import Interrupted
-from watcher.stream.machine import first_state
-from watcher.stream.reader import Reader
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.lifecycle import Ending
 from watcher.supervision.run_policy import RunPolicy
+from watcher.watch.machine import first_state
+from watcher.watch.reader import Reader
 
 
 @contextlib.contextmanager
@@ -44,7 +45,7 @@ def simulated(scheduler: Scheduler) -> Iterator[Counter[str]]:
 
     with (
         mock.patch("watcher.delivery.worker.Bell", partial(Bell, scheduler)),
-        mock.patch.object(shared.Shared, "_run", lambda self: None),
+        mock.patch.object(shared.SharedDatabase, "_run", lambda self: None),
         # A simulated kill cuts no power.
         mock.patch.object(sqlite, "_SETTINGS", ("synchronous=OFF",)),
     ):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from watcher.model.clock import Clock
+from watcher.runtime.clock import Clock
 
 
 class Killed(BaseException):

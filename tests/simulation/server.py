@@ -11,7 +11,7 @@ from typing import Protocol
 from tests.simulation.scheduler import Scheduler
 from watcher.model.errors import ApiError, Unreachable
 from watcher.model.observations import Observation, Watched
-from watcher.stream.wire import Page
+from watcher.watch.wire import Page
 
 PAGE = 3
 

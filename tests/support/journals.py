@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from tests.support.postgres import find_postgres
 from tests.support.recorder import Recorder
 from watcher.journal.journal import Journal
-from watcher.journal.records import Batch, Finished, Subject
-from watcher.journal.schema import watcher_tables
-from watcher.journal.shared import is_url, opener
-from watcher.journal.sql_store import SqlStore
+from watcher.journal.records import Commit, Finished, Subject
+from watcher.journal.sql.schema import watcher_tables
+from watcher.journal.sql.shared_database import is_url, opener
+from watcher.journal.sql.store import SqlStore
 from watcher.journal.store import MemoryStore
-from watcher.model.clock import Clock
 from watcher.model.events import split_key
 from watcher.model.observations import Observation
+from watcher.runtime.clock import Clock
 
 SUBJECT = Subject("https://127.0.0.1:6443", "configmaps", ("a",), "", "", False)
 
@@ -63,7 +63,7 @@ def bury(journal, observation, reason="no good"):
 
 
 def flush(journal):
-    journal.store.commit(Batch())
+    journal.store.commit(Commit())
 
 
 class Place:

@@ -4,9 +4,9 @@ import contextlib
 import threading
 
 from tests.support.journals import Place
-from watcher.model.bell import Bell
 from watcher.model.errors import Interrupted
 from watcher.model.observations import Watched
+from watcher.runtime.bell import Bell
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.run_policy import RunPolicy
 

@@ -62,7 +62,7 @@ def check_line(line: str, kubectl: Path | None = None, *, whole: bool = True) ->
 
 
 def check_path(word: str) -> None:
-    """A word such as `tests/x.py::test_y` or `stream/reader.py` must name something in this repository."""
+    """A word such as `tests/x.py::test_y` or `watch/reader.py` must name something in this repository."""
     if found := re.fullmatch(r"(\w+)/((?:[\w-]+/)*(?:[\w-]+\.\w+)?)(?:::(\w+))?", word):
         directories = [ROOT / parent / found[1] for parent in ("", "watcher")]
         paths = [directory / found[2] for directory in directories if directory.is_dir()]

@@ -9,8 +9,8 @@ from unittest import mock
 from tests.support.recorder import Record, Recorder
 from tests.support.waiting import wait_for
 from watcher import Cluster, Event, WatcherRef
-from watcher.model.backoff import delay_after
-from watcher.stream import reader
+from watcher.runtime.backoff import delay_after
+from watcher.watch import reader
 
 
 class Watch:

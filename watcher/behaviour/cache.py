@@ -7,8 +7,8 @@ from typing import Any
 from watcher.journal.journal import Journal
 from watcher.model.errors import WatcherError
 from watcher.model.events import decode, object_key, with_resource
-from watcher.model.kinds import NO_KINDS, is_named
 from watcher.model.observations import Resource
+from watcher.model.resources import NO_KINDS, is_named
 from watcher.model.scope import DNS_LABEL
 
 

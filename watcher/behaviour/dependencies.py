@@ -12,11 +12,11 @@ from watcher.behaviour.used_secrets import UsedSecrets
 from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
 from watcher.journal.records import Attempt, Entry
-from watcher.model.clock import Clock
 from watcher.model.events import split_key, split_resource
-from watcher.model.kinds import NO_KINDS, CompleteKinds, kind_name
-from watcher.model.logs import Logger, hiding_logger
+from watcher.model.resources import NO_KINDS, CompleteKinds, kind_name
 from watcher.model.shards import Shards
+from watcher.runtime.clock import Clock
+from watcher.runtime.logs import Logger, hiding_logger
 
 
 @dataclass(eq=False)

@@ -8,8 +8,8 @@ from watcher.journal.journal import Journal
 from watcher.model.errors import suggestion
 from watcher.model.events import decode
 from watcher.model.fields import Path, format_path, keys_beside, parse_path
-from watcher.model.logs import logger
 from watcher.model.settings import Settings
+from watcher.runtime.logs import logger
 
 _SAMPLE = 200
 # These are spelt right, and it is ordinary for every object to lack them.

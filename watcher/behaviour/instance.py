@@ -13,12 +13,12 @@ from watcher.behaviour.loop import LoopClosed, OwnLoop
 from watcher.behaviour.mailbox import Mailbox, Timer
 from watcher.behaviour.outcome import RETURNED, Crashed, Outcome, Stopped, outcome_of
 from watcher.behaviour.used_secrets import Caller, hidden_error
-from watcher.journal.records import Entry, Marks
+from watcher.journal.records import Entry, UsedKeys
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import Event
-from watcher.model.logs import Logger
 from watcher.model.notes import Notes
 from watcher.model.outcomes import Continue, NoReply, Reject, Retry, Stop, checked_seconds
+from watcher.runtime.logs import Logger
 
 # How long a chain of `Continue` may go on once a stop is asked for. An event's gets longer, since that
 # event stays pending if it is cut short.
@@ -43,7 +43,7 @@ class Instance:
         """What `init` returned, while that waits for the caches."""
         self.timeout_at: float | None = None
         self.entry: Entry | None = None
-        self.used: Marks = {}
+        self.used: UsedKeys = {}
         """The `once` keys that the last event has used."""
         self.busy_since: float | None = None
         """When the hook that is running began."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from watcher.cluster.client import Cluster, plain_object, session_of
-from watcher.cluster.session import Session
+from watcher.cluster.http.session import Session
 from watcher.model.secrets import VALUE_FIELDS
 
 _SECRETS = re.compile(r"secrets?(\.v1\.?)?|/api/v1/(namespaces/[^/]+/)?secrets\b.*", re.IGNORECASE)

@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from watcher.model.backoff import LONGEST_RETRY_AFTER, parse_retry_after
 from watcher.model.durations import seconds
 from watcher.model.errors import ApiError, Interrupted, Unreachable, WatcherError
-from watcher.model.logs import describe
 from watcher.model.outages import BUSY_STATUSES, is_dead_connection, outage_behind, retry_after_header
 from watcher.model.outcomes import HeldBack, Reject, Retry
+from watcher.model.text import describe
+from watcher.runtime.backoff import LONGEST_RETRY_AFTER, parse_retry_after
 
 
 class HookCancelled(WatcherError):

@@ -12,10 +12,10 @@ from typing_extensions import Format
 from watcher.cluster.client import Cluster
 from watcher.journal.store import MemoryStore
 from watcher.model.errors import ConfigError, suggestion
-from watcher.model.logs import logger
-from watcher.model.options import declared, resolve
+from watcher.model.options import declared, left_as_text, resolve
 from watcher.model.pool import Pool, StatelessPool
 from watcher.model.settings import DefaultJournal, Settings
+from watcher.runtime.logs import logger
 
 Restart = Literal["permanent", "transient", "temporary"]
 
@@ -69,6 +69,11 @@ def make_spec(
     options = resolve(cls, {name: value for name, value in given.items() if not default or name != "journal"})
     if options["journal"] is not None or not cls._watcher_needs_journal(options):
         default = None
+    for name in left_as_text(cls, given):
+        logger().warning(
+            f"option {name!r} may stay text, since its annotation cannot be read at run time. "
+            "Import its types outside `if TYPE_CHECKING`."
+        )
     if options["name"] is None:
         options["name"] = f"{cls.__module__}.{cls.__qualname__}"
     _check_near_misses(cls, options)

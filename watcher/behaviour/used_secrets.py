@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 from watcher.journal.records import Entry
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.events import Event, split_key
-from watcher.model.logs import Hide, describe, safe_str
 from watcher.model.redactor import Redactor, Span, hide
 from watcher.model.secrets import VALUE_FIELDS, is_secret, values_of
+from watcher.model.text import Hide, describe, safe_str
 
 # Each scope beside these two is an object's UID, or a namespace in a tuple.
 _EVERYWHERE, _NO_OBJECT = 0, 1

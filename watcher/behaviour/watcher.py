@@ -16,11 +16,11 @@ from watcher.behaviour.spec import ChildSpec, Restart, make_spec
 from watcher.cluster.client import Cluster
 from watcher.model.durations import Duration
 from watcher.model.events import Event, EventType
-from watcher.model.logs import Logger
 from watcher.model.options import option
 from watcher.model.outcomes import Continue, NoReply, Signal, Stop, checked_seconds
 from watcher.model.scope import Namespaces
 from watcher.model.settings import Settings
+from watcher.runtime.logs import Logger
 from watcher.supervision.ref import WatcherRef
 from watcher.supervision.supervisor import AsyncStart, start_alone
 

@@ -13,8 +13,9 @@ from watcher.cli.flags import version
 from watcher.cli.logs import configure_logs
 from watcher.invoker.invoker import FunctionInvoker
 from watcher.model.errors import ConfigError, WatcherError
-from watcher.model.logs import format_traceback, logger, printable_lines
 from watcher.model.options import declared
+from watcher.model.text import format_traceback, printable_lines
+from watcher.runtime.logs import logger
 
 _COMMANDS = (
     "playground",

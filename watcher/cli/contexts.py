@@ -16,13 +16,13 @@ from watcher.cli.flags import (
 )
 from watcher.cluster.auth.kubeconfig import check_contexts, read_contexts
 from watcher.cluster.auth.profile import kubeconfig_paths
-from watcher.cluster.client import Cluster, site_of
-from watcher.cluster.lease import split_lease_name
-from watcher.journal.defaults import prepare_directory
-from watcher.journal.names import Starter, settle_names
-from watcher.journal.shared import is_url
+from watcher.cluster.client import Cluster, info_of
+from watcher.cluster.lease.elector import split_lease_name
+from watcher.journal.admin.defaults import prepare_directory
+from watcher.journal.admin.names import Starter, settle_names
+from watcher.journal.sql.shared_database import is_url
 from watcher.model.errors import ConfigError, JournalUnavailable
-from watcher.model.logs import logger
+from watcher.runtime.logs import logger
 from watcher.supervision.clusters import Clusters
 from watcher.supervision.supervisor import Supervisor
 
@@ -106,7 +106,7 @@ def _servers(clusters: Mapping[str, Cluster], lease: str | None) -> dict[str, st
     for context, cluster in clusters.items():
         # A broken context is its own cluster's fault, which its start reports.
         with contextlib.suppress(ConfigError):
-            servers[context] = site_of(cluster).credentials.server
+            servers[context] = info_of(cluster).credentials.server
     first: dict[str, str] = {}
     leases: dict[tuple[str, str], str] = {}
     for context, server in servers.items():

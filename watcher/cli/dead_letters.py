@@ -8,7 +8,7 @@ import click
 from watcher.cli.flags import together
 from watcher.cli.journals import Journals, journal_flags, opened
 from watcher.cli.tables import SHORT_ID, age, object_fields, print_event, print_json, print_table, timestamp
-from watcher.journal.letters import Filed
+from watcher.journal.sql.letters import StoredLetter
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.events import split_key, split_resource
 from watcher.triggers.plan import is_trigger, key_in
@@ -49,9 +49,9 @@ def list_(name: str | None, journal: str | None, output: str) -> None:
     with opened(journal) as journals:
         letters, deleted = _choose(journals, name, (), True), _deleted_triggers(journals)
     if output == "json":
-        print_json([_plain(filed) for filed in letters])
+        print_json([_plain(stored) for stored in letters])
     elif letters:
-        rows = [_row(filed, deleted) for filed in letters]
+        rows = [_row(stored, deleted) for stored in letters]
         print_table(("ID", "WATCHER", "CHANGE", "OBJECT", "AGE", "STATE", "REASON"), rows)
     else:
         click.echo("no dead letters", err=True)
@@ -69,8 +69,8 @@ def show(id: str, name: str | None, journal: str | None, output: str) -> None:
     """
     with opened(journal) as journals:
         (found,) = _choose(journals, name, (id,), False)
-        filed = next(iter(journals.holder_of([found]).letters(found.watcher, found.letter.id)), found)
-    print_event(_plain(filed), filed.letter.body, filed.letter.old, output)
+        stored = next(iter(journals.holder_of([found]).letters(found.watcher, found.letter.id)), found)
+    print_event(_plain(stored), stored.letter.body, stored.letter.old, output)
 
 
 @command.command()
@@ -90,9 +90,9 @@ def replay(
     """
     with opened(journal) as journals:
         letters, deleted = _choose(journals, name, ids, everything), _deleted_triggers(journals)
-        results = [(filed, _result(filed, deleted, force)) for filed in letters]
+        results = [(stored, _result(stored, deleted, force)) for stored in letters]
         journals.holder_of(letters).replay(
-            [filed for filed, result in results if result == "queued" and not filed.forced], force
+            [stored for stored, result in results if result == "queued" and not stored.forced], force
         )
     _report(results, output)
     problems = []
@@ -101,7 +101,7 @@ def replay(
             f"skipped {count} of {len(letters)} dead letters, because their objects have changed since.\n"
             "Add --force to deliver them out of order, or remove them with `watcher dead-letters drop`."
         )
-    if keys := [key_in(filed.watcher) for filed, result in results if result == _NO_TRIGGER]:
+    if keys := [key_in(stored.watcher) for stored, result in results if result == _NO_TRIGGER]:
         problems.append(
             f"skipped {len(keys)} of {len(letters)} dead letters, because their trigger has been deleted.\n"
             f"Create {', '.join(sorted(set(keys)))} again and then replay them, "
@@ -111,10 +111,10 @@ def replay(
         raise WatcherError("\nAlso ".join(problems))
 
 
-def _result(filed: Filed, deleted: Collection[str], force: bool) -> str:
-    if filed.watcher in deleted:
+def _result(stored: StoredLetter, deleted: Collection[str], force: bool) -> str:
+    if stored.watcher in deleted:
         return _NO_TRIGGER
-    return _OUTDATED if filed.outdated and not (force or filed.forced) else "queued"
+    return _OUTDATED if stored.outdated and not (force or stored.forced) else "queued"
 
 
 def _deleted_triggers(journals: Journals) -> set[str]:
@@ -133,18 +133,18 @@ def drop(ids: tuple[str, ...], everything: bool, name: str | None, journal: str 
     with opened(journal) as journals:
         letters = _choose(journals, name, ids, everything)
         journals.holder_of(letters).drop(letters)
-    _report([(filed, "dropped") for filed in letters], output)
+    _report([(stored, "dropped") for stored in letters], output)
 
 
-def _choose(journals: Journals, name: str | None, ids: Sequence[str], everything: bool) -> list[Filed]:
+def _choose(journals: Journals, name: str | None, ids: Sequence[str], everything: bool) -> list[StoredLetter]:
     if bool(ids) == everything:
         raise ConfigError("give either IDs from `watcher dead-letters list`, or --all.")
     letters = journals.letters(name)
     chosen = {id(_find(journals, letters, word)) for word in ids}
-    return [filed for filed in letters if everything or id(filed) in chosen]
+    return [stored for stored in letters if everything or id(stored) in chosen]
 
 
-def _find(journals: Journals, letters: Sequence[Filed], word: str) -> Filed:
+def _find(journals: Journals, letters: Sequence[StoredLetter], word: str) -> StoredLetter:
     def is_named(key: str) -> bool:
         return word in (key, split_resource(key)[1], split_key(key)[1])
 
@@ -161,42 +161,42 @@ def _find(journals: Journals, letters: Sequence[Filed], word: str) -> Filed:
     return matches[0]
 
 
-def _report(results: Sequence[tuple[Filed, str]], output: str) -> None:
+def _report(results: Sequence[tuple[StoredLetter, str]], output: str) -> None:
     if output == "json":
-        print_json([{**_plain(filed), "result": result.partition(":")[0]} for filed, result in results])
+        print_json([{**_plain(stored), "result": result.partition(":")[0]} for stored, result in results])
     elif results:
         print_table(("ID", "WATCHER", "CHANGE", "OBJECT", "RESULT"), [(*_row(f)[:4], r) for f, r in results])
     else:
         click.echo("no dead letters", err=True)
 
 
-def _row(filed: Filed, deleted: Collection[str] = ()) -> tuple[str, ...]:
-    letter = filed.letter
-    state = "replaying" if filed.replaying else "outdated" if filed.outdated else "current"
+def _row(stored: StoredLetter, deleted: Collection[str] = ()) -> tuple[str, ...]:
+    letter = stored.letter
+    state = "replaying" if stored.replaying else "outdated" if stored.outdated else "current"
     return (
         letter.id[:SHORT_ID],
-        filed.watcher,
+        stored.watcher,
         letter.type,
         letter.key,
         age(letter.time),
-        "no trigger" if filed.watcher in deleted else state,
+        "no trigger" if stored.watcher in deleted else state,
         letter.reason[:100],
     )
 
 
-def _plain(filed: Filed) -> dict[str, Any]:
-    letter = filed.letter
+def _plain(stored: StoredLetter) -> dict[str, Any]:
+    letter = stored.letter
     return {
         "id": letter.id,
-        "watcher": filed.watcher,
+        "watcher": stored.watcher,
         "type": letter.type,
-        **object_fields(filed.resource, letter.key),
+        **object_fields(stored.resource, letter.key),
         "uid": letter.uid,
         "resource_version": letter.version,
         "origin": letter.origin,
         "attempts": letter.attempts,
         "time": timestamp(letter.time),
         "reason": letter.reason,
-        "outdated": filed.outdated,
-        "replaying": filed.replaying,
+        "outdated": stored.outdated,
+        "replaying": stored.replaying,
     }

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from watcher.cli.process import STOP_SIGNALS, signal_pipe
-from watcher.model.logs import printable
+from watcher.model.text import printable
 from watcher.service.listener import Handler, listening
 
 _LONGEST_BODY = 64 << 20

@@ -11,12 +11,12 @@ import msgspec
 from click.core import ParameterSource
 
 from watcher.cluster.client import Cluster
-from watcher.cluster.lease import Lease
+from watcher.cluster.lease.elector import Lease
 from watcher.model.errors import ConfigError
-from watcher.model.logs import logger
 from watcher.model.options import Text
 from watcher.model.scope import Namespaces
 from watcher.model.settings import MEMORY
+from watcher.runtime.logs import logger
 
 F = TypeVar("F", bound=Callable[..., Any])
 Flags = Mapping[str, Any]

@@ -9,9 +9,9 @@ import msgspec
 from watcher.cli.flags import flag, together
 from watcher.cli.journals import journal_flags, opened
 from watcher.cli.tables import age, output_flag, print_json, print_table, timestamp
-from watcher.journal.admin import Summary
-from watcher.journal.defaults import JournalFile, remove_if_unused
-from watcher.journal.schema import FORMAT
+from watcher.journal.admin.admin import Summary
+from watcher.journal.admin.defaults import JournalFile, remove_if_unused
+from watcher.journal.sql.schema import FORMAT
 from watcher.model.errors import ConfigError
 from watcher.model.shards import check_count
 from watcher.supervision.sharding import check_journal

@@ -10,12 +10,12 @@ import click
 
 from watcher.cli.flags import flag, together
 from watcher.cli.tables import output_flag
-from watcher.journal.admin import Admin, Pending, Summary
-from watcher.journal.defaults import JournalFile, default_journals, state_directory
-from watcher.journal.letters import Filed
+from watcher.journal.admin.admin import Admin, Pending, Summary
+from watcher.journal.admin.defaults import JournalFile, default_journals, state_directory
+from watcher.journal.sql.letters import StoredLetter
 from watcher.model.errors import ConfigError, JournalUnavailable, suggestion
-from watcher.model.logs import printable_lines
 from watcher.model.settings import MEMORY
+from watcher.model.text import printable_lines
 
 journal_flags = together(
     flag(
@@ -53,12 +53,12 @@ class Journals:
         found = (each for admin in self._admins.values() for each in admin.pending(name))
         return sorted(found, key=lambda each: each.first.arrived)
 
-    def letters(self, name: str | None) -> list[Filed]:
+    def letters(self, name: str | None) -> list[StoredLetter]:
         self.check_name(name)
-        found = [filed for admin in self._admins.values() for filed in admin.letters(name)]
-        return sorted(found, key=lambda filed: filed.letter.time) if len(self._admins) > 1 else found
+        found = [each for admin in self._admins.values() for each in admin.letters(name)]
+        return sorted(found, key=lambda each: each.letter.time) if len(self._admins) > 1 else found
 
-    def holder_of(self, chosen: Iterable[Summary | Pending | Filed]) -> Admin:
+    def holder_of(self, chosen: Iterable[Summary | Pending | StoredLetter]) -> Admin:
         """Return the one journal that has them all."""
         labels = sorted({each.journal for each in chosen}) or list(self._admins)[:1]
         if len(labels) > 1:

@@ -6,7 +6,7 @@ import sys
 
 import structlog
 
-from watcher.model.logs import console_processors
+from watcher.runtime.logs import console_processors
 
 
 def configure_logs(level: str, format: str | None) -> None:

@@ -26,10 +26,10 @@ from watcher.cli.reconciler_access import reconciler_grants
 from watcher.cli.serve import allowed_kinds, check_allowed, lease_of, plan_of, trigger_flags
 from watcher.cli.targets import is_rules_file, specs_of
 from watcher.cluster.client import Cluster
-from watcher.cluster.lease import split_lease_name
+from watcher.cluster.lease.elector import split_lease_name
 from watcher.invoker.invoker import FunctionInvoker
-from watcher.journal.keys import KEY_VARIABLE, NEW_KEY
-from watcher.journal.shared import is_url, opener
+from watcher.journal.sql.keys import KEY_VARIABLE, NEW_KEY
+from watcher.journal.sql.shared_database import is_url, opener
 from watcher.model.errors import ConfigError
 from watcher.model.secrets import looks_secret
 from watcher.model.settings import DNS_LABEL, MEMORY, DefaultJournal

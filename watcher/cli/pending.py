@@ -9,8 +9,8 @@ import click
 from watcher.cli.flags import together
 from watcher.cli.journals import Journals, journal_flags, opened
 from watcher.cli.tables import SHORT_ID, object_fields, print_event, print_json, print_table, span, timestamp
-from watcher.journal.admin import Pending
-from watcher.journal.waiting import Ask
+from watcher.journal.admin.admin import Pending
+from watcher.journal.waiting import PendingAction
 from watcher.model.errors import ConfigError, WatcherError
 from watcher.model.events import split_resource
 
@@ -94,7 +94,9 @@ def retry(ids: tuple[str, ...], everything: bool, name: str | None, journal: str
     """
     with opened(journal) as journals:
         chosen = _choose(journals, name, ids, everything)
-        journals.holder_of(chosen).ask([pending for pending in chosen if pending.watcher_runs], Ask.RETRY)
+        journals.holder_of(chosen).ask(
+            [pending for pending in chosen if pending.watcher_runs], PendingAction.RETRY
+        )
     _report([(each, _queued(each) if each.watcher_runs else "stopped") for each in chosen], output)
 
 
@@ -109,7 +111,9 @@ def skip(ids: tuple[str, ...], everything: bool, name: str | None, journal: str 
     """
     with opened(journal) as journals:
         chosen = _choose(journals, name, ids, everything)
-        journals.holder_of(chosen).ask([pending for pending in chosen if pending.watcher_runs], Ask.SKIP)
+        journals.holder_of(chosen).ask(
+            [pending for pending in chosen if pending.watcher_runs], PendingAction.SKIP
+        )
         skipped: set[str] = set()
         for watcher in sorted({pending.watcher for pending in chosen if not pending.watcher_runs}):
             skipped |= journals.holder_of(chosen).skip(watcher, {pending.waiting.id for pending in chosen})
@@ -169,8 +173,8 @@ def _report(results: Sequence[tuple[Pending, str]], output: str) -> None:
 def _next_try(pending: Pending) -> str:
     waiting = pending.waiting
     if waiting.running:
-        return "running, skip queued" if pending.asked is Ask.SKIP else "running"
-    if pending.asked is Ask.SKIP:
+        return "running, skip queued" if pending.asked is PendingAction.SKIP else "running"
+    if pending.asked is PendingAction.SKIP:
         return "skipping"
     if not pending.watcher_runs:
         return "at the start"
@@ -200,5 +204,5 @@ def _plain(pending: Pending) -> dict[str, Any]:
         "running": waiting.running,
         "next_try": None if waiting.next_try is None else timestamp(time.time() + waiting.next_try),
         "error": waiting.error,
-        "skipping": pending.asked is Ask.SKIP,
+        "skipping": pending.asked is PendingAction.SKIP,
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from watcher.journal.defaults import default_journals, remove_if_unused, state_directory
+from watcher.journal.admin.defaults import default_journals, remove_if_unused, state_directory
 from watcher.model.errors import ConfigError, WatcherError
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

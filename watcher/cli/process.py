@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 
-from watcher.model.logs import logger
+from watcher.runtime.logs import logger
+from watcher.runtime.threads import own_process
 from watcher.supervision.clusters import Clusters
 from watcher.supervision.supervisor import Supervisor
-from watcher.supervision.threads import own_process
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _FINISHED = 0

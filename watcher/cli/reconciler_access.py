@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from watcher.behaviour.spec import ChildSpec, overrides
 from watcher.cluster.client import Cluster
-from watcher.model.kinds import built_in
+from watcher.model.resources import built_in
 from watcher.model.settings import ALL_NAMESPACES
 from watcher.reconciler.feeds import cache_spec, has_engine
 from watcher.reconciler.reconciler import Reconciler

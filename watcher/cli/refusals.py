@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from watcher.cluster import advice
-from watcher.cluster.client import Cluster, site_of
+from watcher.cluster.client import Cluster, info_of
 from watcher.model.errors import ApiError, ConfigError
 
 
@@ -15,7 +15,7 @@ def explained(cluster: Cluster, resource: str, verb: str) -> Iterator[None]:
     except ApiError as error:
         plural, _, group = resource.partition(".")
         if error.status == 401:
-            raise advice.unauthorized(site_of(cluster).credentials.server) from None
+            raise advice.unauthorized(info_of(cluster).credentials.server) from None
         if error.status == 403 and " cannot " in error.message:
             raise advice.forbidden(error, group, plural, "", [verb]) from None
         if error.status in (400, 403, 404, 409, 422):

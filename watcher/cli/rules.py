@@ -10,8 +10,8 @@ import msgspec
 
 from watcher.cli.flags import cluster_flags, cluster_of, options_of, scope_flags
 from watcher.model.errors import ConfigError
-from watcher.model.logs import printable
 from watcher.model.scope import KindScope, NamespaceScope
+from watcher.model.text import printable
 
 if TYPE_CHECKING:
     from watcher.rules.rehearsal import Finding

@@ -9,7 +9,7 @@ from watcher.cli.flags import clusters_flags, options_of, process_flags, version
 from watcher.cli.logs import configure_logs
 from watcher.cli.process import exit_on_signal, run_until_stopped
 from watcher.cli.targets import specs_of
-from watcher.journal.defaults import state_directory
+from watcher.journal.admin.defaults import state_directory
 from watcher.model.settings import DefaultJournal
 
 

@@ -27,19 +27,19 @@ from watcher.cli.flags import (
 )
 from watcher.cli.logs import configure_logs
 from watcher.cli.process import exit_on_signal, run_until_stopped
-from watcher.cluster.client import Cluster, resource_of, site_of
-from watcher.cluster.session import Session
+from watcher.cluster.client import Cluster, info_of, resource_of
+from watcher.cluster.http.session import Session
 from watcher.invoker.invoker import sender_for
-from watcher.journal import defaults
-from watcher.journal.defaults import prepare_directory, state_directory
+from watcher.journal.admin import defaults
+from watcher.journal.admin.defaults import prepare_directory, state_directory
 from watcher.journal.records import Subject
-from watcher.journal.shared import check_location, is_url
+from watcher.journal.sql.shared_database import check_location, is_url
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable
-from watcher.model.logs import logger
 from watcher.model.observations import Resource
 from watcher.model.options import resolve
 from watcher.model.scope import NamespaceScope
 from watcher.model.settings import MEMORY
+from watcher.runtime.logs import logger
 from watcher.supervision.sharding import check_journal
 from watcher.supervision.supervisor import HANDOVER_WARNING, Supervisor
 from watcher.triggers.controller import Controller, Fleet
@@ -171,10 +171,10 @@ _waiting_for_the_server = tenacity.retry(
 
 @_waiting_for_the_server
 def _default_journal(plan: Plan, namespaces: list[str] | None, cluster: Cluster, adopt: bool) -> str:
-    site = site_of(cluster)
-    with contextlib.closing(Session(site.credentials)) as session:
-        identity = site.identity(session)
-    subject = Subject(site.credentials.server, RESOURCE, tuple(namespaces or [""]), "", "", False, identity)
+    info = info_of(cluster)
+    with contextlib.closing(Session(info.credentials)) as session:
+        identity = info.identity(session)
+    subject = Subject(info.credentials.server, RESOURCE, tuple(namespaces or [""]), "", "", False, identity)
     journal = defaults.choose(state_directory(), defaults.Owner(plan.prefix, subject), adopt)
     defaults.keep(journal)
     logger().info("keeping a journal", journal=journal.path, resumed=os.path.exists(journal.path))

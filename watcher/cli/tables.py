@@ -11,8 +11,8 @@ import yaml
 
 from watcher.cli.flags import together
 from watcher.model.events import decode, split_key
-from watcher.model.logs import printable
 from watcher.model.secrets import redacted
+from watcher.model.text import printable
 
 SHORT_ID = 12
 

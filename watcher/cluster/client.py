@@ -14,15 +14,15 @@ import httpx
 import msgspec
 
 from watcher.cluster.discovery import resource_path
-from watcher.cluster.forks import after_fork
-from watcher.cluster.paging import list_all
-from watcher.cluster.replies import NoSuchPath, read_body
-from watcher.cluster.session import LONGEST_REPLY, Session
-from watcher.cluster.site import Site as Site
-from watcher.model.bell import Flag
+from watcher.cluster.http.paging import list_all
+from watcher.cluster.http.replies import NoSuchPath, read_body
+from watcher.cluster.http.session import LONGEST_REPLY, Session
+from watcher.cluster.info import ClusterInfo as ClusterInfo
 from watcher.model.errors import ApiError, UnknownKind, Unreadable
 from watcher.model.observations import Resource
 from watcher.model.settings import selector_text
+from watcher.runtime.bell import Flag
+from watcher.runtime.forks import after_fork
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Cluster:
         context: str | None = None,
         server: str | None = None,
     ) -> None:
-        self._site = Site(kubeconfig, context, server)
+        self._info = ClusterInfo(kubeconfig, context, server)
         self._opening = threading.Lock()
         self._opened: Session | None = None
         self._stop: threading.Event = Flag()
@@ -69,12 +69,12 @@ class Cluster:
     @property
     def name(self) -> str | None:
         """The context that was asked for, by `context=` or `--context`. None if none was."""
-        return self._site.context
+        return self._info.context
 
     @property
     def namespace(self) -> str:
         """The namespace of the kubeconfig's context, or of the pod. Calls about one object default to it."""
-        return self._site.credentials.namespace
+        return self._info.credentials.namespace
 
     def get(
         self, kind: str, name: str, namespace: str | None = None, *, api_version: str | None = None
@@ -236,7 +236,7 @@ class Cluster:
         self._before_call()
         from watcher.cluster.official import api_client
 
-        return api_client(self._site.credentials)
+        return api_client(self._info.credentials)
 
     def close(self) -> None:
         """Close the connections that calls have left open. A later call opens a new one."""
@@ -253,7 +253,7 @@ class Cluster:
     def _session(self) -> Session:
         with self._opening:
             if self._opened is None:
-                self._opened = Session(self._site.credentials, retry_until=self._stop)
+                self._opened = Session(self._info.credentials, retry_until=self._stop)
                 weakref.finalize(self, self._opened.close)
             return self._opened
 
@@ -276,18 +276,18 @@ class Cluster:
 
     def _with_resource(self, kind: str, api_version: str | None, call: Callable[[Resource], T]) -> T:
         """Follow a kind to another version, or the 404 for its old one would pass for a missing object."""
-        resource = found = self._site.resource(self._session, kind, api_version)
+        resource = found = self._info.resource(self._session, kind, api_version)
         try:
             return call(resource)
         except NoSuchPath:
             with contextlib.suppress(UnknownKind):
-                found = self._site.rediscover(self._session, resource, kind, api_version)
+                found = self._info.rediscover(self._session, resource, kind, api_version)
             if found == resource:
                 raise
         return call(found)
 
     def _path(self, kind: str, api_version: str | None, namespace: str | None, *rest: str | None) -> str:
-        resource = self._site.resource(self._session, kind, api_version)
+        resource = self._info.resource(self._session, kind, api_version)
         return resource_path(resource, namespace or self.namespace, *rest)
 
 
@@ -330,8 +330,8 @@ def _type_of(obj: Mapping[str, Any]) -> tuple[str, str]:
     return obj["kind"], obj["apiVersion"]
 
 
-def site_of(cluster: Cluster) -> Site:
-    return cluster._site
+def info_of(cluster: Cluster) -> ClusterInfo:
+    return cluster._info
 
 
 def session_of(cluster: Cluster) -> Session:
@@ -339,7 +339,7 @@ def session_of(cluster: Cluster) -> Session:
 
 
 def resource_of(cluster: Cluster, kind: str, api_version: str | None = None) -> Resource:
-    return cluster._site.resource(cluster._session, kind, api_version)
+    return cluster._info.resource(cluster._session, kind, api_version)
 
 
 def sibling(
@@ -351,7 +351,7 @@ def sibling(
     runs on the caller's thread before each public call that does I/O.
     """
     other = Cluster()
-    other._site = cluster._site
+    other._info = cluster._info
     other._stop = stop or other._stop
     other._before_call = before_call or other._before_call
     return other

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from watcher.cluster.advice import unauthorized
 from watcher.cluster.catalog import Catalog, GroupVersion, Named
-from watcher.cluster.session import Session
+from watcher.cluster.http.session import Session
 from watcher.model.errors import ApiError, ConfigError, Unreachable, Unreadable
 from watcher.model.observations import Resource
 

@@ -6,8 +6,8 @@ import hashlib
 import json
 
 from watcher.cluster.auth.credentials import Access
-from watcher.cluster.session import Session
-from watcher.cluster.tls import certificates_in
+from watcher.cluster.http.session import Session
+from watcher.cluster.http.tls import certificates_in
 from watcher.model.errors import ApiError
 from watcher.model.identity import ClusterIdentity
 

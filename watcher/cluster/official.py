@@ -12,8 +12,8 @@ from kubernetes.client import ApiClient, Configuration
 from urllib3.response import BaseHTTPResponse
 
 from watcher.cluster.auth.credentials import Access, Credentials
-from watcher.cluster.libraries import require_attributes
-from watcher.cluster.tls import nameless_file, path_of, verifying_as_go
+from watcher.cluster.http.libraries import require_attributes
+from watcher.cluster.http.tls import nameless_file, path_of, verifying_as_go
 from watcher.model.errors import ConfigError
 
 

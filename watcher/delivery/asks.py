@@ -7,7 +7,7 @@ the hook, so a call that is under way is never cut short, and each object's orde
 from collections.abc import Mapping
 
 from watcher.delivery.queue import Queue
-from watcher.journal.waiting import Ask, by_object
+from watcher.journal.waiting import PendingAction, by_object
 
 
 class Asks:
@@ -15,12 +15,12 @@ class Asks:
 
     def __init__(self) -> None:
         self.skipped: set[int] = set()
-        self.lent: dict[int, dict[int, Ask]] = {}
+        self.lent: dict[int, dict[int, PendingAction]] = {}
         """By worker, what was asked of events that it may hold in the parts of a failed batch."""
 
-    def apply(self, asks: Mapping[int, Ask], queue: Queue, workers: range, now: float) -> None:
+    def apply(self, asks: Mapping[int, PendingAction], queue: Queue, workers: range, now: float) -> None:
         firsts = {first.seq: first for first, _ in by_object(queue.entries()) if first.seq in asks}
-        self.skipped = {seq for seq in firsts if asks[seq] is Ask.SKIP}
+        self.skipped = {seq for seq in firsts if asks[seq] is PendingAction.SKIP}
         for first in firsts.values():
             first.due = min(first.due, now)
             queue.hurry(first.key, now)

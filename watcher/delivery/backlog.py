@@ -6,8 +6,9 @@ from collections import Counter
 from watcher.delivery.queue import Queue
 from watcher.journal.records import Entry
 from watcher.journal.waiting import WaitingObject, by_object, waiting_object
-from watcher.model.logs import logger, printable
 from watcher.model.settings import Settings
+from watcher.model.text import printable
+from watcher.runtime.logs import logger
 
 # Reading stops and starts all the time while a watcher catches up. Only a pause this long is worth a word.
 WARN_AFTER = 2.0

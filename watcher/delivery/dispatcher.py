@@ -19,17 +19,17 @@ from watcher.delivery.queue import CRASHED, RETRYING, SCHEDULED, Queue
 from watcher.delivery.revisits import Freshness, Revisits
 from watcher.delivery.roster import Roster
 from watcher.journal.journal import Journal
-from watcher.journal.records import Attempt, Batch, Entry, Finished, Marks
-from watcher.journal.waiting import Ask, WaitingObject
-from watcher.model.clock import Clock
+from watcher.journal.records import Attempt, Commit, Entry, Finished, UsedKeys
+from watcher.journal.waiting import PendingAction, WaitingObject
 from watcher.model.errors import Interrupted
 from watcher.model.events import Origin
-from watcher.model.logs import logger
 from watcher.model.notes import Notes
 from watcher.model.observations import Listed, Observation, Relisting, Rewound, StreamItem, Watched
 from watcher.model.outbox import Item
 from watcher.model.settings import Settings
-from watcher.stream.shared_watch import SharedWatch
+from watcher.runtime.clock import Clock
+from watcher.runtime.logs import logger
+from watcher.watch.shared_watch import SharedWatch
 
 _MERGE_LOG_INTERVAL = 10.0
 _COMMIT_RETRY = 0.1
@@ -337,7 +337,7 @@ class Dispatcher:
                 self._offer(partition)
             return entries
 
-    def asks_for(self, worker: int) -> dict[int, Ask] | None:
+    def asks_for(self, worker: int) -> dict[int, PendingAction] | None:
         """Take the retries and skips that may concern the failed batch that this worker holds."""
         if worker not in self._asks.lent:
             return None
@@ -374,7 +374,7 @@ class Dispatcher:
             first.crashes += 1
             store.update(first)
             first.crashes -= 1
-            store.commit(Batch())
+            store.commit(Commit())
 
     def may_revisit(self, entry: Entry) -> bool:
         """Whether a revisit's event may go to the hook. If not, it is to be finished as filtered."""
@@ -384,7 +384,7 @@ class Dispatcher:
         self,
         worker: int,
         finished: Sequence[Finished],
-        used: Marks | None = None,
+        used: UsedKeys | None = None,
         notes: Notes | None = None,
         seconds: float | None = None,
     ) -> None:
@@ -471,7 +471,7 @@ class Dispatcher:
     def _acquit(self, entry: Entry) -> None:
         """Commit that a suspect has not killed the process, before any other event can."""
         if entry.seq in self._quarantine:
-            self.journal.store.commit(Batch())
+            self.journal.store.commit(Commit())
 
     # Under the lock.
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.outcome import Retried
-from watcher.journal.letters import MOST_DEAD_LETTERS
 from watcher.journal.records import Entry, Letter
+from watcher.journal.sql.letters import MOST_DEAD_LETTERS
 from watcher.journal.store import Store
-from watcher.model.logs import Hide, describe, format_traceback, printable
 from watcher.model.secrets import hide_urls
+from watcher.model.text import Hide, describe, format_traceback, printable
 
 _LONGEST_REASON = 1000
 _OUTAGE_INTERVAL = 30.0

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from watcher.journal.records import Entry
-from watcher.journal.waiting import Ask
+from watcher.journal.waiting import PendingAction
 
 
 class Parts:
@@ -41,11 +41,15 @@ class Parts:
         parts = ([entry for entry in part if entry.key != key] for part in self._parts)
         self._parts = deque(filter(None, parts))
 
-    def hurry(self, asks: Mapping[int, Ask]) -> None:
+    def hurry(self, asks: Mapping[int, PendingAction]) -> None:
         """Put first the events that someone has asked for. Each must be the first of its object."""
         asked = [entry for part in self._parts for entry in part if entry.seq in asks]
         # The next part is tried as it is. A skip must not wait for that to succeed.
-        stay = {entry.seq for entry in self._parts[0] if asks.get(entry.seq) is Ask.RETRY} if asked else set()
+        stay = (
+            {entry.seq for entry in self._parts[0] if asks.get(entry.seq) is PendingAction.RETRY}
+            if asked
+            else set()
+        )
         if moved := {entry.seq: entry for entry in asked if entry.seq not in stay}:
             rest = ([entry for entry in part if entry.seq not in moved] for part in self._parts)
             self._parts = deque([list(moved.values()), *filter(None, rest)])

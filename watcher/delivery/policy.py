@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from watcher.behaviour.outcome import Crashed, Rejected, Retried, Returned, Stopped
 from watcher.journal.records import Entry
-from watcher.model.logs import describe
+from watcher.model.text import describe
 
 # A wait that was cut to fit `retry_for` must use it up, however the sum is rounded.
 _ROUNDING = 1e-6

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from watcher.journal.journal import Journal
 from watcher.journal.records import Entry, Remembered
-from watcher.model.clock import Clock
+from watcher.runtime.clock import Clock
 
 _LOOK_AGAIN = 1.0
 

@@ -14,15 +14,15 @@ from watcher.delivery.dispatcher import Dispatcher
 from watcher.delivery.failure_log import FailureLog
 from watcher.delivery.halving import Parts
 from watcher.delivery.policy import DONE, DeadLetter, Decision, Done, Limits, RetryAt, decide
-from watcher.journal.records import Entry, Finished, Marks
+from watcher.journal.records import Entry, Finished, UsedKeys
 from watcher.journal.waiting import skip_reason
-from watcher.model.bell import Bell
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import MODIFIED, Event
 from watcher.model.fields import any_differs
-from watcher.model.logs import describe
 from watcher.model.notes import Notes
 from watcher.model.outcomes import SYNCED, TIMEOUT, is_clean
+from watcher.model.text import describe
+from watcher.runtime.bell import Bell
 
 # How long the worker of a stateless invoker keeps its thread with nothing to do.
 IDLE_THREAD_LIFETIME = 5.0
@@ -348,7 +348,7 @@ class Worker:
     def _finish(
         self,
         finished: Sequence[Finished],
-        used: Marks | None = None,
+        used: UsedKeys | None = None,
         notes: Notes | None = None,
         seconds: float | None = None,
     ) -> None:

@@ -5,7 +5,7 @@ import zlib
 from typing import Literal
 
 from watcher.journal.records import Attempt
-from watcher.model.clock import growing_delay
+from watcher.runtime.clock import growing_delay
 
 OPENS_AFTER = 3
 PROBE_INTERVAL = 0.5

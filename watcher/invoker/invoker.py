@@ -22,7 +22,6 @@ from watcher.invoker.replies import Failure, Reply, excerpt, failure_in, is_acce
 from watcher.invoker.request import Request, function_path
 from watcher.invoker.sender import Sender, checked_url
 from watcher.journal.records import Attempt
-from watcher.model.backoff import parse_retry_after
 from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError
 from watcher.model.events import Event, EventType
@@ -30,6 +29,7 @@ from watcher.model.options import option, wrong_value
 from watcher.model.outcomes import HeldBack, Reject, Retry
 from watcher.model.pool import StatelessPool
 from watcher.model.settings import DNS_LABEL
+from watcher.runtime.backoff import parse_retry_after
 
 _LONGEST_RETRY_AFTER = 3600.0
 _MOST_DESTINATIONS = 1000

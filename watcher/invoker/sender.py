@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, cast
 
 import httpx
 
-from watcher.cluster.proxy import proxy_for
-from watcher.cluster.tls import verifying_as_go
+from watcher.cluster.http.proxy import proxy_for
+from watcher.cluster.http.tls import verifying_as_go
 from watcher.invoker.replies import Reply
 from watcher.invoker.signature import signature_headers, signing_key
 from watcher.model.errors import ConfigError
 from watcher.model.secrets import looks_secret
 
 if TYPE_CHECKING:
-    from watcher.cluster.transport import Transport
+    from watcher.cluster.http.transport import Transport
 
 CONNECT_TIMEOUT = 10.0
 STOP_GRACE = 2.0
@@ -190,7 +190,7 @@ class Sender:
 
     def _transport(self, url: httpx.URL, origin: Origin) -> "Transport":
         if origin not in self._transports:
-            from watcher.cluster.transport import Transport
+            from watcher.cluster.http.transport import Transport
 
             if len(self._transports) >= 16:
                 self._transports.pop(next(iter(self._transports))).close()

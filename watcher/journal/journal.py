@@ -11,10 +11,9 @@ from watcher.journal.memos import Memos
 from watcher.journal.once import OnceKeys
 from watcher.journal.outbox import stage
 from watcher.journal.positions import Positions
-from watcher.journal.records import Batch, Entry, Finished, Known, Letter, Marks, Progress, Saved, Subject
+from watcher.journal.records import Commit, Entry, Finished, Known, Letter, Progress, Saved, Subject, UsedKeys
 from watcher.journal.shard_positions import ShardPositions, Unlisted
 from watcher.journal.store import Store
-from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, JournalTaken
 from watcher.model.events import (
     CREATED,
@@ -26,12 +25,13 @@ from watcher.model.events import (
     event_id,
     split_resource,
 )
-from watcher.model.logs import logger
 from watcher.model.notes import Notes
 from watcher.model.observations import Observation, Resource, is_before
 from watcher.model.outbox import Item
 from watcher.model.settings import Settings
 from watcher.model.shards import Shards
+from watcher.runtime.clock import Clock
+from watcher.runtime.logs import logger
 
 
 class _List(Struct):
@@ -143,7 +143,7 @@ class Journal:
     def mark_started(self) -> None:
         progress = self._positions.progress
         if not self.started or self._positions.changed or progress.fresh:
-            self._commit(Batch(progress=replace(progress, started=True, fresh=())))
+            self._commit(Commit(progress=replace(progress, started=True, fresh=())))
 
     def rewound(self) -> None:
         """Note that the server has gone back in time, so that it will use versions a second time."""
@@ -221,7 +221,7 @@ class Journal:
         under_way = self._lists[stream]
         origin = "initial" if under_way.origin == "initial" else "relist"
         if version is None and (only or stream not in positions):
-            batch = Batch(progress=positions.progress)
+            batch = Commit(progress=positions.progress)
         elif version and only and self.shard_positions:
             batch = self.shard_positions.moving_some(stream, only.shards, version)
         else:
@@ -250,7 +250,7 @@ class Journal:
 
     def entered(self, observations: Iterable[Observation]) -> list[Entry]:
         """Take objects as they were at their stream's position. Those that are not known have entered."""
-        batch = Batch(progress=self._positions.progress)
+        batch = Commit(progress=self._positions.progress)
         self._compare((seen for seen in observations if seen.key not in self._index), "scope", batch)
         _as_scope(batch.entries)
         return self._commit(batch) if batch.entries else []
@@ -258,7 +258,7 @@ class Journal:
     def left(self, keys: Iterable[str], gone: Iterable[str] = (), streams: Iterable[str] = ()) -> list[Entry]:
         """Take objects that have left the scope, objects that are gone, and streams that have ended."""
         self._positions.drop(streams)
-        batch = Batch(progress=self._positions.progress)
+        batch = Commit(progress=self._positions.progress)
         for key in filter(self._index.__contains__, keys):
             self._vanish(key, self._index[key], "scope", batch)
         _as_scope(batch.entries)
@@ -279,7 +279,7 @@ class Journal:
         return self._again(((key, id) for key, uid, id in due if self._exists(key, uid)), "revisit")
 
     def _again(self, salted: Iterable[tuple[str, str]], origin: Origin) -> list[Entry]:
-        batch, now = Batch(), self._clock.now()
+        batch, now = Commit(), self._clock.now()
         for key, salt in salted:
             if known := self._index.get(key):
                 about = (next(self._seqs), key, known.uid, known.version, MODIFIED, origin)
@@ -296,7 +296,7 @@ class Journal:
 
     def replay(self) -> list[Entry]:
         """Turn the dead letters whose replay was asked for into events again."""
-        batch, now = Batch(), self._clock.now()
+        batch, now = Commit(), self._clock.now()
         for letter, may_go in self.store.replays():
             if not may_go:
                 logger(watcher=self._name).warning("replay skipped: the object has changed", id=letter.id)
@@ -311,7 +311,7 @@ class Journal:
             batch.revived.append(letter.id)
         return self._commit(batch) if batch.revived or batch.declined else []
 
-    def _compare(self, observations: Iterable[Observation], origin: Origin, batch: Batch) -> None:
+    def _compare(self, observations: Iterable[Observation], origin: Origin, batch: Commit) -> None:
         staged, now, salt = batch.objects, self._clock.now(), self._salt()
         for seen in observations:
             key = seen.key
@@ -346,7 +346,7 @@ class Journal:
         except (RecursionError, ValueError):
             return False
 
-    def _vanish(self, key: str, known: Known, origin: Origin, batch: Batch, listed_at: str = "") -> None:
+    def _vanish(self, key: str, known: Known, origin: Origin, batch: Commit, listed_at: str = "") -> None:
         batch.objects[key] = None
         # The last known version may be from before a rewind, and so come again for a real deletion.
         salt = self._salt() and f"{self._salt()}@{listed_at}"
@@ -358,7 +358,7 @@ class Journal:
     def _salt(self) -> str:
         return str(self._positions.progress.rewinds or "")
 
-    def _commit(self, batch: Batch) -> list[Entry]:
+    def _commit(self, batch: Commit) -> list[Entry]:
         if self._positions.changed:
             self._positions.complete(batch)
         self.store.commit(batch)
@@ -423,7 +423,7 @@ class Journal:
         return self._once.by_uid.get(uid, {})
 
     def finish(
-        self, finished: Sequence[Finished], used: Marks | None = None, notes: Notes | None = None
+        self, finished: Sequence[Finished], used: UsedKeys | None = None, notes: Notes | None = None
     ) -> None:
         """Mark entries done together, with their hook's `once` keys and notes."""
         for done in finished:

@@ -6,9 +6,9 @@ import os
 from msgspec.structs import replace
 
 from watcher.journal.records import REVISIT_SALT, Entry, Remembered
-from watcher.model.clock import Clock
 from watcher.model.events import EventType
 from watcher.model.notes import Notes
+from watcher.runtime.clock import Clock
 
 
 class Memos:

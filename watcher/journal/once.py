@@ -1,6 +1,6 @@
 """The keys that `once` has used, at a cost that grows only with the keys that are written."""
 
-from watcher.journal.records import EXPIRED, Marks
+from watcher.journal.records import EXPIRED, UsedKeys
 
 # An object with no more keys than this is pruned at each write, and needs no counter.
 _FEW = 8
@@ -9,15 +9,15 @@ _FEW = 8
 class OnceKeys:
     """Safe from any thread, as long as one object is handled by one thread at a time."""
 
-    def __init__(self, by_uid: dict[str, Marks]) -> None:
+    def __init__(self, by_uid: dict[str, UsedKeys]) -> None:
         self.by_uid = by_uid
         self._until_pruning: dict[str, int] = {}
         """How many more keys must be written to an object to pay for a look at all of its keys."""
 
-    def use(self, uid: str, used: Marks, now: float) -> Marks:
+    def use(self, uid: str, used: UsedKeys, now: float) -> UsedKeys:
         """Record the keys, and return the changes to store."""
         marks = self.by_uid.setdefault(uid, {})
-        changes: Marks = {}
+        changes: UsedKeys = {}
         left = self._until_pruning.pop(uid, 0) - len(used)
         if left <= 0:
             changes = {

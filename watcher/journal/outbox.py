@@ -7,8 +7,8 @@ them to its backlog. A row belongs to neither, so many senders, in any process, 
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from watcher.journal.database import Database, escape, unescape
-from watcher.journal.records import Batch, Entry, Known
+from watcher.journal.records import Commit, Entry, Known
+from watcher.journal.sql.database import Database, escape, unescape
 from watcher.journal.store import Store
 from watcher.model.events import DELETED, EventType
 from watcher.model.outbox import Item
@@ -16,12 +16,12 @@ from watcher.model.outbox import Item
 _COLUMNS = "key, uid, version, type, slot, body"
 
 
-def write_outbox(database: Database, batch: Batch) -> None:
+def write_outbox(database: Database, commit: Commit) -> None:
     """If a commit is sent twice, its items come twice, with their ids and in their order."""
-    rows = [(to.receiver, escape(to.item.key), *to.item[1:], time.time()) for to in batch.outgoing]
+    rows = [(to.receiver, escape(to.item.key), *to.item[1:], time.time()) for to in commit.outgoing]
     database.insert(f"watcher_outbox (receiver, {_COLUMNS}, arrived)", rows, "")
-    if batch.received:
-        database.query(f"DELETE FROM watcher_outbox WHERE id IN ({', '.join(map(str, batch.received))})")
+    if commit.received:
+        database.query(f"DELETE FROM watcher_outbox WHERE id IN ({', '.join(map(str, commit.received))})")
 
 
 def read_outbox(database: Database, receiver: str, most: int) -> dict[int, Item]:
@@ -52,20 +52,22 @@ def erase_outbox(database: Database, receiver: str) -> int:
 
 def stage(
     items: Sequence[Item], index: Mapping[str, Known], store: Store, seqs: Iterator[int], now: float
-) -> Batch:
-    """Return the batch that makes events of these items. The index holds the slots that are filled."""
-    batch = Batch()
+) -> Commit:
+    """Return the commit that makes events of these items. The index holds the slots that are filled."""
+    commit = Commit()
     for item in items:
         type, old, size = EventType(item.type), None, len(item.body)
         if item.slot:
-            known = batch.objects.get(item.slot, index.get(item.slot))
+            known = commit.objects.get(item.slot, index.get(item.slot))
             if (known is None) if type is DELETED else (known is not None and known.version == item.id):
                 continue
             old = known.body if known else None
-            filled = None if type is DELETED else Known(item.uid, item.id, store.keep(item.body, batch), size)
-            batch.objects[item.slot] = filled
-        body = store.keep(item.body, batch)
-        batch.entries.append(
+            filled = (
+                None if type is DELETED else Known(item.uid, item.id, store.keep(item.body, commit), size)
+            )
+            commit.objects[item.slot] = filled
+        body = store.keep(item.body, commit)
+        commit.entries.append(
             Entry(next(seqs), item.key, item.uid, item.id, type, "outbox", body, old, size, now)
         )
-    return batch
+    return commit

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from watcher.journal.records import Batch, Progress, Subject
+from watcher.journal.records import Commit, Progress, Subject
 from watcher.model.events import split_resource
 
 
@@ -35,25 +35,25 @@ class Positions:
     def streams(self) -> list[str]:
         return [*self.progress.positions, *self.rows.copy()]
 
-    def moving(self, stream: str, position: str | None) -> Batch:
-        """Return a batch that moves a stream. It takes effect with `committed`."""
+    def moving(self, stream: str, position: str | None) -> Commit:
+        """Return a commit that moves a stream. It takes effect with `committed`."""
         if "//" in stream:
-            return Batch(progress=self.progress, positions={stream: position})
+            return Commit(progress=self.progress, positions={stream: position})
         positions = {**self.progress.positions, stream: position}
-        return Batch(progress=replace(self.progress, positions=positions))
+        return Commit(progress=replace(self.progress, positions=positions))
 
-    def complete(self, batch: Batch) -> None:
-        """Add what has changed in memory alone to a batch that is about to be committed."""
-        batch.progress = batch.progress or self.progress
-        for stream in self._unwritten - batch.positions.keys():
+    def complete(self, commit: Commit) -> None:
+        """Add what has changed in memory alone to a commit that is about to be committed."""
+        commit.progress = commit.progress or self.progress
+        for stream in self._unwritten - commit.positions.keys():
             if stream in self.rows:
-                batch.positions[stream] = self.rows[stream]
+                commit.positions[stream] = self.rows[stream]
             else:
-                batch.dropped_streams.append(stream)
+                commit.dropped_streams.append(stream)
 
-    def committed(self, batch: Batch) -> None:
-        self.progress = batch.progress or self.progress
-        self.rows.update(batch.positions)
+    def committed(self, commit: Commit) -> None:
+        self.progress = commit.progress or self.progress
+        self.rows.update(commit.positions)
         if self.changed:
             self.changed, self._unwritten = False, set()
 
@@ -105,10 +105,10 @@ class Positions:
             self._update(unswept=tuple(other for other in self.progress.unswept if other != stream))
 
     def _put(self, stream: str, position: str | None) -> None:
-        batch = self.moving(stream, position)
-        self.progress, self.changed = batch.progress or self.progress, True
-        self.rows.update(batch.positions)
-        self._unwritten.update(batch.positions)
+        commit = self.moving(stream, position)
+        self.progress, self.changed = commit.progress or self.progress, True
+        self.rows.update(commit.positions)
+        self._unwritten.update(commit.positions)
 
     def _update(self, **fields: object) -> None:
         self.progress, self.changed = replace(self.progress, **fields), True

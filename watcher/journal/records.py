@@ -14,11 +14,11 @@ from watcher.model.outbox import Outgoing
 Body = bytes | int
 """An object's JSON in memory, or the number of its row on disk."""
 
-Marks = dict[str, float | None]
+UsedKeys = dict[str, float | None]
 """The keys that `once` has used on one object, and the Unix time at which each is free again."""
 
 EXPIRED = 0.0
-"""In a change to an object's Marks, the time that removes a key."""
+"""In a change to an object's UsedKeys, the time that removes a key."""
 
 
 REVISIT_SALT = "revisit:"
@@ -213,14 +213,14 @@ class Finished(msgspec.Struct, gc=False):
     outcome: str = "handled"
     """Or else "filtered" or "dead_letter"."""
     letter: Letter | None = None
-    marks: Marks | None = None
+    marks: UsedKeys | None = None
     """The object's `once` keys that changed. If it is empty, all of them are removed."""
     remembered: Remembered | None = None
     """The object's record, if it changed."""
     outgoing: Sequence[Outgoing] = ()
 
 
-class Batch(msgspec.Struct):
+class Commit(msgspec.Struct):
     """Changes to a store that are committed together."""
 
     bodies: list[tuple[int, bytes]] = []
@@ -230,7 +230,7 @@ class Batch(msgspec.Struct):
     released: list[Body] = []
     cleared_marks: list[str] = []
     """The UIDs whose `once` keys all go, before `marks` is applied."""
-    marks: dict[str, Marks] = {}
+    marks: dict[str, UsedKeys] = {}
     """By UID, only the keys that have changed."""
     memos: dict[str, Remembered] = {}
     letters: list[Letter] = []
@@ -253,7 +253,7 @@ class Saved(msgspec.Struct):
     progress: Progress | None = None
     objects: dict[str, Known] = {}
     entries: list[Entry] = []
-    marks: dict[str, Marks] = {}
+    marks: dict[str, UsedKeys] = {}
     memos: dict[str, Remembered] = {}
     suspects: set[int] = set()
     """The events that may have been running when the last process died."""

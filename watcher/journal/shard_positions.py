@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from watcher.journal.positions import Positions
-from watcher.journal.records import Batch, Progress
+from watcher.journal.records import Commit, Progress
 from watcher.model.events import Origin
 from watcher.model.observations import Observation
 from watcher.model.shards import Shards
@@ -70,7 +70,7 @@ class ShardPositions(Positions):
                 news.append(seen)
         return news
 
-    def moving(self, stream: str, position: str | None) -> Batch:
+    def moving(self, stream: str, position: str | None) -> Commit:
         batch = super().moving(stream, position)
         if apart := self._apart(stream):
             left = {
@@ -81,7 +81,7 @@ class ShardPositions(Positions):
             batch.progress = _with_apart(batch.progress or self.progress, stream, left)
         return batch
 
-    def moving_some(self, stream: str, shards: Shards, position: str) -> Batch:
+    def moving_some(self, stream: str, shards: Shards, position: str) -> Commit:
         common, apart = _split(self.by_shard(stream) | dict.fromkeys(shards.held, position))
         batch = super().moving(stream, common)
         batch.progress = _with_apart(batch.progress or self.progress, stream, apart)

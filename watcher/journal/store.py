@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from watcher.journal.records import Batch, Body, Entry, Finished, Letter, Progress, Saved, Subject
-from watcher.journal.waiting import Ask
+from watcher.journal.records import Body, Commit, Entry, Finished, Letter, Progress, Saved, Subject
+from watcher.journal.waiting import PendingAction
 from watcher.model.settings import MEMORY
 
 
@@ -28,7 +28,7 @@ class Store(Protocol):
     def clear(self, reason: str | None = None) -> None:
         """Forget all but the dead letters. With a reason, the pending events become dead letters first."""
 
-    def keep(self, raw: bytes, batch: Batch) -> Body:
+    def keep(self, raw: bytes, batch: Commit) -> Body:
         """Return the handle by which `raw` can be read once the batch is committed."""
 
     def read(self, body: Body) -> bytes | None:
@@ -37,7 +37,7 @@ class Store(Protocol):
     def prefetch(self, entry: Entry, upcoming: Callable[[int], Iterable[Entry]]) -> None:
         """Get ready to `read` the entry's bodies. If that takes a query, it also covers `upcoming(n)`."""
 
-    def commit(self, batch: Batch) -> None:
+    def commit(self, batch: Commit) -> None:
         """Write the batch, after all that was put off. It survives a power cut once this returns."""
 
     def move(self, progress: Progress) -> None:
@@ -62,7 +62,7 @@ class Store(Protocol):
     def wait_for_disk(self, size: int) -> None:
         """Return once so many bytes of new events leave room for finishing the others."""
 
-    def asks(self) -> dict[int, Ask]:
+    def asks(self) -> dict[int, PendingAction]:
         """Return the retries and skips that were asked for, by event number. Call it before `replays`."""
 
     def replays(self) -> list[tuple[Letter, bool]]:
@@ -96,7 +96,7 @@ class MemoryStore:
     def clear(self, reason: str | None = None) -> None:
         pass
 
-    def keep(self, raw: bytes, batch: Batch) -> Body:
+    def keep(self, raw: bytes, batch: Commit) -> Body:
         return raw
 
     def read(self, body: Body) -> bytes | None:
@@ -105,7 +105,7 @@ class MemoryStore:
     def prefetch(self, entry: Entry, upcoming: Callable[[int], Iterable[Entry]]) -> None:
         pass
 
-    def commit(self, batch: Batch) -> None:
+    def commit(self, batch: Commit) -> None:
         pass
 
     def move(self, progress: Progress) -> None:
@@ -129,7 +129,7 @@ class MemoryStore:
     def wait_for_disk(self, size: int) -> None:
         pass
 
-    def asks(self) -> dict[int, Ask]:
+    def asks(self) -> dict[int, PendingAction]:
         return {}
 
     def replays(self) -> list[tuple[Letter, bool]]:

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from watcher.journal.database import Database
 from watcher.journal.records import Entry
+from watcher.journal.sql.database import Database
 from watcher.model.events import EventType, event_id, split_key
 
 
-class Ask(IntEnum):
+class PendingAction(IntEnum):
     """What has been asked of a pending event. It is stored in the event's row, and so goes with it."""
 
     RETRY = 1
@@ -79,13 +79,13 @@ def skip_reason(entry: Entry) -> str:
     return f"skipped by request{f', after: {entry.error}' if entry.error else ''}"
 
 
-def take_asks(database: Database, watcher: int, ours: str) -> dict[int, Ask]:
+def take_asks(database: Database, watcher: int, ours: str) -> dict[int, PendingAction]:
     """Return what has been asked, by event number. A retry is given once, and a skip until it is done."""
     sql = f"SELECT seq, ask FROM watcher_events WHERE watcher = ? AND ask > 0 AND {ours}"
     rows = database.query(sql, watcher)
-    if retries := [(watcher, seq, ask) for seq, ask in rows if ask == Ask.RETRY]:
+    if retries := [(watcher, seq, ask) for seq, ask in rows if ask == PendingAction.RETRY]:
         with database.transaction():
             database.many(
                 "UPDATE watcher_events SET ask = 0 WHERE watcher = ? AND seq = ? AND ask = ?", retries
             )
-    return {seq: Ask(ask) for seq, ask in rows}
+    return {seq: PendingAction(ask) for seq, ask in rows}

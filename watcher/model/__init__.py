@@ -1,1 +1,1 @@
-"""Events, errors, options and the clock: plain values, with no I/O."""
+"""Events, errors and options: plain values, with no threads, sleeps or logs."""

@@ -17,7 +17,6 @@ from typing_extensions import Format, get_annotations
 
 from watcher.model.durations import seconds
 from watcher.model.errors import ConfigError, suggestion
-from watcher.model.logs import logger
 from watcher.model.pool import Pool
 from watcher.model.secrets import hide_urls, looks_secret
 
@@ -107,11 +106,6 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
         if value is None and _is_declared_none(cls, name):
             values[name] = None
             continue
-        if isinstance(value, Text) and _is_unresolved(annotation):
-            logger().warning(
-                f"option {name!r} may stay text, since its annotation cannot be read at run time. "
-                "Import its types outside `if TYPE_CHECKING`."
-            )
         try:
             values[name] = _convert(value, annotation)
         except _REFUSALS:
@@ -120,6 +114,12 @@ def resolve(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
                 continue
             raise wrong_value(name, _describe(annotation), value) from None
     return values
+
+
+def left_as_text(cls: type, given: Mapping[str, Any]) -> list[str]:
+    """Return the options that were given as text, and whose annotation cannot be read at run time."""
+    typed = [name for name, value in given.items() if isinstance(value, Text)]
+    return [name for name in typed if _is_unresolved(declared(cls)[name][0])]
 
 
 def _cure(cls: type, name: str, options: Mapping[str, Any]) -> str:

@@ -7,7 +7,7 @@ import errno
 from collections.abc import Iterator
 from typing import Any
 
-from watcher.model.logs import safe_str
+from watcher.model.text import safe_str
 
 BUSY_STATUSES = (429, 502, 503, 504)
 

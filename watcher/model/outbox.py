@@ -1,10 +1,8 @@
 """What one watcher's hook leaves for another watcher to deliver."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
-
-from watcher.model.bell import Bell
 
 
 class Item(NamedTuple):
@@ -29,13 +27,14 @@ class Outbox:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.bell = Bell()
+        self.ring: Callable[[], None] = lambda: None
+        """Tells the receiver, if it runs in this process, that there is something new."""
         self._items: deque[Item] = deque()
 
     def put(self, items: Iterable[Item]) -> None:
         """Hand items over in memory."""
         self._items.extend(items)
-        self.bell.ring()
+        self.ring()
 
     def take(self, most: int) -> list[Item]:
         return [self._items.popleft() for _ in range(min(most, len(self._items)))]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from watcher.model.durations import Duration, seconds
 from watcher.model.errors import WatcherError
-from watcher.model.logs import safe_str
+from watcher.model.text import safe_str
 
 S_co = TypeVar("S_co", covariant=True)
 

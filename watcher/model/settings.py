@@ -11,10 +11,10 @@ from watcher.model.durations import seconds
 from watcher.model.errors import ConfigError, suggestion
 from watcher.model.events import EventType
 from watcher.model.fields import Path, parse_path
-from watcher.model.kinds import built_in
 from watcher.model.options import wrong_value
 from watcher.model.outbox import Outbox
 from watcher.model.pool import Pool
+from watcher.model.resources import built_in
 from watcher.model.scope import DNS_LABEL as DNS_LABEL
 from watcher.model.scope import KindScope, Namespaces, NamespaceScope
 from watcher.model.scope import selector_text as selector_text

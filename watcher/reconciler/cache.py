@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from watcher.model.events import decode, split_key
-from watcher.model.logs import describe, logger
 from watcher.model.observations import Resource, is_before
 from watcher.model.secrets import hide_values
 from watcher.model.selectors import LabelSelector
+from watcher.model.text import describe
 from watcher.reconciler.marks import OWNER_ANNOTATION, annotation
 from watcher.reconciler.server import Object, key_of, version_of
+from watcher.runtime.logs import logger
 
 Tag = tuple[Hashable, ...]
 """Something to find an object by: its key, namespace or owner, one of its labels, or a value of an index."""

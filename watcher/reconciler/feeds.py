@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from watcher.behaviour.batch import BatchWatcher
 from watcher.behaviour.spec import ChildSpec
-from watcher.model.bell import Bell
 from watcher.model.errors import Interrupted
 from watcher.model.events import DELETED, Event, split_key
 from watcher.model.outcomes import SYNCED
 from watcher.reconciler.cache import Declaration, RelatedCache
 from watcher.reconciler.engine import Engine
 from watcher.reconciler.server import ClusterServer
+from watcher.runtime.bell import Bell
+from watcher.sources.cluster import Streams
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.run import Run
 from watcher.supervision.run_policy import RunPolicy
-from watcher.supervision.streams import Streams
 
 
 class _Filler(BatchWatcher["_WatchedFeed"]):

@@ -11,9 +11,9 @@ import msgspec
 
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import Event, with_resource
-from watcher.model.logs import describe
 from watcher.model.observations import Observation
 from watcher.model.settings import ALL_NAMESPACES
+from watcher.model.text import describe
 from watcher.reconciler.cache import ALL, Item, Query, RelatedCache, only_metadata
 from watcher.reconciler.finalizers import Finalizer, Selectors
 from watcher.reconciler.orphans import Orphans

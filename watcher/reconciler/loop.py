@@ -14,9 +14,9 @@ from watcher.delivery.failure_log import FailureLog
 from watcher.journal.records import Entry
 from watcher.model.errors import ApiError, WatcherError
 from watcher.model.events import DELETED, Event, decode
-from watcher.model.logs import describe
 from watcher.model.observations import is_before
 from watcher.model.outcomes import Reject, Retry, Stop
+from watcher.model.text import describe
 from watcher.reconciler import writes
 from watcher.reconciler.cache import only_metadata
 from watcher.reconciler.children import Children, is_deleting

@@ -9,12 +9,12 @@ import msgspec
 from watcher.cluster.client import (
     PAGE,
     Cluster,
+    info_of,
     metadata_headers,
     name_selector,
     resource_of,
     selector_params,
     session_of,
-    site_of,
 )
 from watcher.cluster.discovery import resource_path
 from watcher.model.errors import ApiError, UnknownKind, Unreadable
@@ -175,7 +175,7 @@ class ClusterServer:
         return True
 
     def _exactly(self, resource: str, api_version: str | None, fresh: bool = False) -> Resource:
-        found = site_of(self._cluster).resource(session_of(self._cluster), resource, api_version, fresh)
+        found = info_of(self._cluster).resource(session_of(self._cluster), resource, api_version, fresh)
         # Discovery also takes the start of a group's name.
         if str(found) != resource:
             raise UnknownKind(f"the server has no kind {resource!r}.")

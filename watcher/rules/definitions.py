@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from watcher.model.events import EventType
-from watcher.model.kinds import built_in
+from watcher.model.resources import built_in
 from watcher.model.scope import KindScope, NamespaceScope
 from watcher.model.selectors import LabelSelector
 from watcher.rules.expressions import Condition, Template

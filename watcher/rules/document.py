@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from watcher.model.errors import ConfigError
-from watcher.model.logs import printable
+from watcher.model.text import printable
 
 LARGEST_FILE = 256 << 10
 LARGEST_EXPANSION = 1 << 20

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from watcher.model.errors import ConfigError
-from watcher.model.logs import printable
+from watcher.model.text import printable
 from watcher.rules import quantity
 from watcher.rules.cel_text import closing_brace, growth
 

@@ -12,10 +12,10 @@ from watcher.invoker.sender import checked_url
 from watcher.model.durations import seconds
 from watcher.model.errors import ConfigError, suggestion
 from watcher.model.events import EventType
-from watcher.model.logs import printable
 from watcher.model.scope import KindScope, NamespaceScope, selector_text
 from watcher.model.secrets import hide_urls
 from watcher.model.selectors import LabelSelector
+from watcher.model.text import printable
 from watcher.rules import document
 from watcher.rules.definitions import STDOUT, Destination, Rule, RulesFile, Secret
 from watcher.rules.document import Node

@@ -5,8 +5,8 @@ from typing import Any, Literal
 import msgspec
 
 from watcher.model.events import CREATED, DELETED, MODIFIED, object_key
-from watcher.model.logs import printable
 from watcher.model.outbox import Item
+from watcher.model.text import printable
 
 Status = Literal["firing", "resolved"]
 

@@ -10,14 +10,14 @@ from typing import Any
 import msgspec
 import yaml
 
-from watcher.cluster.client import Cluster, resource_of, site_of
-from watcher.cluster.session import Session
+from watcher.cluster.client import Cluster, info_of, resource_of
+from watcher.cluster.http.session import Session
 from watcher.model.errors import ConfigError
 from watcher.model.events import CREATED, MODIFIED, Event
-from watcher.model.kinds import built_in, is_named
-from watcher.model.logs import printable
 from watcher.model.observations import Resource
+from watcher.model.resources import built_in, is_named
 from watcher.model.scope import KindScope, NamespaceScope
+from watcher.model.text import printable
 from watcher.rules.definitions import Rule, Watch
 from watcher.rules.evaluation import Evaluation
 from watcher.rules.notification import Reference
@@ -78,7 +78,7 @@ def live_objects(cluster: Cluster, watch: Watch, scope: Mapping[str, Any]) -> It
 def _resources(cluster: Cluster, kinds: KindScope, namespaced_only: bool) -> list[Resource]:
     resources = [resource_of(cluster, name) for name in kinds.names]
     if kinds.patterns:
-        site = site_of(cluster)
+        site = info_of(cluster)
         with contextlib.closing(Session(site.credentials)) as session:
             offered = site.catalog(session, fresh=True).resources
         resources += (r for r in offered if "watch" in r.verbs and kinds.matches(r, namespaced_only))

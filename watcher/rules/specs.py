@@ -8,7 +8,6 @@ from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
 from watcher.invoker.circuit_breaker import CircuitBreaker
 from watcher.model.errors import ConfigError
-from watcher.model.logs import logger
 from watcher.model.outbox import Outbox
 from watcher.model.scope import NamespaceScope, selector_text
 from watcher.model.settings import DefaultJournal
@@ -19,6 +18,7 @@ from watcher.rules.destinations.slack import Slack
 from watcher.rules.destinations.stdout import StandardOutput
 from watcher.rules.destinations.webhook import Webhook
 from watcher.rules.evaluator import Assignment, Evaluator
+from watcher.runtime.logs import logger
 
 _SINKS: dict[str, type[Sink]] = {"slack": Slack, "webhook": Webhook, "alertmanager": Alertmanager}
 _FOR_ALL = ("journal", "start_timeout", "stuck_after", "max_attempts")

@@ -7,16 +7,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from watcher.cluster.catalog import Catalog, GroupVersion, Named
-from watcher.cluster.client import Cluster, resource_of, site_of
-from watcher.cluster.lease import GROUP as LEASE_GROUP
-from watcher.cluster.session import Session
-from watcher.cluster.shard_leases import VERBS as SHARD_VERBS
+from watcher.cluster.client import Cluster, info_of, resource_of
+from watcher.cluster.http.session import Session
+from watcher.cluster.lease.elector import GROUP as LEASE_GROUP
+from watcher.cluster.lease.shard_elector import VERBS as SHARD_VERBS
 from watcher.model.errors import ConfigError, WatcherError
-from watcher.model.kinds import BUILT_IN, built_in
 from watcher.model.observations import Resource
+from watcher.model.resources import BUILT_IN, built_in
 from watcher.model.scope import NEVER_MATCHED
 from watcher.model.settings import Settings
-from watcher.supervision.kinds import matched_kinds
+from watcher.sources.matching import matched_kinds
 
 _WATCH = ("list", "watch")
 _USUAL = Catalog(
@@ -74,8 +74,8 @@ def watch_grants(cluster: Cluster, settings: Settings, warn: Callable[[str], Non
 def _matched(cluster: Cluster, settings: Settings, warn: Callable[[str], None]) -> list[Resource]:
     """RBAC has no exclusions, and no patterns but `*` alone, which for the groups would grant Secrets."""
     try:
-        with contextlib.closing(Session(site_of(cluster).credentials)) as session:
-            catalog = site_of(cluster).catalog(session)
+        with contextlib.closing(Session(info_of(cluster).credentials)) as session:
+            catalog = info_of(cluster).catalog(session)
     except WatcherError as error:
         warn(f"no cluster could be asked, so the role has only the usual kinds and the groups named: {error}")
         catalog = _USUAL

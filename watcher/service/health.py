@@ -1,6 +1,6 @@
 """Whether a process should be restarted, and whether it works. Each returns the reasons why not."""
 
-from watcher.cluster.lease import ABSTAINING
+from watcher.cluster.lease.elector import ABSTAINING
 from watcher.supervision.status import Status, SupervisorStatus
 
 

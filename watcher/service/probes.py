@@ -2,7 +2,7 @@
 
 import prometheus_client as prometheus
 
-from watcher.model.logs import printable
+from watcher.model.text import printable
 from watcher.service.health import liveness, readiness, shard_report
 from watcher.service.listener import Handler
 from watcher.service.metrics import Metrics

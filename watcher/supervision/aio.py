@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from watcher.behaviour.loop import CallerLoop
 from watcher.behaviour.spec import ChildSpec, hooks_of
-from watcher.cluster.background import BackgroundCall
-from watcher.cluster.lease import Elector
-from watcher.model.logs import logger
+from watcher.cluster.lease.elector import Elector
+from watcher.runtime.background import BackgroundCall
+from watcher.runtime.logs import logger
 from watcher.supervision.tree import Tree
 
 T = TypeVar("T")

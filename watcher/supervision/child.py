@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 
 from watcher.behaviour.spec import ChildSpec
-from watcher.model.logs import describe
+from watcher.model.text import describe
 from watcher.supervision import waits
 from watcher.supervision.lifecycle import Ended, Ending, Start, State, Waiting
 from watcher.supervision.run import Run

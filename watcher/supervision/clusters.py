@@ -6,12 +6,13 @@ from functools import partial
 from typing import Self
 
 from watcher.behaviour.spec import ChildSpec
-from watcher.cluster.lease import Elector, Lease
+from watcher.cluster.lease.elector import Elector, Lease
 from watcher.model.errors import ApiError, ConfigError, Unreachable
-from watcher.model.logs import describe, logger
+from watcher.model.text import describe
+from watcher.runtime.logs import logger
+from watcher.runtime.threads import start_thread
 from watcher.supervision.lifecycle import Start, Waiting
 from watcher.supervision.supervisor import Supervisor
-from watcher.supervision.threads import start_thread
 
 # Clusters that all refuse the same slip do so at about the same time, and then none need try again.
 _PAUSE = 1.0

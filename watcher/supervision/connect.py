@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from watcher.behaviour.watcher import Watcher
 from watcher.cluster.client import Cluster
-from watcher.cluster.forks import after_fork
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import Event, EventType
-from watcher.model.logs import describe
 from watcher.model.outcomes import Reject, Retry
 from watcher.model.scope import Namespaces
+from watcher.model.text import describe
+from watcher.runtime.forks import after_fork
 from watcher.supervision.aio import off_loop
 from watcher.supervision.ref import WatcherRef
 from watcher.supervision.status import Status

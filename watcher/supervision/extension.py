@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from watcher.sources.cluster import Streams
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.run_policy import RunPolicy
-from watcher.supervision.streams import Streams
 
 
 class Extension(Protocol):

@@ -18,11 +18,11 @@ from watcher.delivery.revisits import AlwaysFresh, Freshness
 from watcher.delivery.worker import Worker
 from watcher.journal.journal import Journal
 from watcher.journal.records import Entry
-from watcher.model.clock import Clock
 from watcher.model.errors import WatcherError, WatcherFailed
-from watcher.model.kinds import CompleteKinds
-from watcher.model.logs import describe
 from watcher.model.outcomes import is_clean
+from watcher.model.resources import CompleteKinds
+from watcher.model.text import describe
+from watcher.runtime.clock import Clock
 from watcher.supervision.lifecycle import SHUTDOWN, Ending, failure
 from watcher.supervision.restarts import FailureBudget, RestartRate, restarts_after
 from watcher.supervision.run_policy import RunPolicy

@@ -5,10 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from watcher.cluster.lease import Elector
-from watcher.journal.shared import POLL_INTERVAL, Shared, is_url
+from watcher.cluster.lease.elector import Elector
+from watcher.journal.sql.shared_database import POLL_INTERVAL, SharedDatabase, is_url
 from watcher.model.errors import ConfigError, JournalUnavailable
-from watcher.supervision.threads import start_thread
+from watcher.runtime.threads import start_thread
 
 # An outage that is shorter, as when the database restarts, is not worth a handover.
 PATIENCE = 8.0
@@ -48,11 +48,11 @@ class JournalCheck:
 
     def _fault(self) -> str | None:
         for url in {location for location in self._locations() if location and is_url(location)}:
-            if Shared.silence(url) > _SILENCE:
+            if SharedDatabase.silence(url) > _SILENCE:
                 try:
                     # A missing driver is for the watcher to report.
                     with contextlib.suppress(ImportError, ConfigError):
-                        from watcher.journal.postgres import probe
+                        from watcher.journal.sql.postgres import probe
 
                         probe(url)
                 except JournalUnavailable as error:

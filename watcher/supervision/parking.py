@@ -19,8 +19,8 @@ from functools import partial
 from msgspec import Struct
 
 from watcher.model.errors import WatcherError
-from watcher.stream.reader import Idle
-from watcher.supervision.threads import THREAD_RETRY, start_thread
+from watcher.runtime.threads import THREAD_RETRY, start_thread
+from watcher.watch.reader import Idle
 
 IS_POSSIBLE = hasattr(select, "epoll")
 SPARE_THREAD_LIFETIME = 5.0

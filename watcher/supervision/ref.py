@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Self
 from watcher.journal.waiting import WaitingObject
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
-from watcher.model.logs import describe
+from watcher.model.text import describe
 from watcher.supervision import waits
 from watcher.supervision.child import Child
 from watcher.supervision.status import Status
@@ -43,7 +43,7 @@ class WatcherRef:
                 return run.group.dispatcher.waiting()
         if not journal:
             return []
-        from watcher.journal.admin import Admin
+        from watcher.journal.admin.admin import Admin
 
         with Admin(journal) as admin:
             return [pending.waiting for pending in admin.pending(self.name)]

@@ -3,9 +3,9 @@
 import shlex
 
 from watcher.behaviour.spec import ChildSpec
-from watcher.journal.shared import is_url
+from watcher.journal.sql.shared_database import is_url
 from watcher.journal.store import Store
-from watcher.model.logs import logger
+from watcher.runtime.logs import logger
 
 
 def explain_first_start_options(spec: ChildSpec, store: Store) -> None:

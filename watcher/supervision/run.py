@@ -7,28 +7,29 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
 from watcher.behaviour.spec import ChildSpec
-from watcher.cluster.client import sibling, site_of
+from watcher.cluster.client import info_of, sibling
 from watcher.delivery.worker import Worker
-from watcher.model.bell import Bell, Flag
-from watcher.model.clock import Clock
 from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import DELETED
-from watcher.model.logs import describe, logger
-from watcher.stream.reader import Idle
+from watcher.model.text import describe
+from watcher.runtime.bell import Bell, Flag
+from watcher.runtime.clock import Clock
+from watcher.runtime.logs import logger
+from watcher.runtime.threads import THREAD_RETRY, start_thread
+from watcher.sources.cluster import Streams
+from watcher.sources.namespace_check import check_namespaces
+from watcher.sources.start_timeout import timed_out
 from watcher.supervision import waits
 from watcher.supervision.extension import Extension, extension_for
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.lifecycle import SHUTDOWN, Ending
-from watcher.supervision.namespace_check import check_namespaces
 from watcher.supervision.parking import Parked
 from watcher.supervision.resumption import explain_first_start_options
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.sharding import backlog_by_shard
-from watcher.supervision.start_timeout import timed_out
 from watcher.supervision.status import Status
-from watcher.supervision.streams import Streams
-from watcher.supervision.threads import THREAD_RETRY, start_thread
 from watcher.supervision.watchdog import Watchdog
+from watcher.watch.reader import Idle
 
 # How long a worker may go without a thread, as under a limit on processes, before the watcher fails.
 THREAD_PATIENCE = 30.0
@@ -55,7 +56,7 @@ class Run:
         self._on_wake: list[Callable[[], None]] = []
         """Has one item while the run has no thread. Whoever pops it makes the call."""
         self._connecting_since: float | None = None
-        self._earlier_logins = site_of(spec.cluster).login_seconds
+        self._earlier_logins = info_of(spec.cluster).login_seconds
         self._worker_threads: dict[Worker, threading.Thread] = {}
         self._threads: set[threading.Thread] = set()
         self._exited: set[threading.Thread] = set()
@@ -142,13 +143,13 @@ class Run:
         if awaited == []:
             return None
         # A login has a limit of its own, and may wait for a person.
-        site = site_of(self._cluster)
-        login = site.login_seconds - self._earlier_logins
+        info = info_of(self._cluster)
+        login = info.login_seconds - self._earlier_logins
         left = min(heard, default=since) + limit + login - self._clock.now()
         if left > 0:
             # During a login the time stands still, however little is left.
             return max(left, _SHORTEST_WAIT)
-        self.group.fail(timed_out(self._spec.name, limit, self._streams.error, site, self._streams.readers))
+        self.group.fail(timed_out(self._spec.name, limit, self._streams.error, info, self._streams.readers))
         return None
 
     def status(self) -> Status:

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from watcher.behaviour.spec import ChildSpec
-from watcher.cluster.election import Term
+from watcher.cluster.lease.election import Term
 from watcher.journal.records import Entry
-from watcher.journal.shared import is_url
+from watcher.journal.sql.shared_database import is_url
 from watcher.model.errors import ConfigError
 from watcher.model.shards import Shards
 from watcher.supervision.status import ShardStatus

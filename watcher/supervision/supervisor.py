@@ -8,12 +8,12 @@ from typing import Any, NoReturn, Self
 
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
-from watcher.cluster.lease import Elector, Lease
-from watcher.cluster.shard_leases import ShardElector
-from watcher.journal.shared import check_location, is_url
+from watcher.cluster.lease.elector import Elector, Lease
+from watcher.cluster.lease.shard_elector import ShardElector
+from watcher.journal.sql.shared_database import check_location, is_url
 from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError, WatcherError, suggestion
-from watcher.model.logs import logger
+from watcher.runtime.logs import logger
 from watcher.supervision import aio
 from watcher.supervision.ref import WatcherRef
 from watcher.supervision.sharding import check_can_be_shared

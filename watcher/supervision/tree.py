@@ -9,14 +9,16 @@ from typing import Any
 
 from watcher.behaviour.loop import CallerLoop
 from watcher.behaviour.spec import ChildSpec, with_memory
-from watcher.cluster.election import Term
-from watcher.cluster.forks import after_fork
-from watcher.cluster.lease import Elector
+from watcher.cluster.lease.election import Term
+from watcher.cluster.lease.elector import Elector
 from watcher.journal.store import MemoryStore
 from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError, JournalRolledBack, JournalTaken, WatcherError
-from watcher.model.logs import describe, logger
 from watcher.model.outcomes import checked_seconds
+from watcher.model.text import describe
+from watcher.runtime.forks import after_fork
+from watcher.runtime.logs import logger
+from watcher.runtime.threads import start_thread
 from watcher.supervision import parking, waits
 from watcher.supervision.child import Child
 from watcher.supervision.journal_check import JournalCheck
@@ -44,7 +46,6 @@ from watcher.supervision.run import Run
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.sharding import term_for
 from watcher.supervision.status import Phase, SupervisorStatus
-from watcher.supervision.threads import start_thread
 from watcher.supervision.waker import Waker
 
 _RETAKE_DELAY = 1.0

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from watcher.model.errors import WatcherError
-from watcher.supervision.threads import THREAD_RETRY, start_thread
+from watcher.runtime.threads import THREAD_RETRY, start_thread
 
 
 class Waker:

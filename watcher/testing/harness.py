@@ -13,21 +13,21 @@ from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
 from watcher.journal.records import Finished
 from watcher.journal.store import MemoryStore
-from watcher.model.clock import Clock
 from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
 from watcher.model.events import EventType, decode
-from watcher.model.kinds import CompleteKinds
-from watcher.model.logs import describe
 from watcher.model.outcomes import checked_seconds
+from watcher.model.resources import CompleteKinds
+from watcher.model.text import describe
 from watcher.reconciler.engine import Engine
 from watcher.reconciler.feeds import has_engine
+from watcher.runtime.clock import Clock
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.status import Status
 from watcher.supervision.supervisor import MAX_RESTARTS
-from watcher.testing.kinds import Kinds
 from watcher.testing.memory_cluster import MemoryCluster, MemoryServer
+from watcher.testing.memory_kinds import Kinds
 from watcher.testing.objects import Objects
 from watcher.testing.storage import Object, Storage
 from watcher.testing.watches import CacheFeed, OwnWatch

@@ -11,7 +11,7 @@ from watcher.model.observations import Resource
 from watcher.model.settings import selector_text
 from watcher.reconciler.children import is_deleting
 from watcher.reconciler.server import key_of
-from watcher.testing.kinds import Kinds
+from watcher.testing.memory_kinds import Kinds
 from watcher.testing.storage import Object, Storage, finalizers_entry, finalizers_of, merged
 from watcher.testing.watches import is_selected
 

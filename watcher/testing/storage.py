@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from watcher.model.clock import Clock
 from watcher.model.errors import ApiError
 from watcher.model.events import decode
 from watcher.model.observations import Resource, is_before
 from watcher.reconciler.children import is_deleting
 from watcher.reconciler.server import key_of, version_of
 from watcher.reconciler.status import timestamp
+from watcher.runtime.clock import Clock
 
 Object = dict[str, Any]
 

@@ -9,13 +9,13 @@ import msgspec
 from watcher.behaviour.spec import ChildSpec
 from watcher.journal.records import Subject
 from watcher.model.events import split_resource, with_resource
-from watcher.model.kinds import is_named
 from watcher.model.observations import Listed, Observation, Resource, Watched
+from watcher.model.resources import is_named
 from watcher.model.settings import ALL_NAMESPACES, Settings
 from watcher.reconciler.cache import RelatedCache, matcher, only_metadata
 from watcher.reconciler.feeds import cache_spec
 from watcher.reconciler.server import key_of, version_of
-from watcher.testing.kinds import Kinds
+from watcher.testing.memory_kinds import Kinds
 from watcher.testing.storage import Change, Object
 
 

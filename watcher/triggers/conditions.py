@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from watcher.model.logs import printable
 from watcher.model.secrets import hide_urls
+from watcher.model.text import printable
 
 _FAILING = "FunctionFailing"
 _LONGEST_MESSAGE = 1000

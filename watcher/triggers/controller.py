@@ -8,16 +8,16 @@ from datetime import UTC, datetime
 from typing import Any
 
 from watcher.behaviour.watcher import Watcher
-from watcher.cluster.client import Cluster, apply_body, site_of
+from watcher.cluster.client import Cluster, apply_body, info_of
 from watcher.cluster.discovery import resource_path
-from watcher.cluster.session import Session
-from watcher.journal.admin import Admin
+from watcher.cluster.http.session import Session
+from watcher.journal.admin.admin import Admin
 from watcher.model.errors import ApiError, Interrupted, JournalUnavailable, WatcherError
 from watcher.model.events import EventType
-from watcher.model.logs import describe
 from watcher.model.outcomes import SYNCED
 from watcher.model.scope import NamespaceScope
 from watcher.model.settings import Settings
+from watcher.model.text import describe
 from watcher.supervision.supervisor import Supervisor
 from watcher.triggers import conditions
 from watcher.triggers.definition import API_VERSION, KIND, RESOURCE, TRIGGERS
@@ -98,7 +98,7 @@ class Controller(Watcher[Fleet]):
 
     def init(self, fleet: Fleet, /) -> Fleet:
         self._journal: str | None = fleet.plan.options.get("journal")
-        self._session = Session(site_of(fleet.cluster).credentials)
+        self._session = Session(info_of(fleet.cluster).credentials)
         self.at_stop(self._session.abort)
         self._sweep_at = self._calm_at = 0.0
         self._orphans_sought = False
@@ -210,7 +210,7 @@ class Controller(Watcher[Fleet]):
             return
         with contextlib.suppress(WatcherError), Admin(self._journal, create=True) as admin:
             admin.migrate()
-            server, identity = self._session.server, site_of(fleet.cluster).identity(self._session)
+            server, identity = self._session.server, info_of(fleet.cluster).identity(self._session)
             for summary in admin.summaries():
                 home = fleet.plan.namespace_in(summary.name)
                 # Other controllers may share the database.

@@ -9,9 +9,10 @@ from watcher.behaviour.watcher import HookResult
 from watcher.cluster.client import Cluster
 from watcher.invoker.invoker import FunctionInvoker
 from watcher.journal.store import MemoryStore
-from watcher.model.clock import Clock
 from watcher.model.errors import ConfigError, WatcherError
-from watcher.model.logs import describe, logger
+from watcher.model.text import describe
+from watcher.runtime.clock import Clock
+from watcher.runtime.logs import logger
 from watcher.supervision.ref import WatcherRef
 from watcher.supervision.supervisor import Supervisor
 from watcher.triggers.conditions import Verdict, not_watching, watching

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from watcher import BatchWatcher, Cluster, Watcher
-from watcher.stream import pace
+from watcher.watch import pace
 
 SINK_COST = 0.002
 

@@ -15,10 +15,10 @@ from watcher.cluster.auth.kubeconfig import Profile, User
 from watcher.cluster.auth.plugin import POLL, Grant, check_cancel, run_plugin
 from watcher.cluster.auth.profile import find_profile
 from watcher.cluster.auth.provider import Provider
-from watcher.cluster.forks import after_fork
-from watcher.cluster.proxy import checked_proxy, proxy_for
-from watcher.cluster.tls import Pems, tls_context
+from watcher.cluster.http.proxy import checked_proxy, proxy_for
+from watcher.cluster.http.tls import Pems, tls_context
 from watcher.model.errors import ConfigError
+from watcher.runtime.forks import after_fork
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 

@@ -14,8 +14,8 @@ from urllib.parse import quote_plus
 
 import httpx
 
-from watcher.cluster.proxy import proxy_for
-from watcher.cluster.tls import Pems, tls_context
+from watcher.cluster.http.proxy import proxy_for
+from watcher.cluster.http.tls import Pems, tls_context
 from watcher.model.errors import ConfigError
 
 _TIMEOUT = 30.0
@@ -62,7 +62,7 @@ def _authority(config: Mapping[str, str]) -> bytes:
 
 
 def _ask(tls: ssl.SSLContext, method: str, url: str, **request: Any) -> httpx.Response:
-    from watcher.cluster.transport import Transport
+    from watcher.cluster.http.transport import Transport
 
     def check(request: httpx.Request) -> None:
         address = request.url

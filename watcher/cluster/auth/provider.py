@@ -9,9 +9,9 @@ from concurrent.futures import wait
 
 from watcher.cluster.auth import oidc, plugin
 from watcher.cluster.auth.kubeconfig import AuthProvider
-from watcher.cluster.background import BackgroundCall
-from watcher.cluster.forks import after_fork
 from watcher.model.errors import ConfigError
+from watcher.runtime.background import BackgroundCall
+from watcher.runtime.forks import after_fork
 
 
 class Provider:

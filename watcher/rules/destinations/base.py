@@ -13,7 +13,6 @@ from watcher.invoker.circuit_breaker import Blame, CircuitBreaker
 from watcher.invoker.invoker import sender_for
 from watcher.invoker.replies import Reply, excerpt, failure_in
 from watcher.invoker.sender import checked_url
-from watcher.model.backoff import parse_retry_after
 from watcher.model.durations import Duration
 from watcher.model.events import Event
 from watcher.model.options import option
@@ -21,7 +20,8 @@ from watcher.model.outbox import Outbox
 from watcher.model.outcomes import SYNCED, HeldBack, Reject, Retry
 from watcher.rules.definitions import Destination
 from watcher.rules.notification import Notification, decode, notification_id
-from watcher.supervision.outbox_reader import OutboxReader
+from watcher.runtime.backoff import parse_retry_after
+from watcher.sources.outbox import OutboxReader
 
 # The outbox is trimmed only between waits, so no wait may be long.
 _LONGEST_RETRY_AFTER = 300.0

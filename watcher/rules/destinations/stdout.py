@@ -7,12 +7,12 @@ import time
 from typing import Any
 
 from watcher.behaviour.batch import BatchWatcher
-from watcher.journal.admin import Admin
-from watcher.journal.sql_store import SqlStore
+from watcher.journal.admin.admin import Admin
+from watcher.journal.sql.store import SqlStore
 from watcher.model.errors import WatcherError
 from watcher.model.events import Event
-from watcher.model.logs import printable
 from watcher.model.outcomes import SYNCED, Retry
+from watcher.model.text import printable
 from watcher.rules.destinations.base import Sink, is_for_people, notification_in
 from watcher.rules.notification import Notification
 

@@ -1,0 +1,1 @@
+"""Electing a leader, and sharing shards out, through Leases."""

@@ -1,0 +1,1 @@
+"""Finding, inspecting and mending journals from outside their watchers."""

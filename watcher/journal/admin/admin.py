@@ -1,0 +1,400 @@
+"""Looking into a journal and mending it, from outside the watchers that use it."""
+
+import heapq
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Self
+
+import msgspec
+
+from watcher.journal.admin.reshard import reshard
+from watcher.journal.outbox import body_not_taken, erase_outbox, not_taken
+from watcher.journal.records import Entry, Progress
+from watcher.journal.sql.database import FORCED_REPLAY, KEPT, REPLAY, Damaged, escape, slot, unescape
+from watcher.journal.sql.fence import VOID, depose, encode
+from watcher.journal.sql.letters import StoredLetter, bury_backlog, read_letters, with_bodies
+from watcher.journal.sql.schema import FORMAT, migrate, read_format, refuse_if_older, watcher_tables
+from watcher.journal.sql.sealing import Seal
+from watcher.journal.sql.shard_fence import check_shard_count, register
+from watcher.journal.sql.shared_database import SharedDatabase
+from watcher.journal.waiting import PendingAction, WaitingObject, by_object, skip_reason, waiting_object
+from watcher.model.errors import ConfigError
+from watcher.model.events import DELETED, EventType, split_resource
+
+
+@dataclass(frozen=True)
+class Summary:
+    journal: str
+    """The label of the journal that has it, here and in `Pending` and `StoredLetter`."""
+    name: str
+    running: bool
+    progress: Progress | None
+    objects: int
+    pending: int
+    oldest_pending: float | None
+    """Unix time."""
+    dead_letters: int
+    shards: int
+    """0 if it has none."""
+
+    @property
+    def retired(self) -> bool:
+        """Whether only dead letters are left of it, as after `Admin.retire`."""
+        return not (self.running or (self.progress and self.progress.started))
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A waiting object in its journal."""
+
+    watcher: str
+    waiting: WaitingObject
+    first: Entry
+    """Its times are Unix times."""
+    asked: PendingAction | None
+    watcher_runs: bool
+    resource: str
+    """Such as `deployments.apps`. Empty if the watcher has only ever had one."""
+    journal: str
+
+
+class Admin:
+    """A context manager. All but `reset` may be used while the watchers run.
+
+    It refuses an older format. With `create` or `older` it does not, and the caller is to `migrate`.
+    """
+
+    def __init__(self, location: str, create: bool = False, older: bool = False) -> None:
+        self._shared = SharedDatabase.at(location, create)
+        self._database = self._shared.database
+        self.label = self._database.label
+        self._held: list[str] = []
+        self._seal = Seal(self._database)
+        try:
+            if not (create or older):
+                refuse_if_older(self._database)
+        except BaseException:
+            self._shared.leave()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._held:
+            self._database.release(self._held.pop())
+        self._shared.leave()
+
+    def migrate(self) -> int:
+        """Bring the journal to this release's format, and return the one that it had."""
+        database = self._database
+        if (found := read_format(database)) < FORMAT:
+            try:
+                with database.changing_schema(), database.transaction():
+                    migrate(database)
+            except (Damaged, TypeError, ValueError):
+                raise database.corrupt("a watcher") from None
+        database.erase_old_pages()
+        return found
+
+    def hold(self, name: str) -> None:
+        """Keep other processes from using a name, or raise ConfigError if one does."""
+        self._database.claim(name)
+        self._held.append(name)
+
+    def check_shards(self, name: str, count: int) -> None:
+        check_shard_count(self._database, name, count)
+
+    def share(self, name: str, count: int) -> None:
+        """Use a name together with other replicas, which must have the same number of shards."""
+        database = self._database
+        with database.transaction():
+            register(database, name, count)
+        database.claim(name, evict=True, shared=True)
+        self._held.append(name)
+
+    def reshard(self, name: str, count: int) -> int:
+        """Give a name that is not in use this many shards, and return how many it had."""
+        self._database.claim(name)
+        try:
+            return reshard(self._database, name, count)
+        except (Damaged, TypeError, ValueError):
+            raise self._database.corrupt(name) from None
+        finally:
+            self._database.release(name)
+
+    def has_users(self) -> bool:
+        """Whether any name is held, even one that has no rows yet. For a SQLite file."""
+        return self._database.has_users()
+
+    def names(self) -> list[str]:
+        return [name for (name,) in self._database.query("SELECT name FROM watcher_names ORDER BY name")]
+
+    def _bare_kind(self, watcher: int) -> str:
+        """Return the kind of the keys that have no resource, unless it is the watcher's only kind."""
+        for (text,) in self._database.query("SELECT progress FROM watcher_names WHERE id = ?", watcher):
+            if (progress := _progress(text)) and progress.subject.kind != progress.bare_kind:
+                return progress.bare_kind
+        return ""
+
+    def summaries(self) -> list[Summary]:
+        def total(what: str, table: str) -> str:
+            return f"(SELECT {what} FROM watcher_{table} WHERE watcher = n.id)"
+
+        totals = [total("count(*)", "objects"), total("count(*)", "events"), total("min(arrived)", "events")]
+        totals += [total("count(*)", "letters"), "shards"]
+        rows = self._database.query(
+            f"SELECT name, progress, {', '.join(totals)} FROM watcher_names n ORDER BY name"
+        )
+        return [
+            self._with_outbox(Summary(self.label, name, self._database.in_use(name), _progress(text), *rest))
+            for name, text, *rest in rows
+        ]
+
+    def _with_outbox(self, summary: Summary) -> Summary:
+        if not (entries := not_taken(self._database, summary.name)):
+            return summary
+        oldest = summary.oldest_pending or entries[0].arrived
+        return replace(summary, pending=summary.pending + len(entries), oldest_pending=oldest)
+
+    def reset(self, name: str) -> tuple[int, int]:
+        """Remove a name's rows, and count its events and dead letters. It must not be in use."""
+        events = letters = 0
+        self._database.claim(name)
+        try:
+            with self._database.transaction():
+                for (watcher,) in self._database.query(
+                    "DELETE FROM watcher_names WHERE name = ? RETURNING id", name
+                ):
+                    count = "SELECT count(*) FROM watcher_{} WHERE watcher = ?"
+                    ((events,),) = self._database.query(count.format("events"), watcher)
+                    ((letters,),) = self._database.query(count.format("letters"), watcher)
+                    self._database.erase(watcher, watcher_tables())
+                    events += erase_outbox(self._database, name)
+        finally:
+            self._database.release(name)
+        return events, letters
+
+    def retire(self, name: str, reason: str) -> tuple[int, int]:
+        """Like `reset`, but the backlog becomes dead letters, and the name stays for as long as it has any.
+
+        Return how many events were pending, and how many dead letters there are now.
+        """
+        database, events, letters = self._database, 0, 0
+        database.claim(name)
+        try:
+            with database.transaction():
+                for (text,) in database.query("SELECT progress FROM watcher_names WHERE name = ?", name):
+                    watcher, progress = depose(database, name), _progress(text)
+                    # What a first start has read is not owed until that start has succeeded.
+                    if progress is None or progress.started:
+                        events = bury_backlog(database, watcher, name, reason)
+                    database.erase(watcher, (table for table in watcher_tables() if table != "letters"))
+                    ((letters,),) = database.query(
+                        "SELECT count(*) FROM watcher_letters WHERE watcher = ?", watcher
+                    )
+                    if not letters:
+                        database.query("DELETE FROM watcher_names WHERE id = ?", watcher)
+                    elif progress:
+                        left = encode(Progress(progress.subject))
+                        database.query("UPDATE watcher_names SET progress = ? WHERE id = ?", left, watcher)
+        finally:
+            database.release(name)
+        return events, letters
+
+    def pass_letters(self, retired: str, heir: str) -> int:
+        """Give a retired name's dead letters to a watcher that has started, and count them."""
+        query = self._database.query
+        move = "UPDATE watcher_letters SET watcher = ?, superseded = NULL WHERE watcher = ? RETURNING id"
+        moved = 0
+        with self._database.transaction():
+            for (new,) in query("SELECT id FROM watcher_names WHERE name = ?", heir):
+                remove = "DELETE FROM watcher_names WHERE name = ? RETURNING id, sealed"
+                for old, is_sealed in query(remove, retired):
+                    moved = len(query(move, new, old))
+                    query("UPDATE watcher_names SET sealed = sealed | ? WHERE id = ?", is_sealed, new)
+        return moved
+
+    def _watchers(self, name: str | None) -> list[tuple[int, str]]:
+        rows = self._database.query("SELECT id, name FROM watcher_names ORDER BY name")
+        return [(watcher, its_name) for watcher, its_name in rows if name in (None, its_name)]
+
+    def pending(self, name: str | None = None) -> list[Pending]:
+        """Return the objects that have events which are not done, the longest waiting first."""
+        found = [each for watcher in self._watchers(name) for each in self._pending(*watcher)]
+        return sorted(found, key=lambda each: each.first.arrived)
+
+    def _pending(self, watcher: int, name: str) -> list[Pending]:
+        database = self._database
+        runs, running = database.in_use(name), set()
+        sql = (
+            "SELECT due, error, ask, "
+            "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts "
+            "FROM watcher_events WHERE watcher = ? ORDER BY seq"
+        )
+        entries, asks = [], {}
+        try:
+            for (text,) in database.query(_RUNNING, watcher, watcher) if runs else ():
+                running |= msgspec.json.decode(text, type=set[int])
+            for due, error, ask, *fields in database.query(sql, watcher):
+                entries.append(entry := Entry(*fields))
+                entry.key, entry.type = unescape(entry.key), EventType(entry.type)
+                # A start tries every event at once.
+                entry.due, entry.error = due if runs else 0.0, error
+                asks[entry.seq] = PendingAction(ask) if ask else None
+            entries += not_taken(database, name)
+            now, bare = time.time(), self._bare_kind(watcher)
+            return [
+                Pending(
+                    name,
+                    waiting_object(name, first, count, first.seq in running, now),
+                    first,
+                    asks.get(first.seq),
+                    runs,
+                    split_resource(first.key)[0] or bare,
+                    self.label,
+                )
+                for first, count in by_object(entries)
+            ]
+        except (Damaged, TypeError, ValueError):
+            raise database.corrupt(name) from None
+
+    def bodies(self, pending: Pending) -> tuple[bytes | None, bytes | None]:
+        """Return the first event's object and the state before it. They go once the event is done."""
+        body, old = (stored and self._seal.open(stored) for stored in self._stored_bodies(pending))
+        return body, old
+
+    def _stored_bodies(self, pending: Pending) -> tuple[bytes | None, bytes | None]:
+        if pending.first.seq < 0:
+            return body_not_taken(self._database, pending.first), None
+        sql = f"SELECT json FROM watcher_bodies {_ONE.format('id')}"
+        body, old = (
+            next((raw for (raw,) in self._database.query(sql, id or 0, pending.watcher)), None)
+            for id in (pending.first.body, pending.first.old)
+        )
+        return body, old
+
+    def ask(self, chosen: Collection[Pending], ask: PendingAction) -> None:
+        """Have running watchers retry or skip these events, within seconds. A skip is not taken back."""
+        rows = [
+            (int(ask), each.first.seq, each.watcher, each.first.uid, each.first.version, int(ask))
+            for each in chosen
+        ]
+        with self._database.transaction():
+            # A watcher's commit takes one of these rows first too, so the two cannot deadlock.
+            names = [(name,) for name in sorted({each.watcher for each in chosen})]
+            self._database.many("UPDATE watcher_names SET epoch = epoch WHERE name = ?", names)
+            for name in names:
+                self._database.query(f"UPDATE watcher_shards SET stamp = stamp WHERE {_NAMED}", *name)
+            self._database.many(
+                f"UPDATE watcher_events SET ask = ? {_ONE.format('seq')} "
+                "AND uid = ? AND version = ? AND ask < ?",
+                rows,
+            )
+
+    def skip(self, name: str, ids: Collection[str]) -> set[str]:
+        """Make dead letters of a stopped watcher's events, and return the ids of those that were pending."""
+        self._database.claim(name)
+        try:
+            with self._database.transaction():
+                # A process that has only lost its connection must not go on with the backlog that it knew.
+                watcher = depose(self._database, name)
+                chosen = [each for each in self._pending(watcher, name) if each.waiting.id in ids]
+                for each in chosen:
+                    self._skip(watcher, each)
+        finally:
+            self._database.release(name)
+        return {each.waiting.id for each in chosen}
+
+    def _skip(self, watcher: int, pending: Pending) -> None:
+        query, entry, (body, old) = self._database.query, pending.first, self._stored_bodies(pending)
+        if entry.seq < 0:
+            raise ConfigError(
+                f"{pending.watcher} has not yet taken {entry.key} from its outbox, so nothing was skipped.\n"
+                f"Start it first, or remove all that it has with `watcher journal reset {pending.watcher}`."
+            )
+        if body is None:
+            raise self._database.corrupt(pending.watcher)
+        about = (
+            pending.waiting.id,
+            escape(entry.key),
+            entry.uid,
+            entry.version,
+            str(entry.type),
+            entry.origin,
+            entry.salt,
+        )
+        row = (
+            watcher,
+            KEPT,
+            *about,
+            entry.attempts,
+            skip_reason(entry),
+            time.time(),
+            body,
+            old,
+            slot(entry.key),
+        )
+        superseded = None if entry.origin == "replay" else 0
+        self._database.insert("watcher_letters", [(*row, superseded)], "ON CONFLICT DO NOTHING")
+        query("DELETE FROM watcher_events WHERE watcher = ? AND seq = ?", watcher, entry.seq)
+        for owned in entry.owned():
+            query("DELETE FROM watcher_bodies WHERE watcher = ? AND id = ?", watcher, owned)
+        if entry.type is DELETED:
+            for table in ("marks", "memos"):
+                query(f"DELETE FROM watcher_{table} WHERE watcher = ? AND uid = ?", watcher, entry.uid)
+        elif entry.origin == "revisit":
+            query(
+                "UPDATE watcher_memos SET revisit_id = NULL, revisit_at = NULL "
+                "WHERE watcher = ? AND uid = ? AND revisit_id = ?",
+                watcher,
+                entry.uid,
+                entry.salt,
+            )
+
+    def letters(self, name: str | None = None, id: str | None = None) -> list[StoredLetter]:
+        """Return dead letters, oldest first. Only one that is asked for by `id` comes with its bodies."""
+        database, each_watcher = self._database, []
+        for watcher, its_name in self._watchers(name):
+            letters = read_letters(database, watcher, its_name)
+            if id is not None:
+                letters = with_bodies(
+                    database, watcher, [each for each in letters if each.letter.id == id], self._seal
+                )
+            bare = self._bare_kind(watcher)
+            each_watcher.append(
+                [
+                    replace(f, resource=split_resource(f.letter.key)[0] or bare, journal=self.label)
+                    for f in letters
+                ]
+            )
+        return list(heapq.merge(*each_watcher, key=lambda each: each.letter.time))
+
+    def replay(self, letters: Collection[StoredLetter], force: bool) -> None:
+        """Have these delivered again: within seconds if their watcher runs, else at its start."""
+        with self._database.transaction():
+            rows = [(FORCED_REPLAY if force else REPLAY, each.letter.id, each.watcher) for each in letters]
+            self._database.many(f"UPDATE watcher_letters SET replay = ? {_ONE_LETTER}", rows)
+
+    def drop(self, letters: Collection[StoredLetter]) -> None:
+        with self._database.transaction():
+            rows = [(each.letter.id, each.watcher) for each in letters]
+            self._database.many(f"DELETE FROM watcher_letters {_ONE_LETTER}", rows)
+
+
+_RUNNING = (
+    "SELECT running FROM watcher_names WHERE id = ? "
+    f"UNION SELECT running FROM watcher_shards WHERE watcher = ? AND stamp <> {VOID}"
+)
+_NAMED = "watcher = (SELECT id FROM watcher_names WHERE name = ?)"
+_ONE = f"WHERE {{}} = ? AND {_NAMED}"
+_ONE_LETTER = _ONE.format("id")
+
+
+def _progress(text: str | None) -> Progress | None:
+    try:
+        return msgspec.json.decode(text, type=Progress) if text else None
+    except ValueError:
+        # A name whose rows are corrupt must still be listed, so that it can be reset.
+        return None

@@ -1,0 +1,342 @@
+"""The journal in a SQLite file."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from watcher.journal.sql import schema
+from watcher.journal.sql.database import Damaged, Database, lock_number
+from watcher.journal.sql.sqlite_files import Files, size_of
+from watcher.model.errors import ConfigError, JournalUnavailable
+from watcher.runtime.logs import logger
+
+# A missing column is a plain error, and text that cannot be decoded has no code.
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, 0)
+_SETTINGS = ("synchronous=FULL", "fullfsync=ON", "journal_size_limit=8388608", "secure_delete=FAST")
+# Finishing an event takes room too, in the WAL. A small disk keeps a quarter of itself.
+_RESERVE = 16 << 20
+_PAGE = 4096
+
+
+class Sqlite(Database):
+    types: ClassVar = {
+        "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        "bytes": "BLOB",
+        "narrow": "WITHOUT ROWID",
+    }
+    is_file: ClassVar = True
+
+    def __init__(self, path: str, create: bool) -> None:
+        super().__init__(path)
+        self._locks: int | None = None
+        self._committed = False
+        self._uri = Path(path).absolute().as_uri()
+        self._connection: sqlite3.Connection | None = None
+        self._configured = False
+        self._closed = False
+        self._files = Files(path)
+        self._files.refuse_if_harmed()
+        if not create and not (os.path.isfile(path) and os.path.getsize(path)):
+            raise ConfigError(f"there is no journal at {path}. Pass the --journal that the watcher uses.")
+        try:
+            # Only a new file is opened here: closing a descriptor drops all of a process's locks on a file.
+            with contextlib.suppress(FileExistsError):
+                os.close(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+                self._files.created()
+            if not os.access(path, os.R_OK | os.W_OK):
+                raise PermissionError(errno.EACCES, "Permission denied")
+            self._reserve = min(_RESERVE, shutil.disk_usage(path).total // 4)
+        except OSError as error:
+            raise self._cannot_open(error) from None
+        _fork_guard.add(self)
+        with self._closed_on_error():
+            try:
+                with self._lock:
+                    self._connect()
+            except sqlite3.Error as error:
+                raise self._cannot_open(error) from None
+            self._prepare()
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._closed:
+            raise JournalUnavailable(f"cannot use the journal {self.label}: it has been closed")
+        self._connection = sqlite3.connect(
+            f"{self._uri}?mode=rw", uri=True, timeout=5, isolation_level=None, check_same_thread=False
+        )
+        self._configured = False
+        return self._connection
+
+    def _cannot_open(self, error: Exception) -> ConfigError:
+        return ConfigError(
+            f"cannot open the journal {self.label}: {getattr(error, 'strerror', None) or error}.\n"
+            "Give the path of a file, in a directory that exists and that this user can write to."
+        )
+
+    def _check(self) -> None:
+        try:
+            ((verdict,),) = self.query("PRAGMA quick_check(1)")
+            if verdict == "ok" and self._has_tables():
+                schema.read_format(self)
+        except Damaged as error:
+            verdict = str(error).partition(f"{self.label}: ")[2]
+        if verdict != "ok":
+            raise ConfigError(
+                f"the journal {self.label} is corrupt, or not a journal: {verdict.splitlines()[-1]}.\n"
+                "Restore it from a backup, or move it and its -wal file aside to start afresh."
+            )
+
+    def _prepare(self) -> None:
+        # All checks come before the first write, so that a file that is refused stays as it was.
+        self._check()
+        try:
+            self._locks = os.open(f"{self.label}-lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise self._cannot_open(error) from None
+        # Two processes that switch a new file to WAL at once would see each other as a deadlock.
+        with self.changing_schema():
+            self.query("PRAGMA journal_mode=WAL")
+            noted = os.pread(self._locks, 16, 0)
+            self._files.compare(noted, self.query("PRAGMA user_version")[0][0])
+            if not self._has_tables():
+                for suffix in ("", "-wal", "-shm"):
+                    with contextlib.suppress(OSError):
+                        os.chmod(self.label + suffix, 0o600)
+                with self.transaction():
+                    schema.create(self)
+            self._files.opened()
+
+    @contextlib.contextmanager
+    def changing_schema(self) -> Iterator[None]:
+        assert self._locks is not None
+        with self._lock:
+            fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, 0)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, 0)
+
+    def lock_tables(self) -> None:
+        """A transaction holds the whole file already."""
+
+    def _has_tables(self) -> bool:
+        tables = [name for (name,) in self.query("SELECT name FROM sqlite_master")]
+        if tables and "watcher_format" not in tables:
+            raise ConfigError(
+                f"{self.label} is a database, but not a journal. Give the journal a file of its own."
+            )
+        return bool(tables)
+
+    def exclusively(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+        # A commit enters this ten times, and a generator would cost several times as much.
+        return self
+
+    def __enter__(self) -> sqlite3.Connection:
+        self._check_owner()
+        self._lock.acquire()
+        if self._configured and self._connection:
+            return self._connection
+        try:
+            connection = self._connection or self._connect()
+            # The WAL must fit into the reserve, and so must moving it into the file.
+            pages = min(1000, self._reserve // 4 // _PAGE) or 1000
+            for setting in (*_SETTINGS, f"wal_autocheckpoint={pages}"):
+                connection.execute(f"PRAGMA {setting}").close()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        self._configured = True
+        return connection
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error and isinstance(error, sqlite3.Error | UnicodeDecodeError):
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                if code == sqlite3.SQLITE_FULL:
+                    self._reuse_the_wal()
+                fault = Damaged if code in _DAMAGED else JournalUnavailable
+                raise fault(f"cannot use the journal {self.label}: {error}") from None
+        finally:
+            self._lock.release()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self.exclusively() as connection:
+            self.check_in_place()
+            connection.execute("BEGIN IMMEDIATE")
+            try:
+                changes = connection.total_changes
+                yield
+                number = self._files.number_commit(connection) if connection.total_changes > changes else None
+                connection.execute("COMMIT")
+                self._committed = True
+            finally:
+                connection.rollback()
+            self._files.opened()
+            if number and self._locks is not None:
+                with contextlib.suppress(OSError):
+                    os.pwrite(self._locks, number, 0)
+
+    def check_in_place(self) -> None:
+        with self._lock:
+            try:
+                harm = self._files.harm(self._connection)
+            except OSError as error:
+                harm = str(error)
+            fault = harm and f"cannot use the journal {self.label}: {harm}"
+            if fault and fault != self.fault:
+                logger().error("the journal's files were changed while in use", error=fault)
+            self.fault = fault
+        if fault:
+            raise Damaged(fault)
+
+    def erase_old_pages(self) -> None:
+        try:
+            with self._lock:
+                if self.query("SELECT has_old_pages FROM watcher_format") == [(0,)]:
+                    return
+                self.query("VACUUM")
+                if self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                    raise JournalUnavailable("another process is reading it")
+                with self.transaction():
+                    self.query("UPDATE watcher_format SET has_old_pages = 0")
+        except JournalUnavailable as error:
+            logger(journal=self.label).warning(
+                "the journal's unused pages may still hold Secrets; the next start tries again to erase them",
+                error=str(error),
+            )
+
+    def lack_of_room(self, size: int) -> str | None:
+        try:
+            disk = shutil.disk_usage(self.label)
+        except OSError:
+            return None
+        # With the pages that rows only partly fill, and the rows of the index and the backlog.
+        needed, wal = 2 * size, size_of(f"{self.label}-wal")
+        if not self._reserve or disk.free >= self._reserve + 2 * needed + wal:
+            return None
+        ((pages, unused, page),) = self.query(
+            "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        # The file never shrinks, but the pages of finished events are used again.
+        growth = max(0, pages * page - size_of(self.label)) + max(0, needed - unused * page)
+        reserve = self._reserve if needed > unused * page else self._reserve // 2
+        if disk.free >= growth and disk.free + wal - growth >= max(reserve, needed):
+            return None
+        return (
+            f"the disk of the journal {self.label} is nearly full; the rest is kept for finishing events. "
+            "Reading goes on once the backlog has drained, or the disk has more room"
+        )
+
+    def _reuse_the_wal(self) -> None:
+        """After a checkpoint, commits overwrite the WAL from its start, and need no more of a full disk."""
+        if self._connection is not None and not self._connection.in_transaction:
+            with contextlib.suppress(sqlite3.Error):
+                self._connection.execute("PRAGMA wal_checkpoint(PASSIVE)").close()
+
+    def many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        if rows:
+            with self.exclusively() as connection:
+                connection.executemany(sql, rows)
+
+    def _lock_name(self, name: str, evict: bool) -> bool:
+        assert self._locks is not None
+        try:
+            fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 1 + lock_number(name))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _unlock_name(self, name: str) -> None:
+        assert self._locks is not None
+        fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, 1 + lock_number(name))
+
+    def locked_elsewhere(self, name: str | None) -> bool:
+        assert self._locks is not None
+        start, length = (0, 0) if name is None else (lock_number(name), 1)
+        os.lseek(self._locks, 1 + start, os.SEEK_SET)
+        try:
+            os.lockf(self._locks, os.F_TEST, length)
+        except (BlockingIOError, PermissionError):
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def _sparing_the_wal(self) -> Iterator[None]:
+        """The last connection to close moves the WAL into the file, unless it is read-only.
+
+        So if we have committed nothing, as after a refusal, a read-only one outlasts ours.
+        """
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, ValueError, sqlite3.Error):
+                if not self._committed and os.path.getsize(f"{self.label}-wal"):
+                    reader = sqlite3.connect(f"{self._uri}?mode=ro", uri=True)
+                    stack.enter_context(contextlib.closing(reader)).execute("PRAGMA schema_version")
+            yield
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            with self._sparing_the_wal():
+                self._connection.close()
+            self._connection = None
+            self._files.disconnected()
+
+    @contextlib.contextmanager
+    def disconnected(self) -> Iterator[None]:
+        """Keep the file closed until the next use after this. The names stay held."""
+        with self._lock:
+            self._disconnect()
+            yield
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._disconnect()
+            if self._locks is not None:
+                os.close(self._locks)
+                self._locks = None
+        _fork_guard.discard(self)
+
+
+class _ForkGuard:
+    """Lets no connection cross a fork(), as SQLite demands.
+
+    A child inherits SQLite's record of the file's locks, but not the locks. Even a new connection there
+    would then take none, and the parent's close would delete the WAL while the child writes to it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._databases: set[Sqlite] = set()
+        self._paused = contextlib.ExitStack()
+        os.register_at_fork(before=self._pause, after_in_parent=self._resume, after_in_child=self._forget)
+
+    def add(self, database: Sqlite) -> None:
+        with self._lock:
+            self._databases.add(database)
+
+    def discard(self, database: Sqlite) -> None:
+        with self._lock:
+            self._databases.discard(database)
+
+    def _pause(self) -> None:
+        self._lock.acquire()
+        for database in self._databases:
+            self._paused.enter_context(database.disconnected())
+
+    def _resume(self) -> None:
+        self._paused.close()
+        self._lock.release()
+
+    def _forget(self) -> None:
+        self._databases.clear()
+        self._resume()
+
+
+_fork_guard = _ForkGuard()

@@ -1,0 +1,60 @@
+"""Errors and values as text that is safe to print."""
+
+import contextlib
+import traceback
+from collections.abc import Callable
+
+from watcher.model.errors import WatcherError
+from watcher.model.secrets import hide_urls
+
+Hide = Callable[[str], str]
+
+_LONGEST_REPR = 200
+
+
+def safe_str(value: object, convert: Callable[[object], str] = str) -> str:
+    """The value as text, or its type's name if the conversion raises."""
+    try:
+        return convert(value)
+    except Exception:
+        return f"<unprintable {type(value).__name__}>"
+
+
+def safe_repr(value: object) -> str:
+    """A short `repr` on one line, with URLs hidden."""
+    text = hide_urls(safe_str(value, repr))
+    return printable(text if len(text) <= _LONGEST_REPR else f"{text[: _LONGEST_REPR - 3]}...")
+
+
+def describe(error: BaseException, hide: Hide = str) -> str:
+    """One line for a log or a status."""
+    try:
+        if isinstance(error, WatcherError) and str(error):
+            return hide(str(error))
+        # A SyntaxError has indented lines before its message, and notes come after any.
+        lines = traceback.format_exception_only(error)
+        return hide_urls(hide(next(line for line in lines if not line.startswith(" "))).strip())
+    except Exception:
+        return hide_urls(hide(f"{type(error).__name__}: {safe_str(error)}"))
+
+
+def printable(text: str) -> str:
+    """Put a space for each character that could steer a terminal, or that a database would refuse."""
+    if type(text) is str and text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def format_traceback(error: BaseException, hide: Hide = str) -> str:
+    """The traceback as text, so that no log processor can reach the frames' variables."""
+    try:
+        lines = traceback.format_exception(error)
+    except Exception:
+        lines = [describe(error)]
+        with contextlib.suppress(Exception):
+            lines = traceback.format_tb(error.__traceback__) + lines
+    return printable_lines(hide_urls(hide("".join(lines)).rstrip()))

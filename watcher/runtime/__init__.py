@@ -1,0 +1,1 @@
+"""The selector loop, its pool, clocks, backoff and logs."""

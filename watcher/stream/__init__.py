@@ -1,1 +1,0 @@
-"""List-then-watch as a state machine with no I/O, and the reader that drives it."""

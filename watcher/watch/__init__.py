@@ -1,0 +1,1 @@
+"""List and watch for one kind."""

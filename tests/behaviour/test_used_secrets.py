@@ -10,7 +10,7 @@ import pytest
 import structlog
 
 from tests.support.script import captured_logs
-from watcher import BatchWatcher, Reconciler, Reject, Related, Retry, Watcher
+from watcher import BatchWatcher, Owned, Reconciler, Reject, Related, Retry, Watcher
 from watcher.behaviour import used_secrets
 from watcher.testing import Harness
 
@@ -88,6 +88,20 @@ def test_secret_that_an_instance_may_have_kept_is_hidden_for_other_objects_but_f
     with Harness(Keeping, objects=[TENANT]) as harness:
         said(harness, logs, first, "", read="a/login")
         assert said(harness, logs, other, TEXT) == "Ready in the sunshine on 8080 with [hidden]"
+
+
+def test_secret_that_was_kept_for_cascade_orphan_marks_no_other_object(logs):
+    class Copying(Reporting):
+        copies = Owned("Secret", namespace=None)
+
+        def read(self, name, namespace):
+            self.copies.apply(TENANT)
+
+    with Harness(Copying) as harness:
+        harness.create("b/one", data={"read": "a/login"})
+        harness.delete("b/one", orphan=True)
+        assert harness.get("Secret", "a/login")["metadata"]["annotations"]["k8s-watcher/digest"] == "orphaned"
+        assert said(harness, logs, "c/other", TEXT) == TEXT
 
 
 def test_secret_that_an_earlier_pass_read_stays_hidden_for_that_object(logs):

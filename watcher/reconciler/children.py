@@ -3,6 +3,8 @@
 import base64
 import threading
 import weakref
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from watcher.cluster.client import plain_object
@@ -15,8 +17,9 @@ from watcher.reconciler.cache import Item, Query, RelatedCache, matcher
 from watcher.reconciler.drift import is_intact
 from watcher.reconciler.passes import Pass, target_of
 from watcher.reconciler.runtime import Runtime
-from watcher.reconciler.server import Object, key_of, version_of
+from watcher.reconciler.server import Object, key_of, preconditions, version_of
 from watcher.reconciler.status import without_nulls
+from watcher.reconciler.writes import MOST_CONFLICTS, newest
 
 # An object that was read can be applied again, or copied.
 _SET_BY_THE_SERVER = (
@@ -88,24 +91,32 @@ class Children:
         with turn:
             current.check_running()
             current.read(Query(cache, (("key", key),), for_write=True))
-            item = cache.get(key)
-            try:
-                live = self._ensure(current, cache, child, decode(item.raw)) if item else None
-            except ApiError as error:
-                # The cache may be behind a deletion.
-                if error.status not in (404, 409, 422) or "uid" not in error.message.lower():
-                    raise
-                live = None
-            if live is None:
-                resource = cache.resource
-                found = self._runtime.server.find(str(resource), key, resource.api_version)
-                live = self._ensure(current, cache, child, found)
-                if live is found:
-                    self._runtime.written(cache, live)
+            live = self._bring_about(current, cache, child)
         current.applied[target_of(live)] = version_of(live)
         return cache.as_watched(live)
 
-    def _ensure(self, current: Pass, cache: RelatedCache, child: Object, live: Object | None) -> Object:
+    def _bring_about(self, current: Pass, cache: RelatedCache, child: Object) -> Object:
+        """Each write holds only for the state that was judged, and the cache may be behind."""
+        runtime, key, resource = self._runtime, key_of(child), cache.resource
+        look_up = partial(runtime.server.find, str(resource), key, resource.api_version)
+        item = cache.get(key)
+        live = decode(item.raw) if item else look_up()
+        for _ in range(MOST_CONFLICTS):
+            try:
+                result = self._ensure(current, child, live)
+            except ApiError as error:
+                if error.status not in (404, 409, 422):
+                    raise
+                judged, live = live, look_up()
+                if (judged and version_of(judged)) == (live and version_of(live)):
+                    raise
+                continue
+            if not item or item.version != version_of(result):
+                runtime.written(cache, result)
+            return result
+        raise Retry(why=f"{child['kind']} {key} changed before each of {MOST_CONFLICTS} writes")
+
+    def _ensure(self, current: Pass, child: Object, live: Object | None) -> Object:
         runtime, sent = self._runtime, child
         digest = marks.annotation(child, marks.DIGEST_ANNOTATION)
         if live:
@@ -115,37 +126,43 @@ class Children:
                     f"{live['kind']} {key_of(live)} exists and {objection}, so it is left alone. "
                     "Give the child another name, or delete that object"
                 )
+            # A restore leaves out the owner reference, and brings back the managedFields that claim it.
+            loose = marks.left_loose(child, live, marks.reference_to(current.obj))
             if (
-                marks.annotation(live, marks.DIGEST_ANNOTATION) == digest
+                not loose
+                and marks.annotation(live, marks.DIGEST_ANNOTATION) == digest
                 and marks.has_secret_values(live, child)
                 and is_intact(child, live, runtime.marks.manager)
             ):
                 return live
             # The pass may have begun before a deletion with `--cascade=orphan`, or be its `finalize`.
-            loose = marks.left_loose(child, live, marks.reference_to(current.obj))
             sent = loose if loose and not self._may_adopt(current) else child
-            sent = {**sent, "metadata": {**sent["metadata"], "uid": live["metadata"]["uid"]}}
+            sent = {**sent, "metadata": {**sent["metadata"], **preconditions(live)}}
         runtime.check_may_write()
         reply = runtime.server.apply(sent, runtime.marks.manager, force=live is not None)
         if live is None or version_of(reply) != version_of(live):
             current.wrote(target_of(reply), child)
-        runtime.written(cache, reply)
+        runtime.dependencies.redactor.saw(reply)
         return reply
 
     def _may_adopt(self, current: Pass) -> bool:
-        runtime, owner = self._runtime, current.obj
-        if is_deleting(owner):
+        if is_deleting(current.obj):
             return False
-        found = runtime.server.find(runtime.resource_of(current.key), key_of(owner), owner["apiVersion"])
-        return bool(found and found["metadata"]["uid"] == owner["metadata"]["uid"] and not is_deleting(found))
+        owner = newest(self._runtime, self._runtime.resource_of(current.key), current.obj)
+        return owner is not None and not is_deleting(owner)
 
     def _of_its_kind(self, cache: RelatedCache) -> list[RelatedCache]:
         return [other for other in self._runtime.owned if str(other.resource) == str(cache.resource)]
 
-    def _is_pruned_by(self, cache: RelatedCache, item: Item, child: Object) -> bool:
-        """A child that names no `Owned` may be that of any which can see it."""
+    def _may_prune(self, current: Pass, cache: RelatedCache, item: Item) -> bool:
+        child, ours = decode(item.raw), self._runtime.marks
+        if ours.objection(child, current.owner, marks.reference_to(current.obj)):
+            return False
+        if is_deleting(child) or not ours.may_delete(child):
+            return False
         if owned_as := marks.annotation(child, marks.OWNED_ANNOTATION):
             return owned_as == cache.attribute
+        # A child that names no `Owned` may be that of any which can see it.
         namespace = split_key(item.key)[0]
         return all(
             other.declaration.prune
@@ -153,23 +170,28 @@ class Children:
             if matcher(other.selector)(item.labels) and (not namespace or other.feed.covers(namespace))
         )
 
-    def prune(self, current: Pass) -> None:
-        """Delete the children that the pass neither applied nor kept."""
+    def present(self, current: Pass) -> dict[str, Item]:
+        """Return the children that `prune` would look at now, by UID."""
+        caches = (cache for cache in self._runtime.owned if cache.declaration.prune)
+        return {item.uid: item for cache in caches for item in cache.select(_children_of(current, cache))}
+
+    def prune(self, current: Pass, at_start: Mapping[str, Item]) -> None:
+        """Delete the children that the pass neither applied nor kept, if it could see them from its start."""
         runtime, unwanted = self._runtime, []
         for cache in runtime.owned:
             resource = str(cache.resource)
             if not cache.declaration.prune or (resource, None) in current.kept:
                 continue
-            current.read(query := Query(cache, (("owner", current.owner),), for_write=True))
+            current.read(query := _children_of(current, cache))
             for item in cache.select(query):
-                if {(resource, item.key), (resource, item.key.rpartition("/")[2])}.isdisjoint(current.kept):
-                    child = decode(item.raw)
-                    is_ours = not runtime.marks.objection(
-                        child, current.owner, marks.reference_to(current.obj)
-                    )
-                    is_ours = is_ours and runtime.marks.may_delete(child)
-                    if is_ours and self._is_pruned_by(cache, item, child) and not is_deleting(child):
-                        unwanted.append(child)
+                names = {(resource, item.key), (resource, split_key(item.key)[1])}
+                if not (names.isdisjoint(current.kept) and self._may_prune(current, cache, item)):
+                    continue
+                if item.uid in at_start and self._may_prune(current, cache, at_start[item.uid]):
+                    unwanted.append(decode(item.raw))
+                else:
+                    # It may have been restored just after the hook had looked for it.
+                    runtime.reads.wake_after_pass(current.key, (cache.resource.kind, item.key))
         for child in unwanted:
             for cache, was_failing in list(current.was_failing.items()):
                 if was_failing or current.is_failing(cache):
@@ -183,6 +205,10 @@ class Children:
             if runtime.server.delete(child):
                 current.wrote(target_of(child), "deleted")
                 runtime.dependencies.log().info("pruned", kind=child["kind"], child=key_of(child))
+
+
+def _children_of(current: Pass, cache: RelatedCache) -> Query:
+    return Query(cache, (("owner", current.owner),), for_write=True)
 
 
 def is_deleting(obj: Object) -> bool:

@@ -56,6 +56,10 @@ class Janitor:
                 for namespace in settings.namespaces if resource.namespaced else (ALL_NAMESPACES,):
                     self._schedule((name, namespace), partial(self._find_strays, finalizer, name, namespace))
 
+    def owner_left(self, owner: str, event: Event) -> None:
+        """Call it before `finalize`. A child that comes later has been restored, and gets its grace."""
+        self._orphans.note(owner, event, is_first_look=event.attempt == 1)
+
     def owner_goes(self, owner: str, event: Event, is_done: bool = False) -> None:
         """Take an event in which an object is being deleted or has left. Its children wait for `is_done`."""
         if self._orphans.note(owner, event, is_done):
@@ -80,19 +84,24 @@ class Janitor:
                 again, failures = self._clock.delay(failures + 1), failures + 1
                 why = dependencies.redactor.hide(describe(error))
                 dependencies.log().warning("cannot clean up yet", error=why, retry_in=round(again, 1))
-            if again is not None and name not in self._jobs:
-                self._schedule(name, job, again, failures)
+            with self._lock:
+                # A turn that was asked for meanwhile is the sooner one.
+                if again is not None and name not in self._jobs:
+                    self._add(name, job, again, failures)
             # The next job would most likely fail in the same way.
             if failures:
                 return self._clock.now() + self._clock.delay(1)
         return None
 
-    def _schedule(self, name: Hashable, job: Job, after: float = 0.0, failures: int = 0) -> None:
+    def _schedule(self, name: Hashable, job: Job, after: float = 0.0) -> None:
         with self._lock:
-            self._jobs[name] = (ticket := next(self._tickets), job, failures)
-            heapq.heappush(self._turns, (self._clock.now() + after, ticket, name))
+            self._add(name, job, after, failures=0)
         if not after:
             self._notify()
+
+    def _add(self, name: Hashable, job: Job, after: float, failures: int) -> None:
+        self._jobs[name] = (ticket := next(self._tickets), job, failures)
+        heapq.heappush(self._turns, (self._clock.now() + after, ticket, name))
 
     def _suspect(self, cache: RelatedCache, item: Item) -> None:
         if item.owner and self._orphans.is_suspect(item):

@@ -160,7 +160,7 @@ class Loop:
         resource, known = runtime.resource_of(entry.key), self._states.get(entry.key)
         state = known if known and known.uid == entry.uid else _State(entry.uid, failures=event.attempt - 1)
         is_released = _FINALIZED in runtime.dependencies.journal.marks(entry.uid)
-        owner = owner_name(resource, key_of(obj))
+        self.janitor.owner_left(owner := owner_name(resource, key_of(obj)), event)
         try:
             if (finalizer or self._finalizes) and not is_released:
                 present = writes.newest(runtime, resource, obj)
@@ -206,12 +206,13 @@ class Loop:
     # One call of a hook.
 
     def _call(self, instance: Instance, state: _State, current: Pass, hook: str) -> Stop[Any] | None:
+        children = self.children.present(current)
         try:
             result = current.run(instance, hook)
             if isinstance(result, Retry | Reject) or result is Retry or result is Reject:
                 raise result
             if hook == "reconcile":
-                self.children.prune(current)
+                self.children.prune(current, children)
         except BaseException:
             try:
                 self._report(state, current)

@@ -60,7 +60,7 @@ class Orphans:
         with self._lock:
             self._deletions.setdefault(owner, _Deletion(since=item.version))
 
-    def note(self, owner: str, event: Event, is_done: bool) -> bool:
+    def note(self, owner: str, event: Event, is_done: bool = False, is_first_look: bool = False) -> bool:
         """Take an event in which an owner is being deleted or has left. Return whether to `settle`."""
         children, uid = self._children(owner), event.obj["metadata"]["uid"]
         with self._lock:
@@ -76,7 +76,8 @@ class Orphans:
                 deletion.spares = True
             # A list may lack an owner only because a restore is under way.
             if event.type is DELETED and event.origin == "watch":
-                deletion.witnessed = frozenset(child["metadata"]["uid"] for _, child in children)
+                if is_first_look:
+                    deletion.witnessed = frozenset(child["metadata"]["uid"] for _, child in children)
                 if not (is_deleting(event.obj) or any(Selectors.of(self._runtime))):
                     deletion.spares = False
         return True

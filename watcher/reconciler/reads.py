@@ -55,6 +55,11 @@ class Reads:
                 askers = self._askers.setdefault((query.cache, query.tags[0]), {})
                 askers.setdefault(query, set()).add(reader)
 
+    def wake_after_pass(self, key: str, cause: Target) -> None:
+        """Have another pass follow the one that is running."""
+        with self._lock:
+            self._readers[key].causes.add(cause)
+
     def end(self, key: str, succeeded: bool, applied: Mapping[Target, str]) -> None:
         """End a pass, given the version of each child as `apply` returned it."""
         with self._lock:

@@ -71,7 +71,6 @@ class Runtime:
 
     def written(self, cache: RelatedCache, reply: Object) -> None:
         """Let every cache of the kind show a child as the server has just returned it."""
-        self.dependencies.redactor.saw(reply)
         for other in self.caches.values():
             if other.resource == cache.resource:
                 other.overlay(reply, self.dependencies.clock.now())

@@ -41,6 +41,11 @@ def version_of(obj: Object) -> str:
     return str(obj["metadata"]["resourceVersion"])
 
 
+def preconditions(obj: Object) -> Object:
+    """Return the metadata that makes a write hold only for this state of the object."""
+    return {"uid": obj["metadata"]["uid"], "resourceVersion": version_of(obj)}
+
+
 class Server(Protocol):
     """Safe from any thread. Calls block, and raise ApiError when they are refused.
 
@@ -70,7 +75,7 @@ class Server(Protocol):
         """Let these be all that `manager` has on that object. A finalizer goes with its last manager."""
 
     def apply(self, obj: Object, manager: str, force: bool) -> Object:
-        """Apply on the server. With a UID in `obj` it only changes that object, and without, only creates."""
+        """Apply on the server. With `preconditions` it only changes that state, and without, only creates."""
 
     def patch(self, obj: Object, patch: Object, manager: str, subresource: str | None = None) -> Object:
         """Make a merge patch to the object that `obj` names. A stale resourceVersion in it is a 409."""
@@ -164,9 +169,8 @@ class ClusterServer:
 
     def delete(self, obj: Object) -> bool:
         path = resource_path(self.resource(obj["kind"], obj["apiVersion"]), *split_key(key_of(obj)))
-        preconditions = {"uid": obj["metadata"]["uid"], "resourceVersion": version_of(obj)}
         try:
-            body = {"propagationPolicy": "Background", "preconditions": preconditions}
+            body = {"propagationPolicy": "Background", "preconditions": preconditions(obj)}
             session_of(self._cluster).read("DELETE", path, body=body)
         except ApiError as error:
             if error.status in (404, 409):

@@ -7,10 +7,10 @@ from watcher.model.errors import ApiError, WatcherError
 from watcher.model.events import split_key
 from watcher.model.outcomes import Retry
 from watcher.reconciler.runtime import Runtime
-from watcher.reconciler.server import Object, key_of, version_of
+from watcher.reconciler.server import Object, key_of, preconditions, version_of
 from watcher.reconciler.status import shortened, timestamp
 
-_MOST_CONFLICTS = 5
+MOST_CONFLICTS = 5
 _LONGEST_NOTE = 1024
 _EVENTS_KEPT = 8
 
@@ -36,12 +36,11 @@ def update(
 
     `change` gives the patch for a state of the object, or None if that state needs none.
     """
-    for _ in range(_MOST_CONFLICTS):
+    for _ in range(MOST_CONFLICTS):
         if (patch := change(obj)) is None:
             return obj, obj
         runtime.check_may_write()
-        guard = {"uid": obj["metadata"]["uid"], "resourceVersion": version_of(obj)}
-        patch["metadata"] = {**patch.get("metadata", {}), **guard}
+        patch["metadata"] = {**patch.get("metadata", {}), **preconditions(obj)}
         try:
             return obj, runtime.server.patch(obj, patch, runtime.marks.manager, subresource)
         except ApiError as error:
@@ -58,7 +57,7 @@ def update(
                 ) from None
             else:
                 raise
-    raise Retry(why=f"the object changed before each of {_MOST_CONFLICTS} writes")
+    raise Retry(why=f"the object changed before each of {MOST_CONFLICTS} writes")
 
 
 def record(runtime: Runtime, obj: Object, event: tuple[str, str, bool], earlier: Recorded) -> None:

@@ -15,7 +15,7 @@ from tests.support.reconciling import Finalizing, Scripted, named
 from tests.support.waiting import wait_for
 from watcher import Cluster, Namespaces, Owned
 from watcher.reconciler import orphans
-from watcher.reconciler.server import OLDEST, ClusterServer
+from watcher.reconciler.server import OLDEST, ClusterServer, key_of, version_of
 from watcher.testing import local_cluster
 from watcher.testing.garbage_collector import collecting_garbage
 
@@ -84,6 +84,13 @@ def restore(api, obj):
     """As Velero does, which leaves out owner references and puts the field managers back."""
     created = api.create(exported(obj))
     return api.patch(created, {"metadata": {"managedFields": obj["metadata"]["managedFields"]}})
+
+
+def restore_into(owned, api, obj):
+    """Return once the cache has it. A read through `owned` would count as the pass's own."""
+    restored = restore(api, obj)
+    wait_for(lambda: (item := owned._cache().get(key_of(obj))) and item.version == version_of(restored))
+    return restored
 
 
 def start(sites, **options):
@@ -247,6 +254,26 @@ def test_cascade_orphan_keeps_every_child_until_an_owner_adopts_it(
     wait_for(lambda: not any(map(api.exists, children)))
 
 
+def test_a_change_to_a_child_that_the_collector_has_just_orphaned_does_not_tie_it_again(
+    sites, api, monkeypatch
+):
+    sites.reconcile = lambda self, site: self.maps.apply(named("c", v=site["spec"]["v"]))
+    site, real, replies = sites.create(v="1"), ClusterServer.apply, []
+    sites.start()
+
+    def overtaken(*arguments, **options):
+        if api.exists(site):
+            delete_with_orphan(api, site)
+            wait_for(lambda: not api.exists(site))
+        replies.append(real(*arguments, **options))
+        return replies[-1]
+
+    monkeypatch.setattr(ClusterServer, "apply", overtaken)
+    api.patch(site, {"spec": {"v": "2"}})
+    child = wait_for(lambda: replies)[0]
+    assert (child["data"], child["metadata"].get("ownerReferences")) == ({"v": "2"}, None)
+
+
 def test_a_child_beside_the_owner_tells_of_cascade_orphan_once_the_history_has_gone(
     sites, api, far, monkeypatch, logs
 ):
@@ -282,6 +309,8 @@ def test_a_restore_in_either_order_loses_nothing(sites, api, far, logs, order):
     backup, owner = list(map(api.get, children)), exported(api.get(site), labels={"restored": "yes"})
     api.delete(site)
     wait_for(lambda: not any(map(api.exists, [site, *children])))
+    # Or a pass could find a deleted child in the cache, and make it again.
+    sites.barrier()
     if order == "children, then a start":
         ref.stop()
     if order == "owner first":
@@ -295,6 +324,53 @@ def test_a_restore_in_either_order_loses_nothing(sites, api, far, logs, order):
     wait_for(lambda: api.get(children[0])["metadata"].get("ownerReferences"))
     assert [api.get(it)["metadata"]["uid"] for it in children] == [it["metadata"]["uid"] for it in restored]
     assert (finalizers(api, site), claims(api, site)) == ([FINALIZER], [";;"])
+
+
+@pytest.mark.parametrize("is_wanted", [True, False])
+def test_a_child_that_is_restored_during_a_pass_is_left_to_the_next(sites, api, is_wanted):
+    sites.reconcile = lambda self, site: self.maps.apply(named("c"))
+    sites.create()
+    sites.start().stop()
+    backup, restored = api.get(sites.map("c")), []
+    api.delete(backup)
+
+    def reconcile(self, site):
+        if is_wanted and self.maps.get("c"):
+            self.maps.apply(named("c"))
+        elif not restored:
+            restored.append(restore_into(self.maps, api, backup))
+
+    sites.reconcile = reconcile
+    sites.start()
+    if is_wanted:
+        wait_for(lambda: api.get(backup)["metadata"].get("ownerReferences"))
+        assert api.get(backup)["metadata"]["uid"] == restored[0]["metadata"]["uid"]
+    else:
+        wait_for(lambda: restored and not api.exists(backup))
+
+
+def test_a_child_that_is_restored_under_its_owner_gets_the_owner_reference_back(sites, api, far):
+    sites.create()
+    sites.start().stop()
+    api.delete(backup := api.get(sites.map("a")))
+    restore(api, backup)
+    sites.start()
+    assert api.get(backup)["metadata"].get("ownerReferences") == backup["metadata"]["ownerReferences"]
+
+
+def test_a_child_that_is_restored_while_finalize_runs_gets_its_grace(sites, api, far, logs, tmp_path):
+    site, restored = sites.create(), []
+    sites.start(Finalizing, journal=tmp_path / "journal.db")
+    backup = api.get(sites.map("a", far))
+
+    def finalize(self, site):
+        api.delete(backup)
+        restored.append(restore_into(self.maps, api, backup))
+
+    sites.finalize = finalize
+    api.delete(site)
+    assert "unless its owner comes back" in wait_for(lambda: logs("an orphan"))[0]["event"]
+    assert [api.get(backup)] == restored
 
 
 def test_an_orphan_goes_after_its_grace_even_if_its_owners_namespace_has_gone(sites, api, far, monkeypatch):

@@ -73,6 +73,7 @@ class UsedSecrets:
 
     def __init__(self) -> None:
         self.callers: set[Caller] = set()
+        """Those whose call is running."""
         # A signal handler may log.
         self._lock = threading.RLock()
         self._shelves: list[_Shelf] = []
@@ -86,10 +87,10 @@ class UsedSecrets:
         kept["metadata"] = {field: metadata.get(field) for field in ("namespace", "name", "annotations")}
         secret = _Secret(str(metadata.get("namespace") or ""), json.dumps(kept, default=str, skipkeys=True))
         with self._lock:
-            callers = [caller for caller in self._callers() if caller.is_running]
+            callers = [caller for caller in self._callers() if caller in self.callers]
             for caller in callers:
-                caller.shelf = caller.shelf or _Shelf()
-                caller.shelf.add(_Use(secret))
+                caller.shelf = shelf = caller.shelf or _Shelf()
+                shelf.add(_Use(secret))
             if not callers:
                 self._shelve(_Use(secret, _EVERYWHERE, with_words=False))
 
@@ -126,9 +127,7 @@ class UsedSecrets:
     def _callers(self) -> list["Caller"]:
         """A thread that a hook has started has no context, so it may work for any call that is running."""
         caller = _caller.get()
-        if caller and caller.secrets is self:
-            return [caller]
-        return [caller for caller in self.callers.copy() if caller.is_running]
+        return [caller] if caller and caller.secrets is self else list(self.callers)
 
     def _shelve(self, use: _Use) -> None:
         shelves = self._shelves
@@ -157,16 +156,16 @@ class Caller:
         self.uid: str | None = None
         self.key = ""
         self.shelf: _Shelf | None = None
-        self.is_running = self.is_init = self.is_batch = False
-        secrets.callers.add(self)
+        self.is_init = self.is_batch = False
         _caller.set(self)
 
     def begin(
         self, entry: Entry | None = None, events: Collection[Event] = (), is_init: bool = False
     ) -> None:
         self.uid, self.key = (entry.uid, entry.key) if entry else (None, "")
-        self.shelf, self.is_running, self.is_init = None, True, is_init
+        self.shelf, self.is_init = None, is_init
         self.is_batch = entry is None and bool(events)
+        self.secrets.callers.add(self)
         if _caller.get() is not self:
             _caller.set(self)
         for event in events:
@@ -181,7 +180,7 @@ class Caller:
         self.shelf = shelf
 
     def end(self, keeps_anything: Callable[[], bool]) -> None:
-        self.is_running = False
+        self.secrets.callers.discard(self)
         if self.shelf:
             self.secrets.remember(self, keeps_anything())
 

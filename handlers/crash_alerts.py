@@ -13,7 +13,6 @@ class CrashAlerts(FunctionInvoker[None]):
     kind = "Pod"
     events = ["created", "modified"]
     fields = ["status.containerStatuses", "status.initContainerStatuses"]
-    workers = FunctionInvoker.workers
     cooldown: Duration = option(3600)
 
     def build_request(self, event: Event) -> Request | None:

@@ -1,4 +1,4 @@
-"""A temporary invoker, such as a trigger's, has no thread while it is quiet, and still misses nothing."""
+"""A trigger's invoker has no thread while it is quiet, and still misses nothing."""
 
 import os
 import threading
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.invoking import Invoker, calls
+from tests.support.invoking import Resting, calls
 from tests.support.receiver import Reply
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import Supervisor, WatcherError
@@ -39,7 +39,7 @@ def parked(proxy, namespace, receiver):
     def start(*names, **options):
         options |= {"cluster": proxy.cluster, "namespace": namespace, "restart": "temporary"}
         with Supervisor() as supervisor:
-            specs = (Invoker.child_spec(name=name, url=f"{receiver.url}/{name}", **options) for name in names)
+            specs = (Resting.child_spec(name=name, url=f"{receiver.url}/{name}", **options) for name in names)
             refs = list(map(supervisor.start_child, specs))
             wait_until_parked()
             yield refs
@@ -166,7 +166,7 @@ def test_a_reader_that_cannot_be_parked_keeps_its_thread(cluster, api, namespace
         raise OSError("Too many open files")
 
     monkeypatch.setattr(parking.Parking, "_start", refuse)
-    spec = Invoker.child_spec(cluster=cluster, namespace=namespace, url=receiver.url, restart="temporary")
+    spec = Resting.child_spec(cluster=cluster, namespace=namespace, url=receiver.url, restart="temporary")
     with Supervisor([spec]):
         api.create_configmap(namespace, "a")
         receiver.wait_for(1)

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from tests.support.invoking import Invoker, calls, name_in
+from tests.support.invoking import Invoker, Resting, calls, name_in
 from tests.support.receiver import Reply
 from tests.support.script import Gate, Script, Scripted
 from tests.support.waiting import TIMEOUT, wait_for
@@ -138,11 +138,6 @@ def test_users_instance_keeps_one_thread_and_one_loop_and_each_object_its_order(
     assert len(set().union(*places.values())) == 3
 
 
-class OnlyOptions(Invoker):
-    timeout = 3600
-    workers = 2
-
-
 class WithMethod(Invoker):
     """Says which instance has sent each request."""
 
@@ -150,14 +145,18 @@ class WithMethod(Invoker):
         return Request(event.obj, headers={"X-Instance": str(id(self))})
 
 
-class SaysPool(WithMethod):
-    workers = Pool(8)
+class Pinned(WithMethod):
+    workers = 4
+
+
+class SaysPool(Pinned):
+    workers = Pool(2)
 
 
 @pytest.mark.parametrize(
     ("cls", "workers"),
-    [(Invoker, 2), (OnlyOptions, None), (SaysPool, 2), (WithMethod, Pool(2))],
-    ids=["bundled", "only options", "says Pool", "is given Pool"],
+    [(Invoker, 2), (WithMethod, 2), (SaysPool, None), (Pinned, Pool(2))],
+    ids=["bundled", "has a method", "says Pool", "is given Pool"],
 )
 def test_invoker_is_a_pool(start, api, namespace, receiver, cls, workers):
     release = threading.Event()
@@ -171,10 +170,10 @@ def test_invoker_is_a_pool(start, api, namespace, receiver, cls, workers):
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 3}], ids=["default", "a number"])
-def test_invoker_that_defines_a_method_keeps_each_object_on_one_instance_and_thread(
+def test_invoker_whose_class_gives_a_number_keeps_each_object_on_one_instance_and_thread(
     start, api, namespace, receiver, short_idle, options
 ):
-    with start(WithMethod, url=receiver.url, **options) as ref:
+    with start(Pinned, url=receiver.url, **options) as ref:
         created = []
         # One at a time, which a pool would give to a single instance.
         for count, name in enumerate(NAMES, 1):
@@ -190,10 +189,23 @@ def test_invoker_that_defines_a_method_keeps_each_object_on_one_instance_and_thr
     assert len(threads) >= len({instance for _, instance in pairs}) > 1
 
 
-def test_invoker_gives_up_its_idle_threads_and_takes_new_ones_for_later_events(
+@pytest.mark.parametrize("cls", [Invoker, WithMethod])
+def test_users_invoker_keeps_its_thread_while_a_triggers_gives_its_up(
+    start, api, namespace, receiver, short_idle, cls
+):
+    with start(cls, url=receiver.url) as users:
+        api.create_configmap(namespace, "a")
+        wait_for(lambda: users.status.events.get(("created", "handled")))
+        threads = worker_threads(users)
+        with start(Resting, url=receiver.url) as triggers:
+            wait_for(lambda: not worker_threads(triggers))
+        assert worker_threads(users) == threads != []
+
+
+def test_triggers_invoker_gives_up_its_idle_threads_and_takes_new_ones_for_later_events(
     start, api, namespace, receiver, short_idle
 ):
-    with start(Invoker, url=receiver.url) as ref:
+    with start(Resting, url=receiver.url) as ref:
         for count, change in enumerate(("create", "delete"), 1):
             release = threading.Event()
             receiver.default = Reply(hold=release)
@@ -221,7 +233,7 @@ def test_idle_invoker_keeps_only_its_reader_and_wakes_for_an_event_a_retry_a_mes
 ):
     answers = iter([503])
     receiver.default = lambda request: next(answers, 200)
-    with start(Invoker, url=receiver.url) as ref:
+    with start(Resting, url=receiver.url) as ref:
         wait_for(lambda: roles(ref) == ["reader"], lambda: roles(ref))
         api.create_configmap(namespace, "a")
         assert calls(receiver.wait_for(2)) == [("ADDED", "a")] * 2
@@ -239,7 +251,7 @@ def test_idle_invoker_that_gets_no_thread_says_so_and_can_still_end(
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    with start(Invoker, url=receiver.url) as ref:
+    with start(Resting, url=receiver.url) as ref:
         wait_for(lambda: roles(ref) == ["reader"])
         with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)

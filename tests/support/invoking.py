@@ -4,10 +4,19 @@ from collections.abc import Iterable
 
 from tests.support.receiver import Request
 from watcher import FunctionInvoker
+from watcher.triggers.runner import TriggerInvoker
 
 
 class Invoker(FunctionInvoker):
     kind = "ConfigMap"
+
+
+class Resting(Invoker):
+    """Delivered to as a trigger's invoker is, with no trigger."""
+
+    @classmethod
+    def _watcher_configure(cls, settings, options):
+        return TriggerInvoker._watcher_configure(settings, options)
 
 
 def name_in(request: Request) -> str:

@@ -13,7 +13,7 @@ from watcher.cluster.client import Cluster
 from watcher.journal.store import MemoryStore
 from watcher.model.errors import ConfigError, suggestion
 from watcher.model.options import declared, left_as_text, resolve
-from watcher.model.pool import Pool, StatelessPool
+from watcher.model.pool import Pool
 from watcher.model.settings import DefaultJournal, Settings
 from watcher.runtime.logs import logger
 
@@ -27,7 +27,6 @@ HOOKS = {
     "terminate": ("reason", "state"),
 }
 _ON_SELF = ("cache", "cluster", "log", "once", "send", "send_after", "stopping")
-_MADE_BY_PYTHON = ("__dict__", "__weakref__", "__annotate__", "__annotate_func__")
 # A hook's annotations may name types that only checkers import.
 _UNEVALUATED: dict[str, Any] = {"annotation_format": Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
 
@@ -79,12 +78,9 @@ def make_spec(
     _check_near_misses(cls, options)
     # By the framework's annotations, in case the class has declared one of these names anew.
     ours = resolve(_base(cls), {name: options[name] for name in declared(_base(cls))})
-    sizes = [options["workers"], *(vars(owner).get("workers") for owner in cls.__mro__)]
-    stateless = _is_stateless(cls)
-    pooled = stateless or any(
-        isinstance(size, Pool) and not isinstance(size, StatelessPool) for size in sizes
-    )
-    settings = cls._watcher_configure(Settings.of(ours, pooled, stateless, default), options)
+    # The class says whether its instances may share objects, so a number from outside gives only the size.
+    pooled = isinstance(options["workers"], Pool) or isinstance(declared(cls)["workers"][1], Pool)
+    settings = cls._watcher_configure(Settings.of(ours, pooled, default), options)
     if isinstance(options["workers"], Pool):
         options["workers"] = settings.workers
     return ChildSpec(cls, restart, cluster or Cluster(), arg, options, settings)
@@ -106,20 +102,6 @@ def overrides(cls: type, hook: str) -> bool:
 
 def _base(cls: type) -> type:
     return next(owner for owner in reversed(cls.__mro__) if "_watcher_methods" in vars(owner))
-
-
-def _is_stateless(cls: type) -> bool:
-    """Whether it is one of our invokers, or adds nothing to one but values."""
-    ours = next((o for o in cls.__mro__ if isinstance(vars(o).get("workers"), StatelessPool)), None)
-    if ours is None:
-        return False
-    added = (item for owner in cls.__mro__ if owner not in ours.__mro__ for item in vars(owner).items())
-    options = declared(cls)
-    return not any(
-        (callable(value) or hasattr(value, "__get__")) and not isinstance(value, type)
-        for name, value in added
-        if name not in options and name not in _MADE_BY_PYTHON
-    )
 
 
 def _check_hooks(cls: type[Any]) -> None:

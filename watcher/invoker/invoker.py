@@ -27,7 +27,7 @@ from watcher.model.errors import ConfigError
 from watcher.model.events import Event, EventType
 from watcher.model.options import option, wrong_value
 from watcher.model.outcomes import HeldBack, Reject, Retry
-from watcher.model.pool import StatelessPool
+from watcher.model.pool import Pool
 from watcher.model.settings import DNS_LABEL
 from watcher.runtime.backoff import parse_retry_after
 
@@ -88,7 +88,7 @@ class FunctionInvoker(Watcher[S]):
     send_secret_values: bool = option(False)
     """Send a Secret with its values. By default they are emptied."""
 
-    workers: int = StatelessPool(8)
+    workers: int = Pool(8)
     # `timeout` ends a call that hangs, and a restart would not cure the function.
     stuck_after = None
 

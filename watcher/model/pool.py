@@ -21,10 +21,3 @@ class Pool(int):
         return f"Pool({self._given!r})"
 
     __str__ = int.__repr__
-
-
-class StatelessPool(Pool):
-    """The workers of our own invokers, which keep nothing on `self` and nothing that belongs to a thread.
-
-    A subclass that defines a method may do both, so it does not inherit the pool.
-    """

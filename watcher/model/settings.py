@@ -60,8 +60,6 @@ class Settings:
     workers: int
     pooled: bool
     """Whether any worker takes any object."""
-    stateless: bool
-    """Whether an idle worker may give up its thread."""
     max_attempts: int
     retry_for: float | None
     max_pending: int
@@ -74,6 +72,8 @@ class Settings:
     start_timeout: float | None
     stuck_after: float | None
     permissions: Mapping[str, tuple[str, ...]]
+    stateless: bool = False
+    """Whether an idle worker may give up its thread."""
     batch_size: int | None = None
     """None unless the hook takes batches."""
     batch_wait: float = 0.0
@@ -101,7 +101,6 @@ class Settings:
         cls,
         options: Mapping[str, Any],
         pooled: bool = False,
-        stateless: bool = False,
         default_journal: DefaultJournal | None = None,
     ) -> "Settings":
         """Check what the options' types cannot say."""
@@ -133,7 +132,6 @@ class Settings:
             adopt_journal=options["adopt_journal"],
             workers=positive_option(options, "workers", 1),
             pooled=pooled,
-            stateless=stateless,
             max_attempts=positive_option(options, "max_attempts", 1),
             retry_for=duration_option(options, "retry_for"),
             max_pending=positive_option(options, "max_pending", most),

@@ -2,6 +2,8 @@
 
 import contextlib
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from watcher.behaviour.spec import with_memory
@@ -10,6 +12,7 @@ from watcher.cluster.client import Cluster
 from watcher.invoker.invoker import FunctionInvoker
 from watcher.journal.store import MemoryStore
 from watcher.model.errors import ConfigError, WatcherError
+from watcher.model.settings import Settings
 from watcher.model.text import describe
 from watcher.runtime.clock import Clock
 from watcher.runtime.logs import logger
@@ -24,7 +27,6 @@ _PATIENCE = 4.0
 
 
 class TriggerInvoker(FunctionInvoker[None]):
-    workers = FunctionInvoker.workers
     existing = True
     adopt_journal = True
     timeout = 3600
@@ -34,6 +36,11 @@ class TriggerInvoker(FunctionInvoker[None]):
     def init(self, runner: "Runner", /) -> HookResult[None]:
         self._runner = runner
         return super().init(None)
+
+    @classmethod
+    def _watcher_configure(cls, settings: Settings, options: Mapping[str, Any]) -> Settings:
+        # Unlike a user's class, this one is known to keep nothing that belongs to a thread.
+        return replace(settings, stateless=True)
 
     def _watcher_rest(self) -> None:
         # Thousands of idle triggers would each keep a connection to the router open.

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import httpx
 import pytest
 
 from tests.support.receiver import Reply
@@ -207,3 +208,9 @@ def test_path_and_query_follow_the_servers_own_path_also_after_a_redirect(receiv
         "/other/k8s/api/a.b?x=1",
         "/k8s/api/%C3%A9%20x",
     ]
+
+
+def test_requests_need_no_private_attribute_of_httpx(receiver, session, monkeypatch):
+    monkeypatch.setattr(httpx.HTTPTransport, "__init__", lambda self, **options: None)
+    receiver.default = Reply(body=b"ok")
+    assert session.read("GET", "/") == b"ok"

@@ -12,7 +12,6 @@ from kubernetes.client import ApiClient, Configuration
 from urllib3.response import BaseHTTPResponse
 
 from watcher.cluster.auth.credentials import Access, Credentials
-from watcher.cluster.http.libraries import require_attributes
 from watcher.cluster.http.tls import nameless_file, path_of, verifying_as_go
 from watcher.model.errors import ConfigError
 
@@ -20,10 +19,8 @@ from watcher.model.errors import ConfigError
 def api_client(credentials: Credentials) -> Any:
     configuration = _configuration()
     configuration.host = credentials.server
-    require_attributes(configuration, ["api_key", "refresh_api_key_hook", "tls_server_name"], "kubernetes")
     client = ApiClient(configuration)
-    require_attributes(client, ["rest_client"], "kubernetes")
-    require_attributes(client.rest_client, ["pool_manager"], "kubernetes")
+    client.rest_client.pool_manager.clear()
     client.rest_client.pool_manager = _Pools(credentials, configuration.connection_pool_maxsize)
     _serve_websockets(configuration, credentials)
     return client

@@ -14,15 +14,15 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
+from importlib.util import find_spec
 from typing import Any
 
 import httpcore
 import httpx
 
-from watcher.cluster.http.libraries import require_attributes
 from watcher.cluster.http.tls import PROXY_TLS_FAILURE, TLS_FAILURE, verifying_as_go
 from watcher.model.errors import ConfigError
 from watcher.runtime.background import BackgroundCall
@@ -39,8 +39,18 @@ _SOCKET_OPTIONS = [
     for name, value in (("TCP_KEEPIDLE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3))
     if hasattr(socket, name)
 ]
-# httpx builds a context, at the cost of reading every root certificate, unless it is given one.
-_TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_AS_HTTPX: dict[type[Exception], type[httpx.TransportError]] = {
+    httpcore.ConnectError: httpx.ConnectError,
+    httpcore.ConnectTimeout: httpx.ConnectTimeout,
+    httpcore.ReadError: httpx.ReadError,
+    httpcore.ReadTimeout: httpx.ReadTimeout,
+    httpcore.WriteError: httpx.WriteError,
+    httpcore.WriteTimeout: httpx.WriteTimeout,
+    httpcore.LocalProtocolError: httpx.LocalProtocolError,
+    httpcore.RemoteProtocolError: httpx.RemoteProtocolError,
+    httpcore.ProxyError: httpx.ProxyError,
+    httpcore.UnsupportedProtocol: httpx.UnsupportedProtocol,
+}
 _reading_head = ContextVar("reading_head", default=False)
 # A line break at the very start may follow one that the last read ended with.
 _end_of_head = re.compile(rb"(?:\A|\n)\r?\n").search
@@ -51,40 +61,78 @@ def leave_body_unread(step: str, details: object) -> None:
     _reading_head.set(step == "http11.receive_response_headers.started")
 
 
-class Transport(httpx.HTTPTransport):
+class Transport(httpx.BaseTransport):
     """Kept-alive HTTP/1.1 connections. `network` ends them from any thread."""
 
     def __init__(self, tls: ssl.SSLContext | None, proxy: str | None, tls_name: str | None = None) -> None:
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=30)
-        try:
-            super().__init__(verify=tls or _TRUSTS_NOBODY, proxy=_proxy(proxy), limits=limits)
-        except ImportError:
-            raise ConfigError("a SOCKS proxy needs one more package: pip install socksio") from None
-        except (ValueError, httpx.InvalidURL):
-            raise ConfigError("the proxy's URL must start with http://, https:// or socks5://.") from None
         self.network = Network(tls, tls_name)
-        # HTTPTransport takes no backend.
-        require_attributes(self, ["_pool"], "httpx")
-        require_attributes(self._pool, ["_network_backend"], "httpcore")
-        self._pool._network_backend = self.network
+        self._pool = httpcore.ConnectionPool(
+            ssl_context=tls,
+            proxy=_proxy(proxy) if proxy else None,
+            max_connections=None,
+            max_keepalive_connections=8,
+            keepalive_expiry=30,
+            network_backend=self.network,
+        )
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
+        assert isinstance(request.stream, httpx.SyncByteStream)
+        sent = httpcore.Request(
+            request.method,
+            _address(request.url),
+            headers=request.headers.raw,
+            content=request.stream,
+            extensions=request.extensions,
+        )
         self.network.is_requesting = True
         try:
-            return super().handle_request(request)
+            reply = self._pool.handle_request(sent)
         except Exception as error:
-            # httpcore lets the errors of this optional package through, as when the proxy hangs up.
-            if type(error).__module__.startswith("socksio."):
-                raise httpx.ProxyError(f"the SOCKS proxy failed: {error}") from None
-            raise
+            raise _as_httpx(error) from None
         finally:
             self.network.is_requesting = False
+        return httpx.Response(
+            reply.status, headers=reply.headers, stream=_ReplyStream(reply), extensions=reply.extensions
+        )
+
+    def close(self) -> None:
+        self._pool.close()
 
 
-def _proxy(url: str | None) -> httpx.Proxy | str | None:
-    if url and url.lower().startswith("https:"):
-        return httpx.Proxy(url, ssl_context=verifying_as_go(httpcore.default_ssl_context()))
-    return url
+class _ReplyStream(httpx.SyncByteStream):
+    def __init__(self, reply: httpcore.Response) -> None:
+        self._reply = reply
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            yield from self._reply.iter_stream()
+        except Exception as error:
+            raise _as_httpx(error) from None
+
+    def close(self) -> None:
+        self._reply.close()
+
+
+def _as_httpx(error: Exception) -> Exception:
+    # httpcore lets the errors of this optional package through, as when the proxy hangs up.
+    if type(error).__module__.startswith("socksio."):
+        return httpx.ProxyError(f"the SOCKS proxy failed: {error}")
+    return _AS_HTTPX[type(error)](str(error)) if type(error) in _AS_HTTPX else error
+
+
+def _address(url: httpx.URL) -> httpcore.URL:
+    return httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
+
+
+def _proxy(url: str) -> httpcore.Proxy:
+    try:
+        proxy = httpx.Proxy(url)
+    except (ValueError, httpx.InvalidURL):
+        raise ConfigError("the proxy's URL must start with http://, https:// or socks5://.") from None
+    if proxy.url.scheme.startswith("socks") and not find_spec("socksio"):
+        raise ConfigError("a SOCKS proxy needs one more package: pip install socksio")
+    tls = verifying_as_go(httpcore.default_ssl_context()) if proxy.url.scheme == "https" else None
+    return httpcore.Proxy(_address(proxy.url), auth=proxy.raw_auth, ssl_context=tls)
 
 
 class Network(httpcore.NetworkBackend):

@@ -1,5 +1,8 @@
 import pytest
 
+from tests.support.logins import refusing_proxy
+from watcher import Cluster, Unreachable
+from watcher.cluster.auth import oidc
 from watcher.cluster.http.proxy import proxy_for
 from watcher.model.errors import ConfigError
 
@@ -57,3 +60,24 @@ def test_bad_proxy_is_refused_without_its_password(monkeypatch, value):
     with pytest.raises(ConfigError, match="HTTPS_PROXY") as caught:
         proxy_for("https://api.test")
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_proxy_that_refuses_a_call_to_the_api_server_is_named_with_its_status_and_the_cure(
+    monkeypatch, scheme
+):
+    with refusing_proxy(407) as proxy, Cluster(server=f"{scheme}://api.invalid") as cluster:
+        monkeypatch.setenv(f"{scheme.upper()}_PROXY", f"http://me:hunter2@{proxy}")
+        with pytest.raises(Unreachable) as caught:
+            cluster.list("pods")
+    assert str(caught.value) == (
+        f"cannot reach {scheme}://api.invalid: the proxy {proxy} answered 407 Proxy Authentication Required. "
+        "Check that the proxy's URL has the right user and password"
+    )
+
+
+def test_proxy_that_refuses_a_call_to_an_oidc_issuer_is_named_with_its_status(monkeypatch):
+    with refusing_proxy(407) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", proxy)
+        with pytest.raises(ConfigError, match=f"the proxy {proxy} answered 407"):
+            oidc.renew({"idp-issuer-url": "https://issuer.invalid", "client-id": "a", "refresh-token": "b"})

@@ -14,6 +14,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from structlog.testing import capture_logs
 
 from tests.support.alertmanager import Alertmanager, find_alertmanager
+from tests.support.logins import refusing_proxy
 from tests.support.receiver import Receiver, Reply
 from tests.support.rules import DOWN, heard, hears, write_rules
 from tests.support.waiting import wait_for
@@ -165,3 +166,12 @@ def test_a_real_alertmanager_shows_the_alert_keeps_it_past_its_timeout_and_sees_
         wait_for(lambda: not server.alerts())
         wait_for(lambda: receiver.requests and receiver.requests[-1].json()["status"] == "resolved")
     assert json.loads(receiver.requests[-1].body)["commonAnnotations"] == {"summary": "a is down"}
+
+
+def test_proxy_that_refuses_a_destination_is_named_with_its_status(start, api, namespace, monkeypatch):
+    with refusing_proxy(407) as proxy, capture_logs() as logs:
+        monkeypatch.setenv("HTTPS_PROXY", proxy)
+        start([DOWN], ops={"webhook": "https://secret-host.invalid/hook"})
+        api.create_configmap(namespace, "a", {"up": "no"})
+        wait_for(lambda: f"the proxy {proxy} answered 407" in str(logs), lambda: logs)
+    assert "secret-host" not in str(logs)

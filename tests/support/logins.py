@@ -112,3 +112,17 @@ def serving(
         finally:
             server.shutdown()
             thread.join()
+
+
+@contextmanager
+def refusing_proxy(status: int) -> Iterator[str]:
+    """Answer every request with this status, lead nowhere, and give `HOST:PORT`."""
+
+    def refuse(request: Request) -> None:
+        request.body()
+        request.send_response(status, "echoed hunter2")
+        request.send_header("Content-Length", "0")
+        request.end_headers()
+
+    with serving(refuse) as url:
+        yield url.removeprefix("http://")

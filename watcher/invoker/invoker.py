@@ -18,7 +18,7 @@ import msgspec
 from watcher.behaviour.watcher import HookResult, S, Watcher
 from watcher.invoker import request as formats
 from watcher.invoker.circuit_breaker import CircuitBreaker
-from watcher.invoker.replies import Failure, Reply, excerpt, failure_in, is_accepted
+from watcher.invoker.replies import Failure, Reply, excerpt, failure_in, is_accepted, why_unanswered
 from watcher.invoker.request import Request, function_path
 from watcher.invoker.sender import Sender, checked_url
 from watcher.journal.records import Attempt
@@ -153,9 +153,9 @@ class FunctionInvoker(Watcher[S]):
             if self.stopping.is_set():
                 raise Retry(why="the watcher is stopping", counted=False) from None
             reached = isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout)
-            detail = f": {error}" if isinstance(error, httpx.ConnectError) else ""
-            failure = Failure("destination" if reached else "network", detail)
-            raise self._failed(id, where, type(error).__name__, failure, None) from None
+            status, cause = why_unanswered(error)
+            failure = Failure("destination" if reached else "network", cause and f": {cause}")
+            raise self._failed(id, where, status, failure, None) from None
         status, delivered = str(reply.status), accepted(reply)
         if not delivered and (passing := failure_in(reply, routed, self.format == "cloudevents")):
             after = parse_retry_after(reply.retry_after, time.time())

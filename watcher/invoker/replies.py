@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import httpx
 
+from watcher.cluster.http.proxy import ProxyRefused
 from watcher.invoker.circuit_breaker import Blame
 from watcher.model.redactor import Redactor
 from watcher.model.secrets import hide_urls
@@ -71,6 +72,14 @@ def failure_in(reply: Reply, through_router: bool, is_cloudevent: bool) -> Failu
     if status == 400 and reply.url.scheme == "http" and _WANTS_TLS.search(reply.body):
         return Failure("destination", ", since that port speaks TLS. Begin the address with https://")
     return None if 400 <= status < 500 and status not in _PASSING else Failure("destination")
+
+
+def why_unanswered(error: httpx.TransportError) -> tuple[str, str]:
+    """For a call that got no reply: what stands for its status, and as much of its cause as may be shown."""
+    status = str(error.status) if isinstance(error, ProxyRefused) else type(error).__name__
+    # The text of any other error may quote the request or the reply.
+    is_ours = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+    return status, str(error) if is_ours else ""
 
 
 def excerpt(text: str, values: Collection[str]) -> str:

@@ -148,6 +148,10 @@ class Sender:
             with contextlib.closing(transport.handle_request(request)) as response:
                 transport.network.deadline = time.monotonic() + _REPLY_PATIENCE
                 start = _drain(response)
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            if transport.proxy:
+                raise type(error)(f"{error}, through the proxy {transport.proxy}") from None
+            raise
         finally:
             self._calling = False
         if 200 <= response.status_code < 300:

@@ -78,7 +78,9 @@ def _ask(tls: ssl.SSLContext, method: str, url: str, **request: Any) -> httpx.Re
         ) as client:
             return client.request(method, url, **request)
     except httpx.RequestError as error:
-        cause = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
+        cause = (
+            str(error) if isinstance(error, httpx.ConnectError | httpx.ProxyError) else type(error).__name__
+        )
         raise not_renewed(f"the issuer did not answer ({cause})") from None
     except (httpx.InvalidURL, ValueError):
         raise not_renewed(_BAD_ADDRESS) from None

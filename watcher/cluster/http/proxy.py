@@ -5,7 +5,19 @@ from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from urllib.parse import urlsplit
 
+import httpx
+
 from watcher.model.errors import ConfigError
+
+
+class ProxyRefused(httpx.ProxyError):
+    """A proxy has answered in place of the server. Its own words are left out: they may echo the request."""
+
+    def __init__(self, proxy: str, status: int) -> None:
+        answer = f"{status} {httpx.codes.get_reason_phrase(status)}".strip()
+        cure = ". Check that the proxy's URL has the right user and password" if status == 407 else ""
+        super().__init__(f"the proxy {proxy} answered {answer}{cure}")
+        self.status = status
 
 
 def proxy_for(url: str) -> str | None:
@@ -34,6 +46,11 @@ def checked_proxy(url: str, source: str) -> str:
         if parts.scheme in ("http", "https", "socks5", "socks5h") and parts.hostname and parts.port != 0:
             return url
     raise ConfigError(f"{source} is not a proxy's URL. Write it as http://HOST:PORT.")
+
+
+def proxy_name(url: str | None) -> str:
+    """Return a proxy's host and port, which may be shown, or nothing if there is no proxy."""
+    return urlsplit(url or "").netloc.rpartition("@")[2]
 
 
 def _environment(name: str) -> str:

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 import httpx
 import msgspec
 
 from watcher.cluster.auth.credentials import Access, Credentials
+from watcher.cluster.http.proxy import proxy_name
 from watcher.cluster.http.replies import read_body, refusal_in
 from watcher.cluster.http.tls import PROXY_TLS_FAILURE, TLS_FAILURE
 from watcher.model.errors import ConfigError, Interrupted, Unreachable, Unreadable
@@ -248,7 +248,7 @@ class Session:
             )
         made = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
         problem = _NETWORK_FAULTS[made]
-        proxy = urlsplit(self._credentials.proxy or "").netloc.rpartition("@")[2]
+        proxy = None if isinstance(error, httpx.ProxyError) else proxy_name(self._credentials.proxy)
         route = f"{self.server} through the proxy {proxy}" if proxy else self.server
         kind = NoAnswer if isinstance(error, httpx.ReadTimeout) else Unreachable
         return kind(f"{problem} {route}: {str(error)[:200] or type(error).__name__}")

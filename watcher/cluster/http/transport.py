@@ -23,6 +23,7 @@ from typing import Any
 import httpcore
 import httpx
 
+from watcher.cluster.http.proxy import ProxyRefused, proxy_name
 from watcher.cluster.http.tls import PROXY_TLS_FAILURE, TLS_FAILURE, verifying_as_go
 from watcher.model.errors import ConfigError
 from watcher.runtime.background import BackgroundCall
@@ -48,7 +49,6 @@ _AS_HTTPX: dict[type[Exception], type[httpx.TransportError]] = {
     httpcore.WriteTimeout: httpx.WriteTimeout,
     httpcore.LocalProtocolError: httpx.LocalProtocolError,
     httpcore.RemoteProtocolError: httpx.RemoteProtocolError,
-    httpcore.ProxyError: httpx.ProxyError,
     httpcore.UnsupportedProtocol: httpx.UnsupportedProtocol,
 }
 _reading_head = ContextVar("reading_head", default=False)
@@ -66,6 +66,7 @@ class Transport(httpx.BaseTransport):
 
     def __init__(self, tls: ssl.SSLContext | None, proxy: str | None, tls_name: str | None = None) -> None:
         self.network = Network(tls, tls_name)
+        self.proxy = proxy_name(proxy)
         self._pool = httpcore.ConnectionPool(
             ssl_context=tls,
             proxy=_proxy(proxy) if proxy else None,
@@ -88,9 +89,13 @@ class Transport(httpx.BaseTransport):
         try:
             reply = self._pool.handle_request(sent)
         except Exception as error:
-            raise _as_httpx(error) from None
+            raise _proxy_failure(error, self.proxy) or _as_httpx(error) from None
         finally:
             self.network.is_requesting = False
+        # A request for http:// needs no tunnel, so the proxy refuses it with an ordinary reply.
+        if reply.status == 407 and self.proxy:
+            reply.close()
+            raise ProxyRefused(self.proxy, reply.status)
         return httpx.Response(
             reply.status, headers=reply.headers, stream=_ReplyStream(reply), extensions=reply.extensions
         )
@@ -113,10 +118,16 @@ class _ReplyStream(httpx.SyncByteStream):
         self._reply.close()
 
 
+def _proxy_failure(error: Exception, proxy: str) -> httpx.ProxyError | None:
+    if isinstance(error, httpcore.ProxyError) and (status := str(error)[:3]).isdigit():
+        return ProxyRefused(proxy, int(status))
+    # httpcore lets the errors of the optional package through, as when the proxy hangs up.
+    if isinstance(error, httpcore.ProxyError) or type(error).__module__.startswith("socksio."):
+        return httpx.ProxyError(f"the proxy {proxy} failed: {str(error).rstrip('.')}")
+    return None
+
+
 def _as_httpx(error: Exception) -> Exception:
-    # httpcore lets the errors of this optional package through, as when the proxy hangs up.
-    if type(error).__module__.startswith("socksio."):
-        return httpx.ProxyError(f"the SOCKS proxy failed: {error}")
     return _AS_HTTPX[type(error)](str(error)) if type(error) in _AS_HTTPX else error
 
 

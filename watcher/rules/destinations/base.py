@@ -11,7 +11,7 @@ import msgspec
 from watcher.behaviour.watcher import Watcher
 from watcher.invoker.circuit_breaker import Blame, CircuitBreaker
 from watcher.invoker.invoker import sender_for
-from watcher.invoker.replies import Reply, excerpt, failure_in
+from watcher.invoker.replies import Reply, excerpt, failure_in, why_unanswered
 from watcher.invoker.sender import checked_url
 from watcher.model.durations import Duration
 from watcher.model.events import Event
@@ -121,8 +121,8 @@ class HttpSink(Sink):
         except httpx.TransportError as error:
             if self.stopping.is_set():
                 raise Retry(why="the watcher is stopping", counted=False) from None
-            detail = excerpt(str(error), [url.host]) if isinstance(error, httpx.ConnectError) else ""
-            raise self._failed(id, type(error).__name__, detail, "network", None) from None
+            status, cause = why_unanswered(error)
+            raise self._failed(id, status, excerpt(cause, [url.host]), "network", None) from None
         status = str(reply.status)
         if 300 <= reply.status < 400:
             raise self._failed(id, status, "a redirect. Give the final URL", "destination", None)

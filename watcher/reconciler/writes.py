@@ -44,6 +44,12 @@ def update(
         try:
             return obj, runtime.server.patch(obj, patch, runtime.marks.manager, subresource)
         except ApiError as error:
+            if error.status == 403 and subresource and "cannot patch resource" in error.message:
+                raise WatcherError(
+                    f"the role does not allow a patch to {resource}/{subresource} (403 Forbidden). "
+                    f'Add permissions = {{"{resource}/{subresource}": ["patch"]}} to the class, '
+                    "and apply the output of `watcher manifests` again"
+                ) from None
             if error.status not in (404, 409, 422):
                 raise
             if (found := newest(runtime, resource, obj)) is None:

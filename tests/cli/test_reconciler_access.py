@@ -1,12 +1,10 @@
 """The rights that `watcher manifests` derives from a class."""
 
-import functools
-
 import pytest
 
 from watcher import Namespaces, Owned, Reconciler, Related, Watcher
 from watcher.cli.reconciler_access import reconciler_grants
-from watcher.reconciler.usage import names_used
+from watcher.model.observations import Resource
 
 
 class Silent(Reconciler):
@@ -43,59 +41,34 @@ READ, WRITE, ALL = "list watch", "create list patch watch", "create delete list 
         ({"x": Owned("ClusterRole")}, {":clusterroles": ALL}),
         ({"x": Owned("Pod", namespace="b"), "kind": "Node"}, {"b:pods": WRITE}),
         ({"finalizer": "example.com/x"}, {"a:services": "patch"}),
-        ({"reconcile": lambda self, obj: self.set_status(x=1)}, {"a:services/status": "patch"}),
-        ({"reconcile": lambda self, obj: self.record("A", "")}, {"a:events": "create patch"}),
-        (
-            {"reconcile": lambda self, obj: self.record("A", ""), "kind": "Node"},
-            {"default:events": "create patch"},
-        ),
-        (
-            {"reconcile": lambda self, obj: self.set_condition("A", True), "kind": ["Pod", "Node"]},
-            {"a:pods/status": "patch", ":nodes/status": "patch"},
-        ),
-        ({"base": Watcher, "kind": "Pod", "x": Related("Node"), "f": lambda s: s.record()}, {":nodes": READ}),
     ],
 )
 def test_each_right_is_given_only_for_what_needs_it(members, expected):
-    assert granted(**members) == expected
-
-
-def ready(watcher):
-    watcher.set_condition("Ready", True)
-
-
-class Reporter:
-    def report(self, watcher):
-        ready(watcher)
-
-
-def decorated(hook):
-    return lambda *arguments: hook(*arguments)
-
-
-STEPS = {"ready": ready}
+    assert {where: verbs for where, verbs in granted(**members).items() if "events" not in where} == expected
 
 
 @pytest.mark.parametrize(
-    "hook",
+    ("members", "homes"),
+    [({}, ["a"]), ({"namespace": None}, [""]), ({"kind": ["Pod", "Node"]}, ["a", "default"])],
+)
+def test_every_reconciler_may_record_events_where_its_objects_have_them(members, homes):
+    assert granted(**members) == {f"{home}:events": "create patch" for home in homes}
+
+
+def test_watcher_with_a_related_gets_no_right_of_a_reconciler():
+    assert granted(Watcher, kind="Pod", x=Related("Node")) == {":nodes": READ}
+
+
+@pytest.mark.parametrize(
+    ("group", "is_custom"),
     [
-        lambda self, obj: ready(self),
-        lambda self, obj: Reporter().report(self),
-        lambda self, obj: [(lambda: ready(self))() for _ in obj],
-        lambda self, obj: STEPS[obj["step"]](self),
-        decorated(ready),
-        functools.cache(ready),
-        functools.partialmethod(ready),
+        ("example.com", True),
+        ("gateway.networking.k8s.io", True),
+        ("certificates.k8s.io", False),
+        ("apps", False),
     ],
 )
-def test_a_call_is_found_behind_helpers_and_decorators(hook):
-    assert names_used(type("Mine", (Silent,), {"step": hook})) & {"set_condition", "record"} == {
-        "set_condition"
-    }
-
-
-def test_a_call_is_found_in_a_module_beside_the_class(tmp_path, monkeypatch):
-    (tmp_path / "beside.py").write_text("def a(w): w.record()\ndef b(w): w.set_status()")
-    (tmp_path / "asks_beside.py").write_text("import beside\nclass Mine:\n  def f(self): beside.a(self)")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert names_used(__import__("asks_beside").Mine) & {"record", "set_status"} == {"record"}
+def test_status_is_granted_for_a_custom_kind_alone(monkeypatch, group, is_custom):
+    found = Resource(group, "v1", "things", "Thing", True)
+    monkeypatch.setattr("watcher.service.access.resource_of", lambda *arguments: found)
+    assert granted(kind="Thing").get("a:things/status") == ("patch" if is_custom else None)

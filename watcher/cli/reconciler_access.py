@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 from watcher.behaviour.spec import ChildSpec, overrides
 from watcher.cluster.client import Cluster
-from watcher.model.resources import built_in
 from watcher.model.settings import ALL_NAMESPACES
 from watcher.reconciler.feeds import cache_spec, has_engine
 from watcher.reconciler.reconciler import Reconciler
 from watcher.reconciler.runtime import declarations
-from watcher.reconciler.usage import names_used
-from watcher.service.access import Grant, find_kind, grants_for, watch_grants, watched_resources
+from watcher.service.access import Grant, find_kind, grants_for, is_custom, watch_grants, watched_resources
 
 
 def reconciler_grants(cluster: Cluster, spec: ChildSpec) -> Iterator[Grant]:
@@ -35,18 +33,18 @@ def reconciler_grants(cluster: Cluster, spec: ChildSpec) -> Iterator[Grant]:
             yield from grants_for(child, "", verbs, settings.namespaces)
     if not issubclass(spec.cls, Reconciler):
         return
-    used, finalizer = names_used(spec.cls), spec.options["finalizer"]
+    finalizer = spec.options["finalizer"]
     # With a finalizer, only an object whose finalizer was forced off can outlast its CRD. That is no reason
     # for a reconciler of a few namespaces to need a ClusterRole.
     outlasts_crd = scopes == (ALL_NAMESPACES,) if finalizer else overrides(spec.cls, "finalize")
     for owner in owners:
         if finalizer:
             yield from grants_for(owner, "", ("patch",), scopes)
-        if used & {"set_condition", "set_status"}:
+        # The status of a built-in kind is its own controller's, so writing it must be asked for.
+        if is_custom(owner):
             yield from grants_for(owner, "status", ("patch",), scopes)
-        if "record" in used:
-            homes = scopes if owner.namespaced else ("default",)
-            yield from (Grant(home, "", "events", ("create", "patch")) for home in homes)
-        if (outlasts_crd or deletes_orphans) and "." in owner.group and not built_in(str(owner), None):
+        homes = scopes if owner.namespaced else ("default",)
+        yield from (Grant(home, "", "events", ("create", "patch")) for home in homes)
+        if (outlasts_crd or deletes_orphans) and is_custom(owner):
             only = None if owner.plural == "*" else str(owner)
             yield Grant("", "apiextensions.k8s.io", "customresourcedefinitions", ("list",), only)

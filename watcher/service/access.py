@@ -1,6 +1,7 @@
 """The access that a watcher needs, as RBAC names it."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,12 @@ from watcher.model.settings import Settings
 from watcher.sources.matching import matched_kinds
 
 _WATCH = ("list", "watch")
+# Other groups under k8s.io, such as the Gateway API's, come from CRDs.
+_KUBERNETES_GROUPS = re.compile(
+    r"\w*|(admissionregistration|apiextensions|apiregistration|certificates|coordination|discovery|events"
+    r"|(flowcontrol|internal)\.apiserver|networking|node|rbac\.authorization|resource|scheduling|storage"
+    r"|storagemigration)\.k8s\.io"
+)
 _USUAL = Catalog(
     GroupVersion(kind.group, kind.version, (Named(replace(kind, verbs=_WATCH), "", (short or "",)),))
     for kind, short in BUILT_IN.items()
@@ -41,6 +48,10 @@ def find_kind(cluster: Cluster, kind: str, api_version: str | None = None) -> Re
         return built_in(kind, api_version) or resource_of(cluster, kind, api_version)
     except WatcherError as error:
         raise ConfigError(f"cannot look up the RBAC name of {kind!r} in a cluster: {error}") from None
+
+
+def is_custom(resource: Resource) -> bool:
+    return not _KUBERNETES_GROUPS.fullmatch(resource.group)
 
 
 def grants_for(

@@ -32,3 +32,17 @@ def test_body_that_was_compressed_twice_is_refused_with_the_cure():
     sent = iter([gzip.compress(gzip.compress(b"{}"))])
     with pytest.raises(Unreadable, match=r"compressed twice\. Turn compression off in the proxy"):
         read_body(httpx.Response(200, headers={"Content-Encoding": "gzip, gzip"}, content=sent), 100)
+
+
+@pytest.mark.parametrize("step", [1, 7, 1 << 20])
+def test_gzipped_body_is_whole_however_it_arrives_and_refused_if_cut_short(step):
+    body = bytes(range(256)) * 20_000
+    sent = gzip.compress(body)
+
+    def read(content):
+        pieces = (content[at : at + step] for at in range(0, len(content), step))
+        return read_body(httpx.Response(200, headers={"Content-Encoding": "gzip"}, content=pieces), 1 << 30)
+
+    assert read(sent) == body
+    with pytest.raises(httpx.DecodingError):
+        read(sent[:-1])

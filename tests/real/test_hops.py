@@ -171,7 +171,7 @@ def test_relist_whose_token_never_changes_backs_off_and_recovers(gateway, api, n
 
 
 def test_page_that_is_too_long_is_asked_for_with_fewer_objects(cluster, api, namespace, monkeypatch):
-    monkeypatch.setattr(paging, "LONGEST_PAGE", 250_000)
+    monkeypatch.setattr(paging, "LONG_PAGE", 250_000)
     for name in "abc":
         api.create(manifest("v1", "ConfigMap", namespace, name, data={"text": "x" * 100_000}))
     assert len(cluster.list("ConfigMap", namespace)) == 3

@@ -8,7 +8,7 @@ from typing import Any
 from watcher.cluster import advice
 from watcher.cluster.client import PAGE, ClusterInfo, metadata_headers, name_selector, selector_params
 from watcher.cluster.discovery import resource_path
-from watcher.cluster.http.paging import LONGEST_PAGE, Pager
+from watcher.cluster.http.paging import LONGEST_PAGE, USUAL_PAGE, Pager
 from watcher.cluster.http.session import Session
 from watcher.model.errors import ApiError, ConfigError, WatcherError
 from watcher.model.observations import Observation, Resource, Watched, is_before
@@ -19,7 +19,6 @@ from watcher.watch.wire import Lines, Page, Parser
 GRACE = 5.0
 CHECK_TIMEOUT = 15.0
 _LARGEST_BATCH = 1 << 20
-_LARGEST_PAGE = 12 << 20
 
 
 class NotReached(ApiError):
@@ -73,7 +72,7 @@ class ListWatch:
         page = self._parser.page(body)
         self._pager.check(page.token, self._resource)
         # The server is slower over a very long list in small pages. After a failure we are back at PAGE.
-        self._next_page = min(page.remaining // 20, len(page.observations) * _LARGEST_PAGE // len(body))
+        self._next_page = min(page.remaining // 20, len(page.observations) * USUAL_PAGE // len(body))
         return page
 
     def check(self, position: str) -> None:

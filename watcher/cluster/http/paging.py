@@ -1,5 +1,6 @@
 """Reading a list page by page, from a server that may not page as it should."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -10,7 +11,11 @@ from watcher.cluster.http.session import Session
 from watcher.model.errors import ApiError, ConfigError, Unreadable
 from watcher.model.observations import Resource
 
-# A page of very large objects can be longer. It is then asked for again, with fewer.
+# A page is in memory about three times over. Where we choose the number of objects, we aim at this size.
+USUAL_PAGE = 12 << 20
+# A longer page is dropped, and asked for again with fewer objects.
+LONG_PAGE = 16 << 20
+# For a page that cannot be made shorter, as from a server that ignores `limit`.
 LONGEST_PAGE = 256 << 20
 _MOST_LISTS = 3
 
@@ -34,11 +39,16 @@ class Pager:
             limit = min(params["limit"], self._most or params["limit"])
             try:
                 with session.open("GET", path, params={**params, "limit": limit}, headers=headers) as reply:
-                    return read_body(reply, LONGEST_PAGE)
+                    body = read_body(reply, LONG_PAGE if limit > 1 else LONGEST_PAGE)
             except TooLong:
                 if limit == 1:
                     raise
-                self._most = max(1, limit // 16)
+                self._most = max(1, limit // 8)
+                continue
+            if self._most:
+                # No faster than doubling, since each page that is too long costs the server all of it.
+                self._most = max(1, min(2 * limit, limit * USUAL_PAGE // max(len(body), 1)))
+            return body
 
     def check(self, token: str | None, resource: Resource) -> None:
         """Raise if a page's `continue` token leads back to a page that has been read."""
@@ -65,23 +75,32 @@ def list_all(
     session: Session, resource: Resource, namespace: str | None, params: dict[str, Any]
 ) -> list[dict[str, Any]]:
     """Return the objects of one consistent list. It starts again if its token expires between pages."""
-    pager, path, lists = Pager(), resource_path(resource, namespace), 1
-    objects: list[dict[str, Any]] = []
-    rest: dict[str, str] = {}
+    for _ in range(_MOST_LISTS - 1):
+        try:
+            return list(each_object(session, resource, namespace, params))
+        except ApiError as error:
+            if error.status != 410:
+                raise
+    return list(each_object(session, resource, namespace, params))
+
+
+def each_object(
+    session: Session,
+    resource: Resource,
+    namespace: str | None,
+    params: dict[str, Any],
+    headers: dict[str, str] | None = None,
+) -> Iterator[dict[str, Any]]:
+    pager, path = Pager(), resource_path(resource, namespace)
+    typed = {"kind": resource.kind, "apiVersion": resource.api_version}
     while True:
         try:
-            page = msgspec.json.decode(pager.read(session, path, params | rest), type=_Page)
-        except ApiError as error:
-            if error.status != 410 or not rest or lists == _MOST_LISTS:
-                raise
-            objects, rest, lists = [], {}, lists + 1
-            continue
+            page = msgspec.json.decode(pager.read(session, path, params, headers), type=_Page)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise Unreadable(f"the reply from {session.server} is not a JSON object with items") from None
-        objects += (
-            {"kind": resource.kind, "apiVersion": resource.api_version, **o} for o in page.items or ()
-        )
         pager.check(page.metadata.token, resource)
+        # An item has no kind, or that of the view that `headers` asked for.
+        yield from (typed | item | typed for item in page.items or ())
         if not page.metadata.token:
-            return objects
-        rest = {"continue": page.metadata.token}
+            return
+        params = {**params, "continue": page.metadata.token}

@@ -13,8 +13,9 @@ from watcher.model.errors import ApiError, Unreadable
 from watcher.runtime.backoff import parse_retry_after
 
 _LONGEST_ERROR = 1 << 16
-_UNPACK_STEP = 16 << 20
+_UNPACK_STEP = 4 << 20
 _GZIP = 16 + isal_zlib.MAX_WBITS
+_BROKEN = "its gzipped reply is broken"
 _NO_SUCH_PATH = "the server could not find the requested resource"
 # Far longer than any text that is shown, since a Secret's value that is cut here could not be hidden later.
 _LONGEST_MESSAGE = 16_000
@@ -34,7 +35,7 @@ def read_body(response: httpx.Response, limit: int) -> bytes:
         # httpx would unpack it with no limit.
         raise Unreadable("refused a reply that was compressed twice. Turn compression off in the proxy")
     if encoding == "gzip":
-        return _joined(_unpacked(_joined(response.iter_raw(), limit)), limit)
+        return _joined(_unpacked(response.iter_raw(), limit), limit)
     return _joined(response.iter_bytes() if encoding else response.iter_raw(), limit)
 
 
@@ -45,22 +46,33 @@ def _joined(pieces: Iterable[bytes], limit: int) -> bytes:
         if (size := size + len(piece)) > limit:
             # Or the error's traceback would keep them.
             kept.clear()
-            raise TooLong(f"refused a reply longer than {limit >> 20} MiB")
+            raise _too_long(limit)
         kept.append(piece)
     return b"".join(kept)
 
 
-def _unpacked(packed: bytes) -> Iterator[bytes]:
+def _unpacked(packed: Iterable[bytes], limit: int) -> Iterator[bytes]:
     # ISA-L unpacks a list in a third of the time that zlib, and so httpx, takes.
-    unpacker, rest = isal_zlib.decompressobj(_GZIP), packed
-    while packed and not unpacker.eof:
-        piece = b""
-        with contextlib.suppress(isal_zlib.error):  # type: ignore[arg-type]  # Its stub declares an instance.
-            piece = unpacker.decompress(rest, _UNPACK_STEP)
-        if not piece and not unpacker.eof:
-            raise httpx.DecodingError("its gzipped reply is broken")
-        rest = unpacker.unconsumed_tail
-        yield piece
+    unpacker, size = isal_zlib.decompressobj(_GZIP), 0
+    for rest in packed:
+        # Or a reply that unpacks to nothing could go on for ever.
+        if (size := size + len(rest)) > limit:
+            raise _too_long(limit)
+        while not unpacker.eof:
+            try:
+                piece = unpacker.decompress(rest, _UNPACK_STEP)
+            except isal_zlib.error:  # type: ignore[misc]  # Its stub declares an instance.
+                raise httpx.DecodingError(_BROKEN) from None
+            if not piece:
+                break
+            rest = unpacker.unconsumed_tail
+            yield piece
+    if size and not unpacker.eof:
+        raise httpx.DecodingError(_BROKEN)
+
+
+def _too_long(limit: int) -> TooLong:
+    return TooLong(f"refused a reply longer than {limit >> 20} MiB")
 
 
 class _Cause(msgspec.Struct):

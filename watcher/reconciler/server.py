@@ -17,6 +17,7 @@ from watcher.cluster.client import (
     session_of,
 )
 from watcher.cluster.discovery import resource_path
+from watcher.cluster.http.paging import each_object
 from watcher.model.errors import ApiError, UnknownKind, Unreadable
 from watcher.model.events import object_key, split_key
 from watcher.model.observations import Resource
@@ -108,12 +109,8 @@ class ClusterServer:
             raise
 
     def list_metadata(self, resource: str, namespace: str | None) -> Iterator[Object]:
-        found, params = self._exactly(resource, None), dict[str, Any](limit=PAGE)
-        while True:
-            items, params["continue"] = self._page(found, namespace, params, _ONLY_METADATA)
-            yield from items
-            if not params["continue"]:
-                return
+        found = self._exactly(resource, None)
+        return each_object(session_of(self._cluster), found, namespace, {"limit": PAGE}, _ONLY_METADATA)
 
     def start_of_deletion(self, resource: str, key: str, since: str, uid: str | None) -> Object | None:
         try:

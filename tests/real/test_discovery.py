@@ -14,6 +14,7 @@ from tests.support.gateway import Canned, gateway_to
 from tests.support.objects import custom, manifest
 from tests.support.recorder import Record, Recorder
 from tests.support.script import captured_logs
+from tests.support.streams import watching
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher import ApiError, Cluster, ConfigError
 from watcher.cluster import info as site
@@ -163,3 +164,27 @@ def test_calls_follow_a_kind_whose_version_is_no_longer_served(cluster, api, nam
         assert len(clients[1].list(kind, namespace)) == 1
         assert clients[2].patch(kind, "a", {"spec": {"n": 1}}, namespace)["spec"] == {"n": 1}
         assert clients[3].delete(kind, "a", namespace)
+
+
+def test_pinned_version_that_is_no_longer_served_is_named_with_those_that_are(cluster, api, namespace):
+    definition = api.create_crd("Gizmo")
+    group, [first] = definition["spec"]["group"], definition["spec"]["versions"]
+    obj, pin = api.create(custom(definition, namespace, "a")), {"api_version": f"{group}/v1"}
+    said = f"does not serve gizmos.{group} in {group}/v1, only in {group}/v3 and {group}/v2"
+    with (
+        Cluster(cluster.kubeconfig) as client,
+        watching(cluster, kind="Gizmo", namespace=namespace, **pin) as watch,
+    ):
+        assert client.get("Gizmo", "a", namespace, **pin)
+        others = [first | {"name": name, "storage": False} for name in ("v2", "v3")]
+        api.patch(definition, {"spec": {"versions": [first | {"served": False}, *others]}})
+        watch.wait_for_error(said)
+        # None of these may pass for an object that is missing.
+        for call in (client.get, client.delete):
+            with pytest.raises(ApiError, match=said):
+                call("Gizmo", "a", namespace, **pin)
+        with pytest.raises(ApiError, match=said):
+            client.create(obj)
+    for options in ({"kind": "Gizmo", **pin}, {"kind": f"gizmos.v1.{group}"}):
+        with pytest.raises(ConfigError, match=said):
+            Recorder.start_link(Record(), cluster=cluster, **options)

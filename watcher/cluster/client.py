@@ -1,7 +1,6 @@
 """`Cluster`: which cluster to talk to, and the calls that hooks make to it."""
 
 import builtins
-import contextlib
 import os
 import re
 import threading
@@ -13,6 +12,7 @@ from typing import Any, Literal, Self, TypeVar
 import httpx
 import msgspec
 
+from watcher.cluster.catalog import UnknownVersion
 from watcher.cluster.discovery import resource_path
 from watcher.cluster.http.paging import list_all
 from watcher.cluster.http.replies import NoSuchPath, read_body
@@ -40,6 +40,10 @@ _UNSAFE_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"(:?)')
 # YAML looks no further than 1,024 characters for the colon after a key, unless a "?" announces it.
 _LONGEST_PLAIN_KEY = 1000
+
+
+class _VersionNotServed(ApiError):
+    """A 404 that says nothing about the object, which may well exist in another version."""
 
 
 class Cluster:
@@ -84,7 +88,7 @@ class Cluster:
         try:
             return self._call(partial(self._session.json, "GET"), kind, api_version, namespace, name)
         except ApiError as error:
-            if error.status == 404:
+            if _is_missing(error):
                 return None
             raise
 
@@ -141,8 +145,8 @@ class Cluster:
         """Create an object from a dict or a model of the `kubernetes` package, and return it."""
         self._before_call()
         body = plain_object(obj)
-        path = self._path(*_type_of(body), body["metadata"].get("namespace"))
-        return self._session.json("POST", path, params={"fieldManager": MANAGER}, body=body)
+        send = partial(self._session.json, "POST", params={"fieldManager": MANAGER}, body=body)
+        return self._call(send, *_type_of(body), body["metadata"].get("namespace"))
 
     def apply(self, obj: Any, *, manager: str = MANAGER, force: bool = False) -> dict[str, Any]:
         """Create or change an object by server-side apply, and return it.
@@ -177,7 +181,7 @@ class Cluster:
         try:
             self._call(partial(self._session.read, "DELETE", body=body), kind, api_version, namespace, name)
         except ApiError as error:
-            if error.status == 404 or (error.status == 409 and "UID in " in error.message):
+            if _is_missing(error) or (error.status == 409 and "UID in " in error.message):
                 return False
             raise
         return True
@@ -195,10 +199,8 @@ class Cluster:
         self._before_call()
         given = {"container": container, "previous": previous or None, "tailLines": tail_lines}
         params = {key: value for key, value in given.items() if value is not None}
-        path = self._path("pods", "v1", namespace, name, "log")
-        return self._session.read("GET", path, params=params, headers={"Accept": "*/*"}).decode(
-            errors="replace"
-        )
+        read = partial(self._session.read, "GET", params=params, headers={"Accept": "*/*"})
+        return self._call(read, "pods", "v1", namespace, name, "log").decode(errors="replace")
 
     def request(
         self,
@@ -280,15 +282,19 @@ class Cluster:
         try:
             return call(resource)
         except NoSuchPath:
-            with contextlib.suppress(UnknownKind):
+            try:
                 found = self._info.rediscover(self._session, resource, kind, api_version)
+            except UnknownVersion as error:
+                raise _VersionNotServed(404, " ".join(str(error).split()).rstrip(".")) from None
+            except UnknownKind:
+                pass
             if found == resource:
                 raise
         return call(found)
 
-    def _path(self, kind: str, api_version: str | None, namespace: str | None, *rest: str | None) -> str:
-        resource = self._info.resource(self._session, kind, api_version)
-        return resource_path(resource, namespace or self.namespace, *rest)
+
+def _is_missing(error: ApiError) -> bool:
+    return error.status == 404 and not isinstance(error, _VersionNotServed)
 
 
 def plain_object(obj: Any) -> dict[str, Any]:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from watcher.cluster import advice
+from watcher.cluster.catalog import UnknownVersion
 from watcher.cluster.client import PAGE, ClusterInfo, metadata_headers, name_selector, selector_params
 from watcher.cluster.discovery import resource_path
 from watcher.cluster.http.paging import LONGEST_PAGE, USUAL_PAGE, Pager
 from watcher.cluster.http.session import Session
-from watcher.model.errors import ApiError, ConfigError, WatcherError
+from watcher.model.errors import ApiError, ConfigError, UnknownKind, WatcherError
 from watcher.model.observations import Observation, Resource, Watched, is_before
 from watcher.model.settings import Settings
 from watcher.watch.wire import Lines, Page, Parser
@@ -46,6 +47,8 @@ class ListWatch:
         self._selectors = selector_params(settings.label_selector, settings.field_selector)
         self._next_page = 0
         self._pager = Pager()
+        self._unknown: UnknownKind | None = None
+        """Why the kind was not found when it was last looked up again."""
         self._use(resource)
 
     def _use(self, resource: Resource) -> None:
@@ -56,7 +59,12 @@ class ListWatch:
     def rediscover(self) -> None:
         """Look the kind up again. Its definition may have come back with another version."""
         was, settings = self._resource, self._settings
-        found = self._info.rediscover(self.session, was, settings.kind, settings.api_version)
+        self._unknown = None
+        try:
+            found = self._info.rediscover(self.session, was, settings.kind, settings.api_version)
+        except UnknownKind as error:
+            self._unknown = error
+            raise
         if (str(found), found.namespaced) == (str(was), was.namespaced):
             self._use(found)
 
@@ -191,6 +199,8 @@ class ListWatch:
                 f"the server refused to list or watch {self._resource}: {error}.\n"
                 f"Correct {cure or 'the options'}."
             )
+        if error.status == 404 and isinstance(self._unknown, UnknownVersion):
+            return ConfigError(str(self._unknown))
         if error.status in (404, 405):
             return ConfigError(
                 f"the server does not serve {self._resource}: {error}.\nSee kubectl api-resources."

@@ -201,6 +201,18 @@ def test_journal_refuses_the_other_form_of_the_name_until_adopt_journal_moves_it
     assert names() == ["feed", "feed@eu"]
 
 
+def test_renamed_context_is_refused_until_adopt_journal_moves_its_name(run, kubeconfig, namespace, tmp_path):
+    journal = str(tmp_path / "state.db")
+    Stuck.start_link(
+        cluster=Cluster(kubeconfig, "us"), namespace=namespace, journal=journal, name="feed@was"
+    ).stop()
+    flags = ("--context=eu,us", f"--journal={journal}")
+    assert "as feed@was, and it would now start as feed@us" in refusal(run(*flags))
+    logged(run(*flags, "--set=adopt_journal=true"), "watching", 2)
+    with Admin(journal) as admin:
+        assert admin.names() == ["feed@eu", "feed@us"]
+
+
 def test_name_that_was_written_for_another_address_is_given_to_no_cluster(run, second, namespace, tmp_path):
     Stuck.start_link(cluster=second, namespace=namespace, journal=tmp_path / "state.db").stop()
 

@@ -10,16 +10,18 @@ import pytest
 import yaml
 
 from tests.support.api import Api
-from tests.support.journals import Place, rows
+from tests.support.journals import Place, new_key, rows
 from tests.support.kubeconfig import write_kubeconfig
 from tests.support.proxy import Proxy
-from tests.support.rules import write_rules
+from tests.support.receiver import Receiver
+from tests.support.rules import heard, write_rules
 from tests.support.scribe import told
 from tests.support.waiting import wait_for
 from watcher.testing import local_cluster
 from watcher.triggers.definition import crd
 
 SCRIBE = "tests.support.scribe"
+TRIGGER_IS_WATCHING = '"watcher": "trigger/.*"event": "watching"'
 
 
 @pytest.fixture
@@ -30,8 +32,8 @@ def state(home):
 @pytest.fixture
 def watcher(python, cluster):
     """Starts the command, on the shared cluster unless `on` is another's kubeconfig."""
-    return lambda *words, on=None: python(
-        "-m", "watcher", *words, env={"KUBECONFIG": on or cluster.kubeconfig}
+    return lambda *words, on=None, **variables: python(
+        "-m", "watcher", *words, env={"KUBECONFIG": on or cluster.kubeconfig, **variables}
     )
 
 
@@ -62,6 +64,17 @@ def as_json(watcher, *words):
     return json.loads("\n".join(process.stdout))
 
 
+def logged(process, event):
+    return json.loads(process.wait_for_stderr(f'"event": "[^"]*{event}')[0])
+
+
+def create_trigger(api, namespace, kind="configmap"):
+    api.exists(crd()) or api.create(crd())
+    spec = {"type": kind, "namespace": namespace, "functionref": {"type": "name", "name": "f"}}
+    trigger = {"apiVersion": "fission.io/v1", "kind": "KubernetesWatchTrigger", "spec": spec}
+    api.create(trigger | {"metadata": {"name": "t", "namespace": namespace}})
+
+
 def numbers_in(texts):
     return {int(number) for text in texts for number in re.findall(r"change-(\d+)-", text)}
 
@@ -87,12 +100,9 @@ def test_nothing_is_lost_across_kills_under_writes(sort, watcher, api, namespace
         words = ["run", write_rules(tmp_path, [rule | {"to": ["ops"]}], ops={"webhook": receiver.url})]
         words += ["-n", namespace]
     elif sort == "serve":
-        api.exists(crd()) or api.create(crd())
-        spec = {"type": "configmap", "namespace": namespace, "functionref": {"type": "name", "name": "f"}}
-        trigger = {"apiVersion": "fission.io/v1", "kind": "KubernetesWatchTrigger", "spec": spec}
-        api.create(trigger | {"metadata": {"name": "t", "namespace": namespace}})
+        create_trigger(api, namespace)
         words = ["serve", "--router", receiver.url, "-n", namespace, "--allow-type=configmap"]
-        ready = '"watcher": "trigger/.*"event": "watching"'
+        ready = TRIGGER_IS_WATCHING
     elif sort == "manifests":
         printed = watcher("manifests", *words[1:], "--image=example")
         assert printed.wait() == 0
@@ -307,3 +317,150 @@ def test_start_that_could_lose_changes_is_refused_with_the_cures(words, watcher,
     first.wait_for_stderr('"event": "watching"')
     assert re.search("in use by another watcher(?s:.*):memory:", refusal(watcher(*words)))
     assert first.running
+
+
+@pytest.mark.parametrize("sort", ["rules", "class", "function_invoker", "serve"])
+def test_trial_with_another_file_or_destination_takes_none_of_the_real_events(
+    sort, watcher, api, namespace, receiver, tmp_path, state
+):
+    def words(folder, url):
+        (directory := tmp_path / folder).mkdir(exist_ok=True)
+        if sort == "rules":
+            pytest.importorskip("cel_expr_python", reason="the CEL library has no build for this platform")
+            rule = {"name": "new", "kind": "ConfigMap", "events": ["created"], "to": ["ops"]}
+            return ["run", write_rules(directory, [rule], ops={"webhook": url})]
+        if sort == "class":
+            (directory / "hello.py").write_text(HELLO.format(url=url))
+            return ["run", directory / "hello.py"]
+        if sort == "serve":
+            return ["serve", "--router", url, "--allow-type=configmap"]
+        return ["run", "handlers.function_invoker", "--kind=cm", f"--set=url={url}/hook-password"]
+
+    def start(folder, url):
+        process = watcher(*words(folder, url), "-n", namespace)
+        process.wait_for_stderr(TRIGGER_IS_WATCHING if sort == "serve" else '"event": "watching"')
+        return process
+
+    if sort == "serve":
+        create_trigger(api, namespace)
+    assert start("prod", receiver.url).stop() == 0
+    api.create_configmap(namespace, "while-down")
+    with Receiver() as other:
+        trial = start("try", other.url)
+        assert re.match("source|destination", logged(trial, "starting afresh, beside")["written_for"])
+        assert trial.stop() == 0
+    start("prod", receiver.url)
+    wait_for(lambda: any(b"while-down" in request.body for request in receiver.requests))
+    assert not any(b"hook-password" in file.read_bytes() for file in state.iterdir())
+
+
+HELLO = """
+import httpx
+from watcher import Watcher
+
+class Hello(Watcher):
+    kind = "ConfigMap"
+
+    def handle_event(self, event_type, obj, state):
+        httpx.post("{url}", json=obj)
+"""
+
+
+def test_rules_file_keeps_its_journal_in_a_volume_and_is_refused_once_moved_with_a_backlog(
+    watcher, api, namespace, receiver, tmp_path
+):
+    pytest.importorskip("cel_expr_python", reason="the CEL library has no build for this platform")
+    rule = {"name": "new", "kind": "cm", "events": ["created"], "message": "unsent", "to": ["ops"]}
+    volume, receiver.default = tmp_path / "volume", 503
+    (volume / "..1/team").mkdir(parents=True)
+    write_rules(volume / "..1/team", [rule], ops={"webhook": receiver.url})
+    (volume / "..data").symlink_to("..1")
+    (volume / "team").symlink_to("..data/team")
+    first = watcher("run", volume / "team/rules.yaml", "-n", namespace)
+    logged(first, "watching")
+    api.create_configmap(namespace, "a")
+    receiver.wait_for(1)
+    first.kill()
+
+    (volume / "..1").rename(volume / "..2")
+    (volume / "..data").unlink()
+    (volume / "..data").symlink_to("..2")
+    second = watcher("run", volume / "team/rules.yaml", "-n", namespace)
+    assert logged(second, "watching")["resumed"]
+    second.kill()
+
+    moved = ("run", (volume / "team/rules.yaml").rename(tmp_path / "rules.yaml"), "-n", namespace)
+    assert f"written for source {volume / 'team'}, not {tmp_path}" in refusal(watcher(*moved))
+    receiver.default = 200
+    receiver.requests.clear()
+    assert logged(watcher(*moved, "--set=adopt_journal=true"), "watching")["resumed"]
+    wait_for(lambda: heard(receiver) == ["unsent"])
+
+
+def test_another_spelling_address_and_context_resume(scribe, api, cluster, namespace, tmp_path, state):
+    def kubeconfig(url, context):
+        path = write_kubeconfig(tmp_path / "kubeconfig", url, cluster.ca_file, {"token": cluster.token})
+        contexts = [{"name": context, "context": {"cluster": "test", "user": "test"}}]
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"contexts": contexts}))
+        return path
+
+    obj = api.label(api.create_configmap(namespace, "a"), x="1", y="2")
+    assert scribe("-l", "x=1,y=2", "--all-contexts", on=kubeconfig(cluster.url, "old")).stop() == 0
+    api.patch(obj, {"data": {"n": "1"}})
+    with Proxy(int(cluster.url.rpartition(":")[2])) as proxy:
+        url = f"https://127.0.0.1:{proxy.port}"
+        run = scribe("-l", "y==2, x=1", "--all-contexts", on=kubeconfig(url, "new"))
+        assert told(run, "type", "n", count=1) == [("modified", "1")]
+    assert len(list(state.glob("*.db"))) == 1
+
+
+def test_only_a_flag_adopts_a_default_journal_and_it_never_guesses(watcher, namespace, tmp_path):
+    file = tmp_path / "hello.py"
+    file.write_text(f"{HELLO}\n    adopt_journal = True\n")
+    words = ("run", file, "-n", namespace)
+    for flags in ((), ("-l", "debug=me")):
+        run = watcher(*words, *flags)
+        assert (logged(run, "watching")["resumed"], run.stop()) == (False, 0)
+    error = refusal(watcher(*words, "-l", "third", WATCHER_SET_ADOPT_JOURNAL="true"))
+    assert re.search(r"2 stopped journals.*\n  --journal .*debug=me.*\n  --journal .*\(none\)", error)
+
+
+def test_failed_start_is_no_match_and_a_backlog_beside_a_resumed_journal_is_named(
+    scribe, watcher, api, namespace, state
+):
+    assert scribe("-l", "resumes").stop() == 0
+    first, powerless = scribe(), api.create_account(namespace, []).kubeconfig
+    refusal(watcher("run", SCRIBE, "-n", namespace, "-l", "!x", on=powerless))
+    api.create_configmap(namespace, "a", {"do": "hold"})
+    told(first, "name", count=1)
+    first.kill()
+
+    resumed = scribe("-l", "resumes", "--set=adopt_journal=true")
+    warning = logged(resumed, "adopt_journal takes nothing over")
+    assert (warning["journal"], warning["pending"]) == (first.start_line["journal"], 1)
+    heir = scribe("-l", "!x", "--set=adopt_journal=true", "--set=obedient=false")
+    assert told(heir, "name", count=1) == [("a",)]
+    assert logged(heir, "taking over")["written_for"] == "label_selector (none), not !x"
+    assert len(list(state.glob("*.db"))) == 2
+
+
+def test_serve_names_the_backlog_that_a_narrower_scope_leaves(watcher, api, namespace, receiver):
+    create_trigger(api, namespace)
+    words, receiver.default = ("serve", "--router", receiver.url, "--allow-type=configmap"), 503
+    first = watcher(*words, "-n", namespace)
+    first.wait_for_stderr(TRIGGER_IS_WATCHING)
+    api.create_configmap(namespace, "a")
+    receiver.wait_for(1)
+    first.kill()
+    narrower = watcher(*words, "-n", api.create_namespace(), "--set=adopt_journal=true")
+    assert logged(narrower, "a trigger outside these namespaces")["pending"] == 1
+
+
+def test_serve_is_refused_with_a_wrong_key(watcher, api, namespace, receiver):
+    create_trigger(api, namespace, "secret")
+    api.create({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "db", "namespace": namespace}})
+    words = ("serve", "--router", receiver.url, "--allow-type=secret", "-n", namespace)
+    first = watcher(*words, WATCHER_JOURNAL_KEY=new_key())
+    first.wait_for_stderr(TRIGGER_IS_WATCHING)
+    assert first.stop() == 0
+    assert "sealed with another key" in refusal(watcher(*words, WATCHER_JOURNAL_KEY=new_key()))

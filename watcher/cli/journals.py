@@ -13,6 +13,7 @@ from watcher.cli.tables import output_flag
 from watcher.journal.admin.admin import Admin, Pending, Summary
 from watcher.journal.admin.defaults import JournalFile, default_journals, state_directory
 from watcher.journal.sql.letters import StoredLetter
+from watcher.journal.sql.sqlite_files import size_of
 from watcher.model.errors import ConfigError, JournalUnavailable, suggestion
 from watcher.model.settings import MEMORY
 from watcher.model.text import printable_lines
@@ -72,7 +73,8 @@ class Journals:
         owner = self.defaults[label].owner
         subject = owner.subject
         scope = (subject.kind, ",".join(subject.namespaces), subject.label_selector, subject.field_selector)
-        return f"{owner.name} on {subject.server}: {' '.join(filter(None, scope))}"
+        where = (owner.source and f"from {owner.source}", owner.destination and f"to {owner.destination}")
+        return f"{owner.name} on {subject.server}: {' '.join(filter(None, (*scope, *where)))}"
 
 
 @contextlib.contextmanager
@@ -86,7 +88,7 @@ def opened(location: str | None, older: bool = False) -> Iterator[Journals]:
             yield Journals([stack.enter_context(Admin(location, older=older))])
             return
         admins, defaults = [], default_journals(state_directory())
-        for each in (each for each in defaults if os.path.exists(each.path) and os.path.getsize(each.path)):
+        for each in (each for each in defaults if size_of(each.path)):
             try:
                 admins.append(stack.enter_context(Admin(each.path, older=older)))
             except (ConfigError, JournalUnavailable) as error:

@@ -5,12 +5,11 @@ from typing import Any
 import click
 
 from watcher.cli.contexts import supervisor_of
+from watcher.cli.default_journal import default_journal
 from watcher.cli.flags import clusters_flags, options_of, process_flags, version, watcher_flags
 from watcher.cli.logs import configure_logs
 from watcher.cli.process import exit_on_signal, run_until_stopped
 from watcher.cli.targets import specs_of
-from watcher.journal.admin.defaults import state_directory
-from watcher.model.settings import DefaultJournal
 
 
 @click.command("run")
@@ -32,6 +31,7 @@ def command(targets: tuple[str, ...], **flags: Any) -> None:
     """
     exit_on_signal()
     configure_logs(flags["log_level"], flags["log_format"])
-    options = {"journal": DefaultJournal(state_directory()), **options_of(flags)}
+    options = options_of(flags)
+    options = {"journal": default_journal(options), **options}
     supervisor = supervisor_of(flags, lambda cluster: specs_of(targets, options, cluster))
     run_until_stopped(supervisor, flags["listen"])

@@ -11,7 +11,7 @@ import click
 import httpx
 import tenacity
 
-from watcher.behaviour.watcher import Watcher
+from watcher.cli.default_journal import default_journal, destination
 from watcher.cli.flags import (
     Flags,
     cluster_flags,
@@ -36,9 +36,8 @@ from watcher.journal.records import Subject
 from watcher.journal.sql.shared_database import check_location, is_url
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable
 from watcher.model.observations import Resource
-from watcher.model.options import resolve
 from watcher.model.scope import NamespaceScope
-from watcher.model.settings import MEMORY
+from watcher.model.settings import MEMORY, DefaultJournal
 from watcher.runtime.logs import logger
 from watcher.supervision.sharding import check_journal
 from watcher.supervision.supervisor import HANDOVER_WARNING, Supervisor
@@ -97,15 +96,15 @@ def command(**flags: Any) -> None:
     if is_default:
         prepare_directory(state_directory())
     plan = replace(plan, types={**plan.types, **_allowed(cluster, flags["allow_type"])})
-    if is_default:
-        adopt = resolve(Watcher, {"kind": "", "adopt_journal": options.get("adopt_journal", False)})
-        journal = _default_journal(plan, namespaces, cluster, adopt["adopt_journal"])
+    default = _default_journal(plan, namespaces, cluster, default_journal(options)) if is_default else None
+    if default:
+        journal = default.path
         plan = replace(plan, options={**plan.options, "journal": journal})
     if journal and "secrets" in plan.types.values():
         check_location(journal, has_secrets=True)
     _raise_file_limit()
     supervisor = Supervisor(lease=lease)
-    fleet = Fleet(plan, supervisor, cluster)
+    fleet = Fleet(plan, supervisor, cluster, default_journal=default)
     name = f"{plan.prefix}-controller"
     supervisor.start_child(Controller.child_spec(fleet, cluster=cluster, name=name, namespace=namespaces))
     try:
@@ -170,15 +169,19 @@ _waiting_for_the_server = tenacity.retry(
 
 
 @_waiting_for_the_server
-def _default_journal(plan: Plan, namespaces: list[str] | None, cluster: Cluster, adopt: bool) -> str:
+def _default_journal(
+    plan: Plan, namespaces: list[str] | None, cluster: Cluster, default: DefaultJournal
+) -> defaults.JournalFile:
     info = info_of(cluster)
     with contextlib.closing(Session(info.credentials)) as session:
         identity = info.identity(session)
     subject = Subject(info.credentials.server, RESOURCE, tuple(namespaces or [""]), "", "", False, identity)
-    journal = defaults.choose(state_directory(), defaults.Owner(plan.prefix, subject), adopt)
-    defaults.keep(journal)
+    owner = defaults.Owner(
+        plan.prefix, subject, destination=destination(plan.router or plan.url_template or "")
+    )
+    journal = defaults.choose(default.directory, owner, default.adopt)
     logger().info("keeping a journal", journal=journal.path, resumed=os.path.exists(journal.path))
-    return journal.path
+    return journal
 
 
 @_waiting_for_the_server

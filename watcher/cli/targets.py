@@ -12,6 +12,7 @@ from typing import Any
 
 from watcher.behaviour.spec import ChildSpec, hooks_of, overrides
 from watcher.behaviour.watcher import Watcher
+from watcher.cli.default_journal import own_file, with_owner
 from watcher.cluster.client import Cluster
 from watcher.model.errors import ConfigError, suggestion
 from watcher.model.options import declared
@@ -47,7 +48,11 @@ def specs_of(
     loaded = [load(Path(file), secrets) for file in files]
     if not others:
         specs.refuse_others(options)
-    of_rules = [spec for file in loaded for spec in specs.specs_for(file, options, cluster)]
+    of_rules = [
+        with_owner(spec, str(file.path), options)
+        for file in loaded
+        for spec in specs.specs_for(file, options, cluster)
+    ]
     return _class_specs(others, options, cluster, specs.OPTIONS) + of_rules
 
 
@@ -63,7 +68,8 @@ def _class_specs(
     for cls in classes:
         own = declared(cls)
         given = {name: value for name, value in options.items() if name in own or name not in known}
-        specs.append(cls.child_spec(cluster=cluster, **_without_keywords(cls, given)))
+        spec = cls.child_spec(cluster=cluster, **_without_keywords(cls, given))
+        specs.append(with_owner(spec, own_file(cls), options))
     return specs
 
 

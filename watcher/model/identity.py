@@ -13,9 +13,18 @@ class ClusterIdentity(Struct, frozen=True, omit_defaults=True):
     account: str = ""
     """The UID of our service account. It outlasts a change of the authority."""
 
-    def contradicts(self, other: "ClusterIdentity") -> bool:
+    def proves(self, other: "ClusterIdentity") -> bool:
+        """Whether it is the same cluster, or a clone. Many clusters may share an authority."""
         if self.uid and other.uid:
-            return self.uid != other.uid
-        if self.account and self.account == other.account:
+            return self.uid == other.uid
+        return bool(self.account) and self.account == other.account
+
+    def contradicts(self, other: "ClusterIdentity") -> bool:
+        if self.proves(other):
             return False
-        return bool(self.authorities and other.authorities) and not {*self.authorities} & {*other.authorities}
+        if self.uid and other.uid:
+            return True
+        if self.authorities and other.authorities:
+            return not {*self.authorities} & {*other.authorities}
+        # It may be another account in one cluster, but a wrong position would lose changes.
+        return bool(self.account and other.account)

@@ -13,7 +13,7 @@ import msgspec
 from watcher.model.errors import ConfigError
 from watcher.model.observations import Resource
 from watcher.model.options import wrong_value
-from watcher.model.selectors import LabelSelector
+from watcher.model.selectors import LabelSelector, label_meaning
 
 DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
@@ -29,6 +29,11 @@ def selector_text(selector: str | Mapping[str, str] | None) -> str:
     if isinstance(selector, Mapping):
         return ",".join(f"{key}={value}" for key, value in sorted(selector.items()))
     return (selector or "").strip()
+
+
+def namespaces_meaning(terms: Sequence[str]) -> object:
+    """Return a value that is equal for two spellings of the same `NamespaceScope.terms`."""
+    return {label_meaning(t.removeprefix(_SELECTOR)) if t.startswith(_SELECTOR) else t for t in terms}
 
 
 @dataclass(frozen=True, init=False)

@@ -1,7 +1,7 @@
-"""Label selectors, for where they are applied here and not by the server."""
+"""Selectors, for where they are applied or compared here and not by the server."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from msgspec import Struct
 
@@ -51,6 +51,20 @@ class LabelSelector:
 
     def matches(self, labels: Mapping[str, str] | None) -> bool:
         return all(requirement.holds(labels or {}) for requirement in self._requirements)
+
+
+def label_meaning(text: str) -> Hashable:
+    """Return a value that is equal for two spellings of one label selector."""
+    try:
+        return frozenset(LabelSelector(text)._requirements)
+    except ValueError:
+        return text
+
+
+def field_meaning(text: str) -> Hashable:
+    """The same for a field selector. A space in a value counts."""
+    terms = re.findall(r"(?:\\.|[^\\,])+", text)
+    return frozenset(re.sub(r"^\s*([\w.-]+)\s*(!?)==?", r"\1\2=", term) for term in terms)
 
 
 def _requirement(match: re.Match[str]) -> _Requirement:

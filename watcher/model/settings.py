@@ -38,6 +38,12 @@ class DefaultJournal:
     """For watchers that share one file, as those of a rules file do: the name of them all."""
     scope: Mapping[str, Any] = field(default_factory=dict)
     """The kind, namespaces and selectors that stand for them all."""
+    source: str = ""
+    """The directory of the user's file. A copy elsewhere is another watcher, unless a flag names it."""
+    destination: str = ""
+    """Where an invoker sends events, with no secret part of a URL."""
+    adopt: bool = False
+    """Only a flag or a variable sets it. A class's `adopt_journal` would let any trial take the journal."""
 
 
 @dataclass(frozen=True)

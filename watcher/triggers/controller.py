@@ -2,16 +2,18 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from watcher.behaviour.watcher import Watcher
 from watcher.cluster.client import Cluster, apply_body, info_of
 from watcher.cluster.discovery import resource_path
 from watcher.cluster.http.session import Session
-from watcher.journal.admin.admin import Admin
+from watcher.journal.admin.admin import Admin, Summary
+from watcher.journal.admin.defaults import JournalFile, keep
 from watcher.model.errors import ApiError, Interrupted, JournalUnavailable, WatcherError
 from watcher.model.events import EventType
 from watcher.model.outcomes import SYNCED
@@ -53,10 +55,11 @@ class Fleet:
     starts: Starts = field(default_factory=Starts)
     claim: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Keeps a second controller off the journal."""
+    default_journal: JournalFile | None = None
     _has_checked: bool = False
 
-    def claim_journal(self, name: str, shards: int) -> None:
-        """Refuse another count of shards than the journal's. A standby does so when it first gets a shard."""
+    def claim_journal(self, name: str, shards: int, will_run: Callable[[Summary], bool]) -> None:
+        """Refuse a wrong key, or another count of shards. A standby does so when it first gets a shard."""
         journal, status = self.plan.options.get("journal"), self.supervisor.status
         if not journal or self._has_checked or not (shards or status.phase == "starting"):
             return
@@ -65,6 +68,7 @@ class Fleet:
                 admin = stack.enter_context(Admin(journal, create=True))
                 admin.check_shards(name, shards)
                 admin.migrate()
+                admin.check_keys(each.name for each in admin.summaries() if will_run(each))
                 if shards:
                     admin.share(name, shards)
                 elif status.leader is None:
@@ -108,8 +112,19 @@ class Controller(Watcher[Fleet]):
         # These have moved to another replica, and must not pass for deleted.
         for name in [name for name in fleet.tracked if not self._is_ours(name)]:
             del fleet.tracked[name]
-        fleet.claim_journal(self.name, self._shards.count if self._shards else 0)
+        fleet.claim_journal(
+            self.name, self._shards.count if self._shards else 0, partial(self._will_run, fleet)
+        )
         return fleet
+
+    def _will_run(self, fleet: Fleet, stored: Summary) -> bool:
+        home, progress = fleet.plan.namespace_in(stored.name), stored.progress
+        if not (home and self._covers(home) and progress and progress.started):
+            return False
+        return bool(fleet.default_journal) or progress.subject.server == self._session.server
+
+    def _covers(self, namespace: str) -> bool:
+        return self.namespace is None or namespace in NamespaceScope.parse(self.namespace).names
 
     def _is_ours(self, name: str) -> bool:
         return self._shards is None or self._shards.has(key_in(name))
@@ -124,6 +139,8 @@ class Controller(Watcher[Fleet]):
 
     def handle_info(self, message: Any, fleet: Fleet, /) -> None:
         if message is SYNCED:
+            if fleet.default_journal:
+                keep(fleet.default_journal)
             triggers = {fleet.plan.name_of(trigger): trigger for trigger in self.cache}
             for name in {*fleet.tracked, *triggers}:
                 self._follow(fleet, name, triggers.get(name), afresh=True)
@@ -213,15 +230,19 @@ class Controller(Watcher[Fleet]):
             server, identity = self._session.server, info_of(fleet.cluster).identity(self._session)
             for summary in admin.summaries():
                 home = fleet.plan.namespace_in(summary.name)
-                # Other controllers may share the database.
+                # Other controllers may share a named journal. A default one is ours at any address.
                 is_here = summary.progress is None or summary.progress.subject.is_at(server, identity)
-                if (
-                    home
-                    and self._is_ours(summary.name)
-                    and (self.namespace is None or home in NamespaceScope.parse(self.namespace).names)
-                    and is_here
-                ):
+                if not (home and self._is_ours(summary.name) and (is_here or fleet.default_journal)):
+                    continue
+                if self._covers(home):
                     fleet.track(summary.name)
+                elif summary.pending and not summary.running:
+                    self.log.warning(
+                        "a trigger outside these namespaces has unfinished events. They wait until its "
+                        "namespace is served again; `watcher journal reset` discards them",
+                        trigger=summary.name,
+                        pending=summary.pending,
+                    )
             self._orphans_sought = True
 
     def _is_gone(self, name: str) -> bool:

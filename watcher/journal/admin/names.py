@@ -35,6 +35,10 @@ def settle_names(location: str, base: str, starters: Sequence[Starter], adopt: b
         for starter in fresh:
             if old := _other_form(starter, base, servers):
                 return _move(database, old, starter.name, adopt, held)
+        for starter in () if held else fresh:
+            renamed = (name for name, server in servers.items() if server == starter.server)
+            if old := _unused(database, set(renamed) - {each.name for each in starters}):
+                return _move(database, old, starter.name, adopt, held)
         if held or not fresh or base not in servers or database.in_use(base):
             return None
         if len(starters) == 1:
@@ -44,6 +48,14 @@ def settle_names(location: str, base: str, starters: Sequence[Starter], adopt: b
             "contexts has that address.\nRun once with that cluster's --context alone and "
             f"--set adopt_journal=true, use another name, or remove it with `watcher journal reset {base}`."
         )
+
+
+def take_own_name(location: str, base: str, name: str) -> None:
+    """For a default journal. That is one cluster's, so the name with any context is this watcher's own."""
+    with _database(location, base) as database:
+        stored = _servers(database, base)
+        if name not in stored and (old := _unused(database, stored)):
+            _move(database, old, name, adopt=True, held=True)
 
 
 def without_other_clusters(names: Iterable[str], siblings: Collection[str], context: str | None) -> list[str]:
@@ -79,6 +91,10 @@ def _servers(database: Database, base: str) -> dict[str, str]:
         except (TypeError, ValueError):
             servers[name] = ""
     return servers
+
+
+def _unused(database: Database, names: Iterable[str]) -> str | None:
+    return min((name for name in names if not database.in_use(name)), default=None)
 
 
 def _other_form(starter: Starter, base: str, servers: Mapping[str, str]) -> str | None:

@@ -51,12 +51,16 @@ class Seal:
             return stored
         from cryptography.exceptions import InvalidTag
 
-        if (cipher := self._keys(may_create=False).get(stored[:_HEAD])) is None:
-            raise self._lacks_key("another key")
+        cipher = self.cipher_for(stored)
         try:
             return cipher.decrypt(stored[_HEAD : _HEAD + _NONCE], stored[_HEAD + _NONCE :], None)
         except (InvalidTag, ValueError):
             raise self._database.corrupt("a watcher of Secrets") from None
+
+    def cipher_for(self, stored: bytes) -> "AESGCM":
+        if (cipher := self._keys(may_create=False).get(stored[:_HEAD])) is None:
+            raise self._lacks_key("another key")
+        return cipher
 
     def seal_text(self, text: str) -> str:
         return _as_text(self.seal(text.encode())) if self.head and text else text
@@ -64,7 +68,7 @@ class Seal:
     def open_text(self, text: str) -> str:
         if not text.startswith(_TEXT_MARK):
             return text
-        return self.open(base64.b64decode(text.removeprefix(_TEXT_MARK))).decode()
+        return self.open(_from_text(text)).decode()
 
     def _keys(self, may_create: bool) -> dict[bytes, "AESGCM"]:
         if not self._ciphers:
@@ -118,6 +122,17 @@ def seal_rows(database: Database, watcher: int, has_secrets: bool) -> Seal:
     return seal
 
 
+def check_keys_of(database: Database, watcher: int) -> None:
+    """Raise ConfigError if a key that a watcher's rows need is missing."""
+    seal = Seal(database)
+    for table in _TABLES:
+        column, length = table.sealed[0], len(_as_text(bytes(_HEAD))) if table.is_text else _HEAD
+        sql = f"SELECT DISTINCT substr({column}, 1, {length}) FROM watcher_{table.name} WHERE watcher = ?"
+        for (start,) in database.query(sql, watcher):
+            if start.startswith(_TEXT_MARK if table.is_text else _MARK):
+                seal.cipher_for(_from_text(start) if table.is_text else start)
+
+
 def _has_sealed_rows(database: Database, watcher: int, table: _Table) -> bool:
     mark = _TEXT_MARK if table.is_text else _MARK
     condition = f"watcher = ? AND substr({table.sealed[0]}, 1, {len(mark)}) = ?"
@@ -163,3 +178,7 @@ def _reseal(database: Database, watcher: int, table: _Table, seal: Seal, head: b
 
 def _as_text(sealed: bytes) -> str:
     return _TEXT_MARK + base64.b64encode(sealed).decode()
+
+
+def _from_text(text: str) -> bytes:
+    return base64.b64decode(text.removeprefix(_TEXT_MARK))

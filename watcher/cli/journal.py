@@ -81,6 +81,8 @@ def reset(names: tuple[str, ...], everything: bool, journal: str | None, output:
         if running := [summary.name for summary in chosen if summary.running]:
             raise ConfigError(f"{', '.join(running)} is in use, so nothing was reset. Stop it first.")
         for summary in chosen:
+            admin.hold(summary.name)
+        for summary in chosen:
             admin.reset(summary.name)
             if output == "table":
                 click.echo(

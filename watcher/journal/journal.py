@@ -64,7 +64,8 @@ class Journal:
         """The type of each event that became a dead letter because the kind was replaced."""
         if stored := store.progress():
             goes_back = stored.previous is not None and not stored.previous.differences(subject)
-            self._refuse(stored.subject, subject, settings.adopt_journal or goes_back)
+            is_chosen = settings.default_journal is not None
+            self._refuse(stored.subject, subject, settings.adopt_journal or goes_back or is_chosen)
         saved = self._adopt(store.load(subject), subject)
         progress = saved.progress or Progress(subject)
         self.shard_positions = ShardPositions(progress, saved.positions, shards) if shards else None

@@ -10,6 +10,8 @@ import msgspec
 from watcher.model.events import DELETED, MODIFIED, EventType, Origin
 from watcher.model.identity import ClusterIdentity
 from watcher.model.outbox import Outgoing
+from watcher.model.scope import namespaces_meaning
+from watcher.model.selectors import field_meaning, label_meaning
 
 Body = bytes | int
 """An object's JSON in memory, or the number of its row on disk."""
@@ -132,9 +134,16 @@ class Subject(msgspec.Struct, frozen=True, omit_defaults=True):
     def differences(self, other: "Subject") -> list[str]:
         """Return the fields that differ. More or less may be known of one cluster from start to start."""
         fields = (name for name in self.__struct_fields__ if name != "identity")
-        found = [name for name in fields if getattr(self, name) != getattr(other, name)]
+        found = [name for name in fields if self._meaning(name) != other._meaning(name)]
         is_namesake = self.server == other.server and self.identity.contradicts(other.identity)
         return ["identity", *found] if is_namesake else found
+
+    def _meaning(self, name: str) -> object:
+        value = getattr(self, name)
+        if name == "namespaces":
+            return namespaces_meaning(value)
+        meaning = {"label_selector": label_meaning, "field_selector": field_meaning}.get(name)
+        return meaning(value) if meaning else value
 
     def describe_differences(self, other: "Subject") -> str:
         return ", ".join(

@@ -13,7 +13,7 @@ from watcher.cluster.client import info_of
 from watcher.cluster.http.session import Session
 from watcher.delivery.dispatcher import Dispatcher
 from watcher.journal.admin import defaults
-from watcher.journal.admin.names import Starter, settle_names, without_other_clusters
+from watcher.journal.admin.names import Starter, settle_names, take_own_name, without_other_clusters
 from watcher.journal.journal import Journal
 from watcher.journal.records import Saved, Subject
 from watcher.journal.sql.store import SqlStore
@@ -365,11 +365,11 @@ class Streams:
                         policy.may_run,
                     )
                 undo.callback(store.close)
-                if location:
+                if self._default:
+                    take_own_name(self._default.path, self._spec._base_name, settings.name)
+                elif location:
                     us = [Starter(settings.name, self._info.context, subject.server)]
-                    # A default journal is one cluster's, so a name in another form is this watcher's own.
-                    may_move = settings.adopt_journal or settings.default_journal is not None
-                    settle_names(location, self._spec._base_name, us, may_move, held=True)
+                    settle_names(location, self._spec._base_name, us, settings.adopt_journal, held=True)
                 journal = Journal(store, settings, subject, clock, policy.shards)
                 if isinstance(store, SqlStore) and not journal.started and not settings.adopt_journal:
                     self._warn_of(store.unused_names(policy.siblings))
@@ -386,12 +386,14 @@ class Streams:
         if (default := settings.default_journal) is None:
             return settings.journal
         name = default.name or self._spec._base_name
-        owner = defaults.Owner(name, replace(subject, **default.scope), settings.resource_version)
-        self._default = defaults.choose(default.directory, owner, settings.adopt_journal)
+        subject = replace(subject, **default.scope)
+        owner = defaults.Owner(name, subject, settings.resource_version, default.source, default.destination)
+        self._default = defaults.choose(default.directory, owner, default.adopt)
         return self._default.path
 
     def start_has_succeeded(self) -> None:
-        if self._default:
+        # A destination starts even if the cluster then refuses the rules' new scope.
+        if self._default and not self._settings.outbox:
             defaults.keep(self._default)
 
     def _warn_of(self, unused: Collection[str]) -> None:

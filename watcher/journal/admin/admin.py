@@ -1,8 +1,9 @@
 """Looking into a journal and mending it, from outside the watchers that use it."""
 
+import contextlib
 import heapq
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,7 +16,7 @@ from watcher.journal.sql.database import FORCED_REPLAY, KEPT, REPLAY, Damaged, e
 from watcher.journal.sql.fence import VOID, depose, encode
 from watcher.journal.sql.letters import StoredLetter, bury_backlog, read_letters, with_bodies
 from watcher.journal.sql.schema import FORMAT, migrate, read_format, refuse_if_older, watcher_tables
-from watcher.journal.sql.sealing import Seal
+from watcher.journal.sql.sealing import Seal, check_keys_of
 from watcher.journal.sql.shard_fence import check_shard_count, register
 from watcher.journal.sql.shared_database import SharedDatabase
 from watcher.journal.waiting import PendingAction, WaitingObject, by_object, skip_reason, waiting_object
@@ -103,6 +104,11 @@ class Admin:
         self._database.claim(name)
         self._held.append(name)
 
+    def check_keys(self, names: Iterable[str]) -> None:
+        sealed = dict(self._database.query("SELECT name, id FROM watcher_names WHERE sealed <> 0"))
+        for name in sealed.keys() & names if sealed else ():
+            check_keys_of(self._database, sealed[name])
+
     def check_shards(self, name: str, count: int) -> None:
         check_shard_count(self._database, name, count)
 
@@ -161,7 +167,7 @@ class Admin:
     def reset(self, name: str) -> tuple[int, int]:
         """Remove a name's rows, and count its events and dead letters. It must not be in use."""
         events = letters = 0
-        self._database.claim(name)
+        self._database.claim(name, evict=name in self._held)
         try:
             with self._database.transaction():
                 for (watcher,) in self._database.query(
@@ -208,7 +214,10 @@ class Admin:
         query = self._database.query
         move = "UPDATE watcher_letters SET watcher = ?, superseded = NULL WHERE watcher = ? RETURNING id"
         moved = 0
-        with self._database.transaction():
+        self._database.claim(retired)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._database.release, retired)
+            stack.enter_context(self._database.transaction())
             for (new,) in query("SELECT id FROM watcher_names WHERE name = ?", heir):
                 remove = "DELETE FROM watcher_names WHERE name = ? RETURNING id, sealed"
                 for old, is_sealed in query(remove, retired):

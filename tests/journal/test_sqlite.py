@@ -1,9 +1,10 @@
 """The SQLite journal as a file."""
 
 import os
+import signal
 import sqlite3
 import stat
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ import pytest
 from tests.support.journals import brief, finish, seen, watch
 from tests.support.waiting import wait_for
 from watcher.journal.admin.admin import Admin
-from watcher.model.errors import ConfigError, Interrupted
+from watcher.journal.sql.shared_database import opener
+from watcher.model.errors import ConfigError, Interrupted, JournalUnavailable
 
 OWNER = """
 import sys, threading
@@ -161,3 +163,52 @@ def test_no_event_begins_while_writes_fail(place_at, path):
     place.stop.set()
     with pytest.raises(Interrupted):
         store.begin([entry], lambda count: ())
+
+
+CHECKPOINTING = """
+import itertools, sys
+from tests.support.journals import Place, finish, seen, watch
+journal = Place(sys.argv[1]).start()
+print("ready", flush=True)
+for version in itertools.count(11):
+    finish(journal, watch(journal, seen("x", version, data={"pad": "." * 1_000_000})))
+"""
+
+
+@pytest.mark.parametrize("in_a_transaction", [True, False])
+def test_no_process_writes_while_another_checkpoints(python, path, monkeypatch, in_a_transaction):
+    """SQLite allows that, and before 3.51.3 it can then lose commits: sqlite.org/wal.html#walresetbug."""
+
+    def is_locked(byte):
+        shared.seek(byte)
+        try:
+            os.lockf(shared.fileno(), os.F_TEST, 1)
+        except (BlockingIOError, PermissionError):
+            return True
+        return False
+
+    def is_paused_in_a_checkpoint():
+        # The bytes that SQLite's file format sets aside for the writer and the checkpointer.
+        if not any(is_locked(121) for _ in range(10_000)):
+            return False
+        other.send_signal(signal.SIGSTOP)
+        os.waitpid(other.pid, os.WUNTRACED)
+        return (is_locked(121) and not is_locked(120)) or other.send_signal(signal.SIGCONT)
+
+    def write():
+        with database.transaction() if in_a_transaction else nullcontext():
+            database.query("UPDATE watcher_format SET has_old_pages = 1")
+
+    other = python("-c", CHECKPOINTING, path)
+    other.wait_for_stdout("ready")
+    with (
+        open(f"{path}-shm", "rb", buffering=0) as shared,
+        closing(opener(str(path))(path, False)) as database,
+    ):
+        wait_for(is_paused_in_a_checkpoint)
+        monkeypatch.setattr("watcher.journal.sql.sqlite.PATIENCE", 0.1)
+        with pytest.raises(JournalUnavailable, match="locked"):
+            write()
+        assert database.query("SELECT name FROM watcher_names") == [("w",)]
+        other.kill()
+        write()

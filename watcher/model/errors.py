@@ -55,6 +55,13 @@ class JournalUnavailable(WatcherError):
         )
 
 
+class JournalBusy(JournalUnavailable):
+    """The database is there, and somebody else has what we need. Even a first start waits for that."""
+
+    def at_start(self) -> ConfigError:
+        return ConfigError(f"{self}.\nEnd the program that keeps the database busy, or raise start_timeout.")
+
+
 class JournalTaken(WatcherError):
     """Another process has taken the journal over."""
 

@@ -14,6 +14,8 @@ from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
 
 LETTER_COLUMNS = "id, key, uid, version, type, origin, salt, attempts, reason, time"
 KEPT, REPLAY, FORCED_REPLAY = range(3)
+LOCK_NUMBERS = 1 << 40
+"""`lock_number` stays below this."""
 _LONGEST_SLOT = 400
 
 
@@ -90,9 +92,9 @@ class Database(ABC):
     def erase_old_pages(self) -> None:  # noqa: B027
         """After rows have been sealed, leave nothing in the files of what they held before."""
 
-    def lack_of_room(self, size: int) -> str | None:
-        """Why so many bytes of new events would leave too little room for finishing the others."""
-        return None
+    def has_room(self, size: int, is_letter: bool = False) -> bool:
+        """Whether so many bytes of new events, or of dead letters, leave room for finishing other events."""
+        return True
 
     def disown(self) -> None:
         """In a forked child, let go of the parent's connection and locks without touching them."""
@@ -154,6 +156,17 @@ class Database(ABC):
     def erase(self, watcher: int, tables: Iterable[str]) -> None:
         for table in tables:
             self.query(f"DELETE FROM watcher_{table} WHERE watcher = ?", watcher)
+
+    def purge(self, table: str, condition: str, *values: Any) -> int:
+        """Delete rows and count them, even on a disk that is nearly full. It may take several commits."""
+        return len(self.query(f"DELETE FROM watcher_{table} WHERE {condition} RETURNING 1", *values))
+
+    def purge_unnamed(self, tables: Iterable[str]) -> None:
+        """Delete the rows of watchers whose names are gone, with any that a kill has left behind."""
+        unnamed = "SELECT DISTINCT watcher FROM watcher_{} EXCEPT SELECT id FROM watcher_names"
+        for table in tables:
+            for (watcher,) in self.query(unnamed.format(table)):
+                self.purge(table, "watcher = ?", watcher)
 
     def corrupt(self, name: str) -> ConfigError:
         return ConfigError(

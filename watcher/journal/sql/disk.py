@@ -1,4 +1,4 @@
-"""Keeping room on the journal's disk for finishing events, by pausing the reader before the disk is full."""
+"""Keeping room on the journal's disk for finishing events: the reader pauses, and so do dead letters."""
 
 import threading
 
@@ -20,13 +20,17 @@ class DiskWait:
         self._has_warned = False
 
     def wait(self, size: int) -> None:
-        if self._lack(size) is None:
+        if self.has_room(size):
             if self._has_warned:
                 self._has_warned = False
                 self._log.info("the journal's disk has room again; reading goes on")
             return
-        while lack := self._lack(size):
-            self.error = lack
+        while not self.has_room(size):
+            self.error = lack = (
+                f"the disk of the journal {self._database.label} is nearly full; the rest is kept for "
+                "finishing events. Reading goes on once the backlog has drained, dead letters have been "
+                "dropped, or the disk has more room"
+            )
             if not self._has_warned:
                 self._has_warned = True
                 self._log.warning("reading is paused until the journal's disk has room", error=lack)
@@ -34,9 +38,9 @@ class DiskWait:
                 raise Interrupted("the watcher is stopping")
         self.error = None
 
-    def _lack(self, size: int) -> str | None:
+    def has_room(self, size: int, is_letter: bool = False) -> bool:
         try:
-            return self._database.lack_of_room(size)
+            return self._database.has_room(size, is_letter)
         except JournalUnavailable:
             # The commit will meet the same fault, and report it.
-            return None
+            return True

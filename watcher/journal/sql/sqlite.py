@@ -7,22 +7,33 @@ import os
 import shutil
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from watcher.journal.sql import schema
-from watcher.journal.sql.database import Damaged, Database, lock_number
+from watcher.journal.sql.database import LOCK_NUMBERS, Damaged, Database, lock_number
 from watcher.journal.sql.sqlite_files import Files, size_of
-from watcher.model.errors import ConfigError, JournalUnavailable
+from watcher.model.errors import ConfigError, JournalBusy, JournalUnavailable
 from watcher.runtime.logs import logger
 
 # A missing column is a plain error, and text that cannot be decoded has no code.
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, 0)
-_SETTINGS = ("synchronous=FULL", "fullfsync=ON", "journal_size_limit=8388608", "secure_delete=FAST")
+_SETTINGS = ("synchronous=FULL", "fullfsync=ON", "secure_delete=FAST")
+# How long a write waits for another process's.
+PATIENCE = 5.0
+# Of the -lock file, the first byte guards the schema, the next ones the names, and this one every write.
+_WRITER = 1 + LOCK_NUMBERS
+
 # Finishing an event takes room too, in the WAL. A small disk keeps a quarter of itself.
 _RESERVE = 16 << 20
+# The parts of the reserve that must stay free. Dead letters may take a little, so that a backlog of failing
+# events can be dropped bit by bit. Pages that are used again need only room in the WAL.
+_AFTER_LETTERS, _AFTER_ANY_COMMIT, _AFTER_REUSE = 3 / 4, 1 / 4, 1 / 8
 _PAGE = 4096
+_MOST_PAGES = (1 << 30) - 1
+_PAGES_TO_DELETE_A_ROW = 4
 
 
 class Sqlite(Database):
@@ -37,6 +48,8 @@ class Sqlite(Database):
         super().__init__(path)
         self._locks: int | None = None
         self._committed = False
+        self._is_writer = False
+        self._free_at_last_limit = 0
         self._uri = Path(path).absolute().as_uri()
         self._connection: sqlite3.Connection | None = None
         self._configured = False
@@ -68,9 +81,9 @@ class Sqlite(Database):
         if self._closed:
             raise JournalUnavailable(f"cannot use the journal {self.label}: it has been closed")
         self._connection = sqlite3.connect(
-            f"{self._uri}?mode=rw", uri=True, timeout=5, isolation_level=None, check_same_thread=False
+            f"{self._uri}?mode=rw", uri=True, timeout=PATIENCE, isolation_level=None, check_same_thread=False
         )
-        self._configured = False
+        self._configured, self._free_at_last_limit = False, 0
         return self._connection
 
     def _cannot_open(self, error: Exception) -> ConfigError:
@@ -146,7 +159,8 @@ class Sqlite(Database):
             connection = self._connection or self._connect()
             # The WAL must fit into the reserve, and so must moving it into the file.
             pages = min(1000, self._reserve // 4 // _PAGE) or 1000
-            for setting in (*_SETTINGS, f"wal_autocheckpoint={pages}"):
+            size = (self._reserve or _RESERVE) // 2
+            for setting in (*_SETTINGS, f"wal_autocheckpoint={pages}", f"journal_size_limit={size}"):
                 connection.execute(f"PRAGMA {setting}").close()
         except BaseException as error:
             self.__exit__(type(error), error, None)
@@ -158,17 +172,48 @@ class Sqlite(Database):
         try:
             if error and isinstance(error, sqlite3.Error | UnicodeDecodeError):
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                if code == sqlite3.SQLITE_FULL:
-                    self._reuse_the_wal()
-                fault = Damaged if code in _DAMAGED else JournalUnavailable
+                fault = JournalBusy if code == sqlite3.SQLITE_BUSY else JournalUnavailable
+                fault = Damaged if code in _DAMAGED else fault
                 raise fault(f"cannot use the journal {self.label}: {error}") from None
         finally:
             self._lock.release()
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        """Keep other processes from writing or checkpointing.
+
+        SQLite lets one connection commit while another checkpoints, as each does at the end of some commits.
+        Before 3.51.3 that can corrupt the file: https://sqlite.org/wal.html#walresetbug
+        """
         with self.exclusively() as connection:
+            if self._is_writer:
+                yield connection
+                return
+            assert self._locks is not None
+            deadline = time.monotonic() + PATIENCE
+            while not self._try_lock(_WRITER):
+                if time.monotonic() > deadline:
+                    raise JournalBusy(f"cannot use the journal {self.label}: database is locked")
+                time.sleep(0.002)
+            self._is_writer = True
+            try:
+                yield connection
+            finally:
+                self._is_writer = False
+                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _WRITER)
+
+    def query(self, sql: str, *values: Any) -> list[Any]:
+        with self._lock:
+            if self._is_writer or sql.startswith(("SELECT", "PRAGMA")):
+                return super().query(sql, *values)
+            with self._writing():
+                return super().query(sql, *values)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._writing() as connection:
             self.check_in_place()
+            is_cramped = self._limit_growth(connection)
             connection.execute("BEGIN IMMEDIATE")
             try:
                 changes = connection.total_changes
@@ -178,10 +223,36 @@ class Sqlite(Database):
                 self._committed = True
             finally:
                 connection.rollback()
+                if is_cramped:
+                    # The next commit then overwrites the WAL from its start, and needs no more of the disk.
+                    with contextlib.suppress(sqlite3.Error):
+                        connection.execute("PRAGMA wal_checkpoint(PASSIVE)").close()
             self._files.opened()
             if number and self._locks is not None:
                 with contextlib.suppress(OSError):
                     os.pwrite(self._locks, number, 0)
+
+    def _limit_growth(self, connection: sqlite3.Connection) -> bool:
+        """Have a commit fail that would leave no room to delete rows. Return whether the disk is nearly full.
+
+        A new page takes room twice, in the WAL and then in the file. A WAL that cannot be moved into the file
+        can only grow, so after such a commit nothing could be deleted any more.
+        """
+        if (free := self._free()) is None:
+            return False
+        is_cramped = free < 2 * self._reserve
+        if is_cramped or abs(free - self._free_at_last_limit) > free // 16:
+            self._free_at_last_limit = free
+            spare = max(0, free + size_of(f"{self.label}-wal") - int(self._reserve * _AFTER_ANY_COMMIT))
+            pages = min((size_of(self.label) + spare // 2) // _PAGE, _MOST_PAGES)
+            connection.execute(f"PRAGMA max_page_count={pages}").close()
+        return is_cramped
+
+    def _free(self) -> int | None:
+        try:
+            return shutil.disk_usage(self.label).free if self._reserve else None
+        except OSError:
+            return None
 
     def check_in_place(self) -> None:
         with self._lock:
@@ -201,9 +272,10 @@ class Sqlite(Database):
             with self._lock:
                 if self.query("SELECT has_old_pages FROM watcher_format") == [(0,)]:
                     return
-                self.query("VACUUM")
-                if self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                    raise JournalUnavailable("another process is reading it")
+                with self._writing():
+                    self.query("VACUUM")
+                    if self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                        raise JournalUnavailable("another process is reading it")
                 with self.transaction():
                     self.query("UPDATE watcher_format SET has_old_pages = 0")
         except JournalUnavailable as error:
@@ -212,43 +284,48 @@ class Sqlite(Database):
                 error=str(error),
             )
 
-    def lack_of_room(self, size: int) -> str | None:
-        try:
-            disk = shutil.disk_usage(self.label)
-        except OSError:
-            return None
+    def has_room(self, size: int, is_letter: bool = False) -> bool:
         # With the pages that rows only partly fill, and the rows of the index and the backlog.
         needed, wal = 2 * size, size_of(f"{self.label}-wal")
-        if not self._reserve or disk.free >= self._reserve + 2 * needed + wal:
-            return None
+        if (free := self._free()) is None or free >= self._reserve + 2 * needed + wal:
+            return True
         ((pages, unused, page),) = self.query(
             "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
         )
         # The file never shrinks, but the pages of finished events are used again.
         growth = max(0, pages * page - size_of(self.label)) + max(0, needed - unused * page)
-        reserve = self._reserve if needed > unused * page else self._reserve // 2
-        if disk.free >= growth and disk.free + wal - growth >= max(reserve, needed):
-            return None
-        return (
-            f"the disk of the journal {self.label} is nearly full; the rest is kept for finishing events. "
-            "Reading goes on once the backlog has drained, or the disk has more room"
-        )
-
-    def _reuse_the_wal(self) -> None:
-        """After a checkpoint, commits overwrite the WAL from its start, and need no more of a full disk."""
-        if self._connection is not None and not self._connection.in_transaction:
-            with contextlib.suppress(sqlite3.Error):
-                self._connection.execute("PRAGMA wal_checkpoint(PASSIVE)").close()
+        part = _AFTER_REUSE if needed <= unused * page else _AFTER_LETTERS if is_letter else 1
+        return bool(free >= growth and free + wal - growth >= max(part * self._reserve, needed))
 
     def many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
         if rows:
-            with self.exclusively() as connection:
+            with self._lock, self.exclusively() if self._is_writer else self._writing() as connection:
                 connection.executemany(sql, rows)
 
+    def purge(self, table: str, condition: str, *values: Any) -> int:
+        # Each page that loses a row goes through the WAL, so one commit could need as much room as it frees.
+        table, count = f"watcher_{table}", 0
+        key = ", ".join(
+            name for (name,) in self.query("SELECT name FROM pragma_table_info(?) WHERE pk", table)
+        )
+        some = f"SELECT {key} FROM {table} WHERE {condition} LIMIT ?"
+        while True:
+            room = (self._free() or 0) + size_of(f"{self.label}-wal")
+            most = max(1, room // 2 // (_PAGES_TO_DELETE_A_ROW * _PAGE))
+            with self.transaction():
+                self.query(f"DELETE FROM {table} WHERE ({key}) IN ({some})", *values, most)
+                ((deleted,),) = self.query("SELECT changes()")
+            count += int(deleted)
+            if deleted < most:
+                return count
+
     def _lock_name(self, name: str, evict: bool) -> bool:
+        return self._try_lock(1 + lock_number(name))
+
+    def _try_lock(self, byte: int) -> bool:
         assert self._locks is not None
         try:
-            fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 1 + lock_number(name))
+            fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         except (BlockingIOError, PermissionError):
             return False
         return True
@@ -259,7 +336,7 @@ class Sqlite(Database):
 
     def locked_elsewhere(self, name: str | None) -> bool:
         assert self._locks is not None
-        start, length = (0, 0) if name is None else (lock_number(name), 1)
+        start, length = (0, LOCK_NUMBERS) if name is None else (lock_number(name), 1)
         os.lseek(self._locks, 1 + start, os.SEEK_SET)
         try:
             os.lockf(self._locks, os.F_TEST, length)

@@ -47,7 +47,7 @@ def body_not_taken(database: Database, entry: Entry) -> bytes | None:
 
 
 def erase_outbox(database: Database, receiver: str) -> int:
-    return len(database.query("DELETE FROM watcher_outbox WHERE receiver = ? RETURNING id", receiver))
+    return database.purge("outbox", "receiver = ?", receiver)
 
 
 def stage(

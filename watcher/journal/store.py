@@ -62,6 +62,9 @@ class Store(Protocol):
     def wait_for_disk(self, size: int) -> None:
         """Return once so many bytes of new events leave room for finishing the others."""
 
+    def has_room_for_letter(self, size: int) -> bool:
+        """Whether a dead letter of so many bytes does."""
+
     def asks(self) -> dict[int, PendingAction]:
         """Return the retries and skips that were asked for, by event number. Call it before `replays`."""
 
@@ -128,6 +131,9 @@ class MemoryStore:
 
     def wait_for_disk(self, size: int) -> None:
         pass
+
+    def has_room_for_letter(self, size: int) -> bool:
+        return True
 
     def asks(self) -> dict[int, PendingAction]:
         return {}

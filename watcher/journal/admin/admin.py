@@ -12,7 +12,16 @@ import msgspec
 from watcher.journal.admin.reshard import reshard
 from watcher.journal.outbox import body_not_taken, erase_outbox, not_taken
 from watcher.journal.records import Entry, Progress
-from watcher.journal.sql.database import FORCED_REPLAY, KEPT, REPLAY, Damaged, escape, slot, unescape
+from watcher.journal.sql.database import (
+    FORCED_REPLAY,
+    KEPT,
+    REPLAY,
+    Damaged,
+    escape,
+    placeholders,
+    slot,
+    unescape,
+)
 from watcher.journal.sql.fence import VOID, depose, encode
 from watcher.journal.sql.letters import StoredLetter, bury_backlog, read_letters, with_bodies
 from watcher.journal.sql.schema import FORMAT, migrate, read_format, refuse_if_older, watcher_tables
@@ -176,8 +185,8 @@ class Admin:
                     count = "SELECT count(*) FROM watcher_{} WHERE watcher = ?"
                     ((events,),) = self._database.query(count.format("events"), watcher)
                     ((letters,),) = self._database.query(count.format("letters"), watcher)
-                    self._database.erase(watcher, watcher_tables())
-                    events += erase_outbox(self._database, name)
+            self._database.purge_unnamed(watcher_tables())
+            events += erase_outbox(self._database, name)
         finally:
             self._database.release(name)
         return events, letters
@@ -387,9 +396,10 @@ class Admin:
             self._database.many(f"UPDATE watcher_letters SET replay = ? {_ONE_LETTER}", rows)
 
     def drop(self, letters: Collection[StoredLetter]) -> None:
-        with self._database.transaction():
-            rows = [(each.letter.id, each.watcher) for each in letters]
-            self._database.many(f"DELETE FROM watcher_letters {_ONE_LETTER}", rows)
+        for name in {each.watcher for each in letters}:
+            ids = [each.letter.id for each in letters if each.watcher == name]
+            for some in (ids[at : at + 500] for at in range(0, len(ids), 500)):
+                self._database.purge("letters", f"{_NAMED} AND id IN ({placeholders(some)})", name, *some)
 
 
 _RUNNING = (

@@ -224,6 +224,12 @@ class SqlStore:
     def wait_for_disk(self, size: int) -> None:
         self._disk.wait(size)
 
+    def has_room_for_letter(self, size: int) -> bool:
+        with self._lock:
+            unwritten = [each for batch in (self._open, *self._put_off) if batch for each in batch.letters]
+        size += sum(len(letter.body) + len(letter.old or b"") for letter in unwritten)
+        return self._disk.has_room(size, is_letter=True)
+
     def keep(self, raw: bytes, batch: Commit) -> Body:
         body = next(self._body_ids)
         batch.bodies.append((body, raw))

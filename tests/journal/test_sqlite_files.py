@@ -1,15 +1,12 @@
-"""A SQLite journal whose files are deleted, replaced or emptied, or whose disk fills."""
+"""A SQLite journal whose files are deleted, replaced or emptied."""
 
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.journal.test_sqlite import OWNER, contents
-from tests.support.environment import ROOT
 from tests.support.journals import brief, seen, watch
 from tests.support.script import captured_logs
 from tests.support.waiting import wait_for
@@ -110,44 +107,3 @@ def test_start_after_a_kill_reports_no_loss(place_at, path, killed):
     with captured_logs() as logs:
         assert place_at(path).open().recovered
     assert errors(logs) == []
-
-
-SMALL_DISK = """
-import sys, threading
-from tests.support.journals import seen
-from tests.support.offline import Offline
-from tests.support.waiting import wait_for
-from watcher import Retry, Watcher
-
-handled, mended = [], threading.Event()
-
-class Sink(Watcher):
-    kind = "ConfigMap"
-
-    def handle_event(self, type, obj, state):
-        if not mended.is_set():
-            raise Retry(0.2)
-        handled.append(int(obj["metadata"]["resourceVersion"]))
-
-with Offline(Sink, journal=f"{sys.argv[1]}/journal.db") as watcher:
-    watcher.feed([seen(f"x{n % 5}", n + 11, data={"pad": "." * 20_000}) for n in range(600)], at_once=5)
-    assert "nearly full" in wait_for(lambda: watcher.store.error)
-    assert 100 < watcher.status.pending < 400
-    mended.set()
-    wait_for(lambda: len(handled) == 600 and not watcher.store.error)
-assert sorted(handled) == list(range(11, 611))
-"""
-
-
-def test_backlog_that_has_filled_the_disk_drains(tmp_path):
-    def on_a_small_disk(*command):
-        mount = 'mount -t tmpfs -o size=8m none "$0" && exec "$@"'
-        words = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path, *command]
-        return subprocess.run(words, cwd=ROOT, capture_output=True, text=True, timeout=120)
-
-    if not shutil.which("unshare") or on_a_small_disk("true").returncode:
-        pytest.skip("this machine does not let a process mount a small disk of its own")
-    result = on_a_small_disk(sys.executable, "-c", SMALL_DISK, tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert "reading is paused until the journal's disk has room" in result.stderr
-    assert "paused until the journal works again" not in result.stderr

@@ -75,16 +75,24 @@ class FailureLog:
             )
         return letter
 
-    def no_room(self, entry: Entry, why: str) -> str | None:
-        """If the dead letters are at their limit, return the error with which the event waits."""
-        store, now = self._dependencies.journal.store, self._dependencies.clock.now()
-        limit = dead_letter_limit(store)
-        if limit is None or store.dead_letters < limit:
+    def no_room(self, entry: Entry, why: str, is_skipped: bool = False) -> str | None:
+        """If the event cannot become a dead letter, return the error with which it waits.
+
+        A skip may pass the limit on their number, but not fill the disk.
+        """
+        journal, now = self._dependencies.journal, self._dependencies.clock.now()
+        if (limit := dead_letter_limit(journal.store)) is None:
+            return None
+        if journal.store.dead_letters >= limit and not is_skipped:
+            lack = "dead letters are at their limit"
+        elif not journal.store.has_room_for_letter(sum(len(raw or b"") for raw in journal.bodies(entry))):
+            lack = "no room for dead letters on the journal's disk"
+        else:
             return None
         if now >= self._full_logged_at + _LIMIT_INTERVAL:
             self._full_logged_at = now
             self._dependencies.log(entry).error(
-                f"dead letters are at their limit, so failing events stay pending. {_MAKE_ROOM}", limit=limit
+                f"{lack}, so failing events stay pending. {_MAKE_ROOM}", limit=limit
             )
         return self.line(f"no room for another dead letter: {why}", [entry])
 

@@ -326,10 +326,8 @@ class Worker:
 
     def _finish_unhandled(self, entry: Entry, decision: Decision) -> bool:
         """Return False if the event stays pending, for lack of room among the dead letters."""
-        if (
-            isinstance(decision, DeadLetter)
-            and not self._dispatcher.is_skipped(entry)
-            and (why := self._log.no_room(entry, decision.why))
+        if isinstance(decision, DeadLetter) and (
+            why := self._log.no_room(entry, decision.why, self._dispatcher.is_skipped(entry))
         ):
             self._parts.drop(entry.key)
             retry = RetryAt(self._clock.now() + NO_ROOM_DELAY, why, decision.held)

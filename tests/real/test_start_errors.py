@@ -25,7 +25,7 @@ def refused(cluster, *phrases, **options):
     [
         ({"kind": "Deploymnet"}, ["no kind 'Deploymnet'", "Did you mean Deployment"]),
         ({"kind": "pods.nowhere.example"}, ["no kind 'pods.nowhere.example'", "api-resources", "its CRD"]),
-        ({"kind": "Deployment", "api_version": "apps/v9"}, ["no kind 'Deployment' in apps/v9"]),
+        ({"kind": "Deployment", "api_version": "apps/v9"}, ["in apps/v9, only in apps/v1"]),
         ({"kind": "pods/log"}, ["no kind 'pods/log'"]),
         ({"kind": "TokenReview"}, ["cannot be watched", "only create"]),
         ({"label_selector": "a in b"}, ["Correct label_selector 'a in b'"]),

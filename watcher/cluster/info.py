@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from watcher.cluster.auth.credentials import Credentials, load_credentials
 from watcher.cluster.catalog import Catalog, may_be_core
+from watcher.cluster.definitions import is_coming
 from watcher.cluster.discovery import discover, discover_core
 from watcher.cluster.http.session import Session
 from watcher.cluster.identity import identify
@@ -25,6 +26,9 @@ T = TypeVar("T")
 
 # Watchers that start within this many seconds of each other share a catalog.
 RECENT = 5.0
+# How long discovery gets to show a kind whose CRD exists, and a kind whose CRD we may not look for.
+CRD_WAIT = 30.0
+BLIND_WAIT = 2.0
 _ABORT_POLL = 0.05
 
 
@@ -46,6 +50,7 @@ class ClusterInfo:
         self._lock = threading.Lock()
         self._credentials: Credentials | None = None
         self._resources: dict[tuple[str, str | None], Resource] = {}
+        self._missed: set[tuple[str, str | None]] = set()
         self._fetching = threading.Lock()
         self._fetched: _Fetched | None = None
         self._failure: WatcherError | None = None
@@ -84,7 +89,7 @@ class ClusterInfo:
         """Return what a name stands for. If `fresh`, only what the server said moments ago counts."""
         key = (kind.lower(), api_version)
         if fresh or key not in self._resources:
-            chosen, *others = self._find(session, kind, api_version)
+            chosen, *others = self._wait_to_find(session, kind, api_version)
             if others and self._resources.get(key) != chosen:
                 logger().warning(
                     "several API groups have this kind; write it with its group to choose",
@@ -103,6 +108,29 @@ class ClusterInfo:
         found = self.resource(session, kind if "." in kind else str(was), api_version, fresh=True)
         self._resources[kind.lower(), api_version] = found
         return found
+
+    def _wait_to_find(self, session: Session, kind: str, api_version: str | None) -> tuple[Resource, ...]:
+        deadline, pause = None, 0.05
+        while True:
+            try:
+                return self._find(session, kind, api_version)
+            except UnknownKind:
+                deadline = deadline or self._patience(session, kind, api_version) + self._clock.now()
+                if self._clock.now() >= deadline:
+                    self._missed.add((kind, api_version))
+                    raise
+            session.pause(min(pause, deadline - self._clock.now()))
+            pause = min(2 * pause, 1.0)
+
+    def _patience(self, session: Session, kind: str, api_version: str | None) -> float:
+        """Return the seconds that a kind which discovery lacks may yet take to show there."""
+        if api_version == "v1":
+            return 0.0
+        coming = is_coming(session, self.catalog(session), kind, api_version)
+        if coming is None:
+            # Only once, or a hook that probes for an optional kind would wait at each event.
+            return 0.0 if (kind, api_version) in self._missed else BLIND_WAIT
+        return CRD_WAIT if coming else 0.0
 
     def _find(self, session: Session, kind: str, api_version: str | None) -> tuple[Resource, ...]:
         asked = self._clock.now()

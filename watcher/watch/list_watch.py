@@ -11,7 +11,7 @@ from watcher.cluster.client import PAGE, ClusterInfo, metadata_headers, name_sel
 from watcher.cluster.discovery import resource_path
 from watcher.cluster.http.paging import LONGEST_PAGE, USUAL_PAGE, Pager
 from watcher.cluster.http.session import Session
-from watcher.model.errors import ApiError, ConfigError, UnknownKind, WatcherError
+from watcher.model.errors import ApiError, ConfigError, UnknownKind, Unreachable, WatcherError
 from watcher.model.observations import Observation, Resource, Watched, is_before
 from watcher.model.settings import Settings
 from watcher.watch.wire import Lines, Page, Parser
@@ -201,6 +201,9 @@ class ListWatch:
             )
         if error.status == 404 and isinstance(self._unknown, UnknownVersion):
             return ConfigError(str(self._unknown))
+        if error.status == 404 and self._resource.group and self._unknown is None:
+            # Several servers learn of a new CRD one by one.
+            return Unreachable(f"the server does not serve {self._resource}, though it lists it: {error}")
         if error.status in (404, 405):
             return ConfigError(
                 f"the server does not serve {self._resource}: {error}.\nSee kubectl api-resources."

@@ -165,6 +165,10 @@ class Session:
         """Whether a request is in progress."""
         return bool(self._in_use)
 
+    def pause(self, seconds: float) -> None:
+        """Wait between two requests. `abort` ends the wait, and so makes the next request raise."""
+        self._aborted.wait(seconds)
+
     def abort(self) -> None:
         """Make every request in progress, and every later one, raise Interrupted."""
         with self._lock:

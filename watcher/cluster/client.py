@@ -17,10 +17,10 @@ from watcher.cluster.discovery import resource_path
 from watcher.cluster.http.paging import list_all
 from watcher.cluster.http.replies import NoSuchPath, read_body
 from watcher.cluster.http.session import LONGEST_REPLY, Session
-from watcher.cluster.info import ClusterInfo as ClusterInfo
+from watcher.cluster.info import ClusterInfo
 from watcher.model.errors import ApiError, UnknownKind, Unreadable
 from watcher.model.observations import Resource
-from watcher.model.settings import selector_text
+from watcher.model.scope import selector_text
 from watcher.runtime.bell import Flag
 from watcher.runtime.forks import after_fork
 

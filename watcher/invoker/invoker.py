@@ -28,7 +28,7 @@ from watcher.model.events import Event, EventType
 from watcher.model.options import option, wrong_value
 from watcher.model.outcomes import HeldBack, Reject, Retry
 from watcher.model.pool import Pool
-from watcher.model.settings import DNS_LABEL
+from watcher.model.scope import DNS_LABEL
 from watcher.runtime.backoff import parse_retry_after
 
 _LONGEST_RETRY_AFTER = 3600.0

@@ -28,6 +28,7 @@ class FailureLog:
     def __init__(self, dependencies: Dependencies) -> None:
         self._dependencies = dependencies
         self._outage_logged_at = self._nearly_full_logged_at = self._full_logged_at = -math.inf
+        self._init_logged_at = -math.inf
 
     def crash(self, error: BaseException, hook: str, entries: Sequence[Entry] = ()) -> str:
         """Log a crash, and return it in one line."""
@@ -38,6 +39,14 @@ class FailureLog:
         if entry:
             attempt = {"change": entry.type.value, "attempt": entry.attempts}
         self._dependencies.log(entry).error(f"{hook} crashed", **attempt, error=summary, exception=trace)
+        return summary
+
+    def outage(self, error: BaseException, hook: str) -> str:
+        """Like `crash`, for an `init` that is not at fault."""
+        summary = self.line(describe(error, self._hider(())))
+        if (now := self._dependencies.clock.now()) >= self._init_logged_at + _OUTAGE_INTERVAL:
+            self._init_logged_at = now
+            self._dependencies.log().warning(f"{hook} met an outage, and will run again", error=summary)
         return summary
 
     def retry(self, entry: Entry, retry: Retried, why: str) -> None:

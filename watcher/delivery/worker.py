@@ -428,7 +428,8 @@ class Worker:
         self._crash = crash.error
         self._failures += 1
         waits = self._failures - (hook != "init")
-        self._init_at = self._owner.hook_crashed(self.index, crash, self._log.crash(crash.error, hook), waits)
+        summary = (self._log.outage if crash.outage else self._log.crash)(crash.error, hook)
+        self._init_at = self._owner.hook_crashed(self.index, crash, summary, waits)
 
     def _terminate(self, instance: Instance, reason: Any) -> None:
         self._dispatcher.step_aside(self.index)

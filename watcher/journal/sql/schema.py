@@ -236,7 +236,7 @@ def refuse_if_in_older_use(database: Database, found: int) -> None:
         raise ConfigError(
             f"the journal {database.label} has format {found}, and cannot be migrated to format {FORMAT} "
             f"while an older release uses it for {', '.join(held)}.\n"
-            "Stop every older process that shares this journal, then start this one again."
+            "Stop every older process that shares this journal, then try again."
         )
 
 

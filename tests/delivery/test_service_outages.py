@@ -1,6 +1,7 @@
 """An exception that says a service is unreachable or busy counts as Retry. The exceptions are real ones."""
 
 import asyncio
+import http.client
 import socket
 import ssl
 import urllib.request
@@ -9,6 +10,7 @@ import httpx
 import psycopg
 import pytest
 import requests
+from structlog.testing import capture_logs
 
 from tests.support.receiver import Reply
 from tests.support.script import Script, Scripted
@@ -103,6 +105,41 @@ def test_what_has_led_to_an_exception_counts(error, expected):
     assert outcome(error) == expected
 
 
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [(NameError("lgo"), "crashed"), (KeyError("name"), "crashed"), (RuntimeError("cannot save"), "retried")],
+    ids=str,
+)
+def test_slip_while_an_outage_is_handled_is_a_crash(error, expected):
+    error.__context__ = ConnectionRefusedError()
+    assert outcome(error) == expected
+
+
+def test_http_connection_from_init_is_replaced_after_it_was_refused(receiver):
+    class Keeping(Watcher):
+        kind = "ConfigMap"
+
+        def init(self, arg):
+            return http.client.HTTPConnection("127.0.0.1", receiver.port, timeout=5)
+
+        def handle_event(self, event_type, obj, connection):
+            connection.request("POST", "/", obj["metadata"]["name"])
+            connection.getresponse().read()
+
+        def terminate(self, reason, connection):
+            connection.close()
+
+    with Harness(Keeping, max_attempts=1, max_restarts=1) as harness:
+        receiver.stop()
+        for name in "abc":
+            harness.create(name)
+        harness.advance(60)
+        receiver.start()
+        harness.advance(120)
+        assert harness.dead_letters == []
+    assert sorted(request.body for request in receiver.requests) == [b"a", b"b", b"c"]
+
+
 def test_outage_that_outlasts_retry_for_ends_as_a_dead_letter():
     with Harness(Scripted, Script({"created": TimeoutError("slow")}), retry_for=100) as harness:
         harness.create("a")
@@ -140,7 +177,10 @@ class IntoPostgres(Watcher):
 @pytest.mark.parametrize("give", [Harness.create, Harness.send])
 def test_connection_from_init_is_replaced_after_the_database_was_down(postgres, give):
     postgres.execute("CREATE TABLE seen (name TEXT)")
-    with Harness(IntoPostgres, postgres.url, max_attempts=1, max_restarts=1) as harness:
+    with (
+        capture_logs() as logs,
+        Harness(IntoPostgres, postgres.url, max_attempts=1, max_restarts=1) as harness,
+    ):
         postgres.stop()
         for name in "abc":
             give(harness, name)
@@ -149,6 +189,8 @@ def test_connection_from_init_is_replaced_after_the_database_was_down(postgres, 
         harness.advance(60)
         assert harness.dead_letters == []
     assert postgres.execute("SELECT name FROM seen ORDER BY name") == [("a",), ("b",), ("c",)]
+    about_init = [line for line in logs if line["event"].startswith("init ")]
+    assert {(line["log_level"], "exception" in line) for line in about_init} == {("warning", False)}
 
 
 class Needy(Watcher):

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import hashlib
 import threading
 from collections.abc import Awaitable, Callable
 from inspect import isawaitable, iscoroutine
@@ -11,7 +12,7 @@ from watcher.behaviour.cache import Cache
 from watcher.behaviour.dependencies import Dependencies
 from watcher.behaviour.loop import LoopClosed, OwnLoop
 from watcher.behaviour.mailbox import Mailbox, Timer
-from watcher.behaviour.outcome import RETURNED, Crashed, Outcome, Stopped, outcome_of
+from watcher.behaviour.outcome import RETURNED, Call, Crashed, Outcome, Stopped, outcome_of
 from watcher.behaviour.used_secrets import Caller, hidden_error
 from watcher.journal.records import Entry, UsedKeys
 from watcher.model.errors import Interrupted, WatcherError
@@ -92,7 +93,7 @@ class Instance:
 
     def _with_notes(self, notes: Notes, hook: str, *arguments: Any) -> Outcome:
         self._in_event, self.timeout_at, self.used = True, None, {}
-        outcome = self._guarded(self._chain, hook, *arguments, can_repeat=True)
+        outcome = self._guarded(self._chain, hook, *arguments, kind="event")
         self._in_event = False
         try:
             notes.close(keep=outcome is RETURNED or isinstance(outcome, Stopped))
@@ -102,7 +103,7 @@ class Instance:
 
     def handle_info(self, message: Any) -> Outcome:
         self._caller.begin()
-        return self._guarded(self._chain, "handle_info", message, self.state, can_repeat=True)
+        return self._guarded(self._chain, "handle_info", message, self.state, kind="message")
 
     def terminate(self, reason: Any) -> Outcome:
         self._caller.begin_last()
@@ -110,7 +111,7 @@ class Instance:
         self.dependencies.redactor.callers.discard(self._caller)
         return outcome
 
-    def _guarded(self, call: Callable[..., Outcome], *arguments: Any, can_repeat: bool = False) -> Outcome:
+    def _guarded(self, call: Callable[..., Outcome], *arguments: Any, kind: Call = "lifecycle") -> Outcome:
         self.busy_since = self.dependencies.clock.now()
         # Not later: a hook that has read the cache must not then be told of a kind that it had only part of.
         self.cache.kinds = self.dependencies.complete_kinds
@@ -120,7 +121,7 @@ class Instance:
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
                 raise
             stopping = self.stop is not None or not self.dependencies.may_run()
-            return outcome_of(error, in_event=self._in_event, stopping=stopping, can_repeat=can_repeat)
+            return outcome_of(error, kind, self.dependencies.clock.wall(), stopping=stopping)
         finally:
             self.busy_since = None
             self._caller.end(self._keeps_anything)
@@ -230,10 +231,15 @@ class Instance:
         if self.entry is None:
             raise WatcherError("once() is about the object in hand, so it needs an event, and not a batch")
         key, now = str(key).encode(errors="backslashreplace").decode(), self.dependencies.clock.wall()
-        marks = self.used if key in self.used else self.dependencies.journal.marks(self.entry.uid)
-        free_at = marks.get(key, now)
-        if free_at is None or free_at > now:
-            return False
+        # Whether the key is known to quote a Secret may differ from call to call, so both forms count.
+        digest = f"sha256:{hashlib.sha256(key.encode()).hexdigest()}"
+        stored = self.dependencies.journal.marks(self.entry.uid)
+        for form in (key, digest):
+            free_at = (self.used if form in self.used else stored).get(form, now)
+            if free_at is None or free_at > now:
+                return False
+        if self.dependencies.redactor.hide(key) != key:
+            key = digest
         self.used[key] = None if within is None else now + within
         return True
 

@@ -1,9 +1,8 @@
 """How a call to a hook went, and what each exception means."""
 
 import contextlib
-import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -57,21 +56,22 @@ Outcome = Returned | Stopped | Retried | Rejected | Crashed | CutShort
 RETURNED = Returned()
 
 
-def outcome_of(error: BaseException, *, in_event: bool, stopping: bool, can_repeat: bool = True) -> Outcome:
-    """A group of exceptions, as from a TaskGroup, means what the gravest of them means.
+Call = Literal["event", "message", "lifecycle"]
+"""Only an event can be rejected. `init` and `terminate` can come again only on a fresh instance."""
 
-    `can_repeat` is for an event or a message. Any other call can only come again on a fresh instance.
-    """
+
+def outcome_of(error: BaseException, call: Call, now: float, *, stopping: bool) -> Outcome:
+    """A group of exceptions, as from a TaskGroup, means what its gravest means. `now` is Unix time."""
     errors = [
         leaf for leaf in _leaves(error) if not (stopping and isinstance(leaf, Interrupted | HookCancelled))
     ]
     if not errors:
         return CutShort()
-    retries = [retry for retry in map(_retry_for, errors) if retry]
-    rejections = [leaf for leaf in errors if isinstance(leaf, Reject) and in_event]
+    retries = [retry for leaf in errors if (retry := _retry_for(leaf, now))]
+    rejections = [leaf for leaf in errors if isinstance(leaf, Reject) and call == "event"]
     if len(retries) + len(rejections) < len(errors):
         return Crashed(error)
-    if not can_repeat:
+    if call == "lifecycle":
         return Crashed(error, outage=True)
     if not retries:
         return Rejected(rejections[0].why)
@@ -93,7 +93,7 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-def _retry_for(error: BaseException) -> Retried | None:
+def _retry_for(error: BaseException, now: float) -> Retried | None:
     if isinstance(error, Retry):
         return Retried(_delay(error), error.why, error.counted, held_back=isinstance(error, HeldBack))
     if isinstance(error, Reject):
@@ -105,14 +105,14 @@ def _retry_for(error: BaseException) -> Retried | None:
     # An exception's attributes may raise in turn, and then it is a crash like any other.
     with contextlib.suppress(Exception):
         if (outage := outage_behind(error)) is not None:
-            return _wait_out(outage, describe(error))
+            return _wait_out(outage, describe(error), now)
     return None
 
 
-def _wait_out(outage: BaseException, why: str) -> Retried:
+def _wait_out(outage: BaseException, why: str, now: float) -> Retried:
     # While the API server is away, no event is to blame. Another service may time out on one event alone.
     counted = not isinstance(outage, ApiError | Unreachable)
-    asked = parse_retry_after(retry_after_header(outage), time.time())
+    asked = parse_retry_after(retry_after_header(outage), now)
     after = _bounded(outage.retry_after if isinstance(outage, ApiError) else asked)
     dead = outage if is_dead_connection(outage) else None
     return Retried(after, why, counted, outage=True, dead_connection=dead)

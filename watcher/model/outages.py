@@ -16,6 +16,7 @@ _UNREACHABLE = {
     "builtins.ConnectionRefusedError",
     "builtins.ConnectionResetError",
     "builtins.TimeoutError",
+    "http.CannotSendRequest",
     "http.IncompleteRead",
     "httpx.NetworkError",
     "httpx.RemoteProtocolError",
@@ -36,6 +37,17 @@ _NO_ROUTE = (errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNRE
 _POSTGRES_STATES = ("08", "53300", "57P01", "57P02", "57P03", "57P05")
 # libpq gives no code for a connection that the server has refused.
 _POSTGRES_REFUSALS = ("authentication failed", "does not exist", "no password", "pg_hba.conf")
+# Many libraries wrap a socket's error with no `from`, but in a class of their own. These are slips.
+_SLIPS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    TypeError,
+    ValueError,
+)
 
 
 def outage_behind(error: BaseException) -> BaseException | None:
@@ -51,7 +63,8 @@ def is_dead_connection(outage: BaseException) -> bool:
     names, text = _names(outage), safe_str(outage)
     if "psycopg.OperationalError" in names:
         return "the connection is closed" in text or "the connection is lost" in text
-    return "smtplib.SMTPServerDisconnected" in names
+    # After a failed request, an HTTPConnection waits for the reply for ever.
+    return bool(names & {"smtplib.SMTPServerDisconnected", "http.CannotSendRequest"})
 
 
 def retry_after_header(outage: BaseException) -> str | None:
@@ -61,12 +74,13 @@ def retry_after_header(outage: BaseException) -> str | None:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """What a traceback shows, from the last exception to the first."""
+    """What a traceback shows, from the last exception to the first, or to a slip in an `except` block."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__ if error.__suppress_context__ else error.__context__
+        is_cut = error.__suppress_context__ or isinstance(error, _SLIPS)
+        error = error.__cause__ if is_cut else error.__context__
 
 
 def _is_outage(error: BaseException) -> bool:

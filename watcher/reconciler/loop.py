@@ -175,7 +175,7 @@ class Loop:
                 elif present and finalizer:
                     finalizer.release(resource, present)
         except BaseException as error:
-            if not isinstance(outcome_of(error, in_event=True, stopping=False), Rejected):
+            if not isinstance(outcome_of(error, "event", self._clock.wall(), stopping=False), Rejected):
                 self.janitor.owner_goes(owner, event)
                 self._failed(instance, entry, state, error, "finalize")
             # Nothing about it can change any more, so it cannot be parked, and is a dead letter.
@@ -284,7 +284,7 @@ class Loop:
         self, instance: Instance, entry: Entry, state: _State, error: BaseException, hook: str
     ) -> NoReturn:
         stopping = instance.stop is not None or not self._runtime.dependencies.may_run()
-        outcome = outcome_of(error, in_event=True, stopping=stopping)
+        outcome = outcome_of(error, "event", self._clock.wall(), stopping=stopping)
         if not isinstance(outcome, Crashed | Retried | Rejected) or isinstance(error, KeyboardInterrupt):
             raise error
         state.failures += 1

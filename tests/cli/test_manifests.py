@@ -154,11 +154,14 @@ def test_journal_that_cannot_be_placed_is_refused(manifests, arguments, message)
         (REPORTER, False),
     ],
 )
-def test_journal_of_secrets_gets_its_key_from_a_secret(manifests, arguments, needs_key):
+def test_journal_of_secrets_gets_its_key_from_a_secret_of_its_own(manifests, arguments, needs_key):
     printed = manifests(*arguments.split())
 
-    assert ("WATCHER_JOURNAL_KEY" in [each["name"] for each in printed.container.get("env", [])]) == needs_key
-    assert ('--from-literal=WATCHER_JOURNAL_KEY="$(openssl rand -base64 32)"' in printed.advice) == needs_key
+    variables = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in printed.container.get("env", [])}
+    assert ("WATCHER_JOURNAL_KEY" in variables) == ("WATCHER_JOURNAL_KEY" in printed.advice) == needs_key
+    if key := variables.pop("WATCHER_JOURNAL_KEY", None):
+        assert key["name"] not in [other["name"] for other in variables.values()]
+        assert f'{key["name"]} --from-literal={key["key"]}="$(openssl rand -base64 32)"\n' in printed.advice
 
 
 def test_command_carries_the_flags_and_variables_that_were_given(manifests):

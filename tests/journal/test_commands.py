@@ -163,7 +163,7 @@ def test_show_hides_the_values_of_a_secret(place_at, path, output):
     letter = bury(place_at(path).start(secret(1)), secret(11))
     text = command(path, "dead-letters", "show", letter.id, "-o", output).out
     shown = yaml.safe_load(text)
-    assert shown["object"]["data"] == shown["old"]["data"] == {"token": ""}
+    assert shown["object"]["data"] == shown["old"]["data"] == {"token": "[hidden]"}
     assert "c2VjcmV0" not in text
 
 

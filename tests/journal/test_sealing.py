@@ -5,6 +5,7 @@ import os
 import stat
 
 import pytest
+from structlog.testing import capture_logs
 
 from tests.support.journal_commands import as_json, command
 from tests.support.journals import bury, new_key, query, rows, seen, stored_bytes, watch
@@ -59,7 +60,7 @@ def test_nothing_is_stored_in_the_clear_and_all_comes_back_whole(durable):
     use_keys(NEW)
     fill(durable)
     assert not has_value(durable)
-    assert as_json(durable.location, "pending", "show", "a")["object"]["data"] == {"password": ""}
+    assert as_json(durable.location, "pending", "show", "a")["object"]["data"] == {"password": "[hidden]"}
     assert as_json(durable.location, "dead-letters", "show", "b")["old"]["metadata"]["resourceVersion"] == "2"
     assert_whole(durable)
 
@@ -76,7 +77,10 @@ def test_old_key_can_go_after_one_start_with_both(durable):
     use_keys(OLD)
     fill(durable)
     use_keys(NEW, f" {OLD}\n")
-    durable.shut(durable.open(**SECRETS))
+    with capture_logs() as logs:
+        durable.shut(durable.open(**SECRETS))
+        durable.shut(durable.open(**SECRETS))
+    assert [line["watcher"] for line in logs if line["event"].startswith("sealing")] == ["w"]
     use_keys(NEW)
     assert_whole(durable)
 

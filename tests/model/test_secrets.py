@@ -4,7 +4,7 @@ import json
 import pytest
 
 from watcher import Event, EventType
-from watcher.model.secrets import LAST_APPLIED, hide_urls
+from watcher.model.secrets import LAST_APPLIED, hide_urls, hide_values
 from watcher.model.text import describe
 
 
@@ -86,3 +86,17 @@ def test_error_with_a_note_is_described_by_its_type_and_message():
     error = KeyError("spec")
     error.add_note("while reading a Pod")
     assert describe(error) == "KeyError: 'spec'"
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        '{"level": "info", "db": {"user": "app", "password": "Tr0\\u00fc&3"}}',
+        "LEVEL=info\nDB_PASSWORD=Tr0ü&3\nUSER=app\n",
+        "level: info\napiKey: 'Tr0ü&3'  # for app\nauth: true\n",
+    ],
+    ids=["JSON", "variables", "YAML"],
+)
+def test_short_password_in_a_file_is_hidden_and_other_settings_are_not(file):
+    secret = {"kind": "Secret", "stringData": {"config": file}}
+    assert hide_values("info, true: app tried Tr0ü&3.", secret) == "info, true: app tried [hidden]."

@@ -112,3 +112,42 @@ def test_exception_that_the_first_init_raises_to_the_caller_quotes_no_value(star
     with pytest.raises(ValueError if fail is int else Exception, match=r"\[hidden\]") as raised:
         start(Failing)
     assert "sunshine" not in repr(raised.value)
+
+
+CARELESS = """
+import base64, logging, threading, warnings
+from watcher import Watcher
+
+class Careless(Watcher):
+    kind = "ConfigMap"
+
+    def handle_event(self, event_type, obj, state):
+        data = self.cluster.get("Secret", "login", obj["metadata"]["namespace"])["data"]
+        password, pin = (base64.b64decode(data[key]).decode() for key in ("password", "pin"))
+        self.log.warning("a number", pin=int(pin))
+        logging.warning("tried %s", password)
+        warnings.warn(password)
+        try:
+            int(password)
+        except ValueError:
+            logging.getLogger("library").exception("failed")
+        (thread := threading.Thread(target=int, args=[password])).start()
+        thread.join()
+        print(self.once(password), self.once(password))
+"""
+
+
+def test_command_lets_no_value_out_through_python_itself_or_a_once_key(
+    python, cluster, api, namespace, tmp_path
+):
+    values = {"password": "correct-horse", "pin": "73914655"}
+    api.create(manifest("v1", "Secret", namespace, "login", stringData=values))
+    api.create_configmap(namespace, "a")
+    (tmp_path / "careless.py").write_text(CARELESS)
+    words = ("run", tmp_path / "careless.py", "-n", namespace, "--existing", "--journal", tmp_path / "j.db")
+    process = python("-m", "watcher", *words, env={"KUBECONFIG": cluster.kubeconfig})
+    process.wait_for_stdout("True False")
+    assert process.stop() == 0
+    assert sum("[hidden]" in line for line in process.stderr) == 5
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("j.db*")).decode("latin-1")
+    assert not [value for value in values.values() if value in process.output + stored]

@@ -11,9 +11,10 @@ call may use what this one kept:
 import json
 import re
 import threading
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from watcher.journal.records import Entry
@@ -31,6 +32,9 @@ _MOST_SHELVES = 3
 _WORDS = re.compile(r"(?:(?:[^\W\d]{1,11}|\d{1,11})(?: |$))+")
 
 _caller = ContextVar["Caller | None"]("caller", default=None)
+_in_process = weakref.WeakSet["UsedSecrets"]()
+"""Those that have seen a Secret."""
+_process_lock = threading.RLock()
 
 
 class _Secret(NamedTuple):
@@ -86,6 +90,8 @@ class UsedSecrets:
         kept = {field: obj.get(field) for field in VALUE_FIELDS}
         kept["metadata"] = {field: metadata.get(field) for field in ("namespace", "name", "annotations")}
         secret = _Secret(str(metadata.get("namespace") or ""), json.dumps(kept, default=str, skipkeys=True))
+        with _process_lock:
+            _in_process.add(self)
         with self._lock:
             callers = [caller for caller in self._callers() if caller in self.callers]
             for caller in callers:
@@ -183,6 +189,16 @@ class Caller:
         self.secrets.callers.discard(self)
         if self.shelf:
             self.secrets.remember(self, keeps_anything())
+
+
+def process_hider() -> Hide | None:
+    """For a text that names no watcher. On a thread that a hook has started, it may be any watcher's."""
+    if caller := _caller.get():
+        return caller.secrets.hider()
+    with _process_lock:
+        everyone = list(_in_process)
+    hiders = [hider for secrets in everyone if (hider := secrets.hider())]
+    return partial(reduce, lambda text, hider: hider(text), hiders) if hiders else None
 
 
 def _scopes(uid: str | None, key: str) -> tuple[Hashable, ...]:

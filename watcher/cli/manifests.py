@@ -44,7 +44,6 @@ if TYPE_CHECKING:
 
 _WATCH = ("list", "watch")
 _DEFAULT = DefaultJournal(STATE_DIRECTORY)
-_VALUES = {KEY_VARIABLE: f'"$({NEW_KEY})"'}
 _SIZE = re.compile(r"(?=.*[1-9])[0-9]{1,6}(\.[0-9]{1,3})?[MGT]i?")
 _FISSIONS_ROUTER = re.compile(r"https?://router-internal\.([a-z0-9-]+)")
 _CONNECTION_STRING = re.compile(r"(password|pwd)\s*=", re.IGNORECASE)
@@ -119,14 +118,14 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
     if rules := _rules_of(targets, options):
         targets = tuple(rules.target(target) if is_rules_file(target) else target for target in targets)
         secret += rules.variables
-    if has_secrets:
-        secret.append(KEY_VARIABLE)
+    # The other Secret may be deleted and made again, and a new key would not open the journal.
+    key_secret = {KEY_VARIABLE: f"{name}-journal-key"} if has_secrets else {}
     workload = Workload(
         name,
         home,
         image,
         ["serve", *plain] if serving else ["run", *targets, *plain],
-        secret,
+        dict.fromkeys(secret, name) | key_secret,
         _fission_secret(router, home) if router else None,
         grants,
         replicas or (2 if lease and not volume else 1),
@@ -137,13 +136,19 @@ def command(targets: tuple[str, ...], image: str, replicas: int | None, **flags:
         user=_user(flags["run_as_user"]),
     )
     objects = manifests(workload)
-    keys = [f"--from-literal={variable}={_VALUES.get(variable, '...')}" for variable in secret]
+    keys = [f"--from-literal={variable}=..." for variable in secret]
     if rules:
         rules.add_to(objects)
         keys += (f"--from-file={key}=..." for key in rules.secret_files.values())
     click.echo(yaml.safe_dump_all(objects, sort_keys=False), nl=False)
     if literals := " ".join(keys):
         click.echo(f"It needs a Secret: kubectl -n {home} create secret generic {name} {literals}", err=True)
+    for variable, holder in key_secret.items():
+        click.echo(
+            "Its journal needs a key. Create it once, and keep it for as long as the journal: "
+            f'kubectl -n {home} create secret generic {holder} --from-literal={variable}="$({NEW_KEY})"',
+            err=True,
+        )
 
 
 Described = tuple[dict[str, str], list[Grant], set[str | None], set[str], bool]

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 
+from watcher.cli.logs import hide_secrets_in_pythons_output
 from watcher.runtime.logs import logger
 from watcher.runtime.threads import own_process
 from watcher.supervision.clusters import Clusters
@@ -79,6 +80,7 @@ def run_until_stopped(supervisor: Supervisor | Clusters, listen: str | None) -> 
     # What has been imported lives for ever, so the collector need not walk it again and again.
     gc.freeze()
     own_process()
+    hide_secrets_in_pythons_output()
     with contextlib.ExitStack() as stack:
         if listen:
             from watcher.service.listener import listening

@@ -11,6 +11,7 @@ import yaml
 
 from watcher.cli.flags import together
 from watcher.model.events import decode, split_key
+from watcher.model.redactor import HIDDEN
 from watcher.model.secrets import redacted
 from watcher.model.text import printable
 
@@ -44,7 +45,7 @@ def print_event(about: dict[str, Any], raw: bytes | None, old: bytes | None, out
     """Print an event with its object and the state before it. A Secret's values are hidden."""
     states = {"object": _object(raw), "old": _object(old)}
     decoded = {name: state for name, state in states.items() if isinstance(state, dict)}
-    shown = about | states | dict(zip(decoded, redacted(*decoded.values()), strict=True))
+    shown = about | states | dict(zip(decoded, redacted(*decoded.values(), blank=HIDDEN), strict=True))
     if output == "json":
         print_json(shown)
     else:

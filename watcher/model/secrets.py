@@ -20,6 +20,11 @@ _LONGEST_PASSWORD = 4096
 
 _URL = re.compile(r"\b([a-zA-Z][a-zA-Z0-9+.-]{0,30}://)(?:\S{0,8192}@)?([^\s/?#'\"]*)([/?#][^\s'\"]*)?")
 _LOGIN = re.compile(r"\b([a-zA-Z][a-zA-Z0-9+.-]{0,30})://(?:([^\s:@/]*+):?([^\s@/]*+)@)?([\w.:-]*)")
+# A setting in JSON, YAML, a properties file or a connection string. Any other might be a word such as `info`.
+_SECRET_SETTING = re.compile(
+    r"""(?i)(?:secret|token|pass(?:word|wd|phrase)?|pwd?|key|credentials?|auth|(?<![a-z])pin)["']?"""
+    r"""[ \t]{0,40}+[:=][ \t]{0,40}+(?=("(?:\\.|[^"\\\n]){0,64}+")|'([^'\n]{0,64}+)'|([^\s{\[].{0,23}))"""
+)
 # The last word of a key such as host, DB_HOST, dbHost or PGHOST.
 _PLAIN_KEY = re.compile(
     r"(^|^(?i:pg|db)|[-_.]|(?<=[a-z])(?=[A-Z]))"
@@ -52,14 +57,14 @@ def is_secret(obj: Mapping[str, Any]) -> bool:
     return obj.get("kind") == "Secret" and obj.get("apiVersion", "v1") == "v1"
 
 
-def without_values(obj: dict[str, Any]) -> dict[str, Any]:
-    """Return a Secret with its keys but empty values. Any other object comes back as it is."""
+def without_values(obj: dict[str, Any], blank: str = "") -> dict[str, Any]:
+    """Return a Secret with `blank` for each value. Any other object comes back as it is."""
     if not is_secret(obj):
         return obj
     hidden = dict(obj)
     for field in VALUE_FIELDS:
         if obj.get(field):
-            hidden[field] = dict.fromkeys(obj[field], "")
+            hidden[field] = dict.fromkeys(obj[field], blank)
     annotations = obj.get("metadata", {}).get("annotations") or {}
     if LAST_APPLIED in annotations:
         kept = {key: value for key, value in annotations.items() if key != LAST_APPLIED}
@@ -67,9 +72,9 @@ def without_values(obj: dict[str, Any]) -> dict[str, Any]:
     return hidden
 
 
-def redacted(*states: dict[str, Any]) -> list[dict[str, Any]]:
+def redacted(*states: dict[str, Any], blank: str = "") -> list[dict[str, Any]]:
     """Return one object's states, fit to be shown: `without_values`, and with none in an annotation."""
-    hide, shown = _redactor(states), list(map(without_values, states))
+    hide, shown = _redactor(states), [without_values(state, blank) for state in states]
     for state in filter(is_secret, shown):
         if annotations := _annotations(state):
             hidden = {name: _annotation(name, text, hide) for name, text in annotations.items()}
@@ -104,7 +109,7 @@ def values_of(secret: Mapping[str, Any]) -> tuple[set[str], set[str]]:
         if _is_plain(key, text.strip()):
             plain.add(text)
         elif text.strip().lower() not in ("true", "false"):
-            hidden.update(_spellings(value, text))
+            hidden.update(_spellings(value, text), _settings_in(text))
             for scheme, user, password, host in _LOGIN.findall(text) if "://" in text else ():
                 # A login with no password is a token.
                 hidden |= {password or user, unquote(password or user)}
@@ -131,6 +136,15 @@ def _spellings(value: bytes, text: str) -> Iterator[str]:
             yield f"/...{hide_urls(rest[0])}"
         if not replaced.isprintable():
             yield "".join(character if character.isprintable() else " " for character in replaced)
+
+
+def _settings_in(text: str) -> Iterator[str]:
+    """A password in a file may be too short to be found as a part of it."""
+    for double, single, bare in _SECRET_SETTING.findall(text):
+        found = [single, double[1:-1], bare, re.split(r"[\s,;&}]", bare)[0]]
+        with contextlib.suppress(ValueError):
+            found.append(json.loads(double))
+        yield from (each for each in found if each.strip().lower() not in ("true", "false", "null", "none"))
 
 
 def _items(secret: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:

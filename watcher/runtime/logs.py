@@ -100,7 +100,7 @@ def _hidden(value: Any, hide: Hide) -> Any:
     """A value that gives nothing away keeps its type, for the processors that follow."""
     if isinstance(value, str):
         return hide(value)
-    if isinstance(value, int | float | None):
+    if isinstance(value, bool | None):
         return value
     if isinstance(value, dict | list | tuple):
         with contextlib.suppress(RecursionError):

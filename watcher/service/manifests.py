@@ -1,6 +1,6 @@
 """The Kubernetes objects that run a watcher."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,8 @@ class Workload:
     namespace: str
     image: str
     arguments: Sequence[str]
-    secret_variables: Sequence[str]
-    """Keys of the Secret that has the workload's name."""
+    secret_variables: Mapping[str, str]
+    """For each variable, the Secret that has it under that key."""
     fission_secret: str | None
     """The Secret that signs calls, if the workload calls Fission's router."""
     grants: Sequence[Grant]
@@ -132,7 +132,7 @@ def _container(workload: Workload) -> Object:
     def from_secret(variable: str, **reference: object) -> Object:
         return {"name": variable, "valueFrom": {"secretKeyRef": reference}}
 
-    variables = [from_secret(each, name=workload.name, key=each) for each in workload.secret_variables]
+    variables = [from_secret(key, name=name, key=key) for key, name in workload.secret_variables.items()]
     if signing := workload.fission_secret:
         # A Fission that does not sign has no such Secret.
         variables.append(

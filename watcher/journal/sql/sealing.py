@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from watcher.journal.sql.database import Database, placeholders
 from watcher.journal.sql.keys import KEY_VARIABLE, find_keys, key_file
 from watcher.model.errors import ConfigError
+from watcher.runtime.logs import logger
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -111,14 +112,15 @@ def seal_rows(database: Database, watcher: int, has_secrets: bool) -> Seal:
     Raise ConfigError if a key that they need is missing.
     """
     seal = Seal(database)
-    ((was_sealed,),) = database.query("SELECT sealed FROM watcher_names WHERE id = ?", watcher)
+    ((name, was_sealed),) = database.query("SELECT name, sealed FROM watcher_names WHERE id = ?", watcher)
     is_sealed = was_sealed and any(_has_sealed_rows(database, watcher, table) for table in _TABLES)
     if bool(was_sealed) != (is_on := is_sealed or has_secrets):
         database.query("UPDATE watcher_names SET sealed = ? WHERE id = ?", int(is_on), watcher)
     if is_on:
         head = seal.turn_on(may_create_key=not is_sealed)
-        if sum(_reseal(database, watcher, table, seal, head) for table in _TABLES):
+        if rows := sum(_reseal(database, watcher, table, seal, head) for table in _TABLES):
             database.query("UPDATE watcher_format SET has_old_pages = 1")
+            logger(watcher=name).info("sealing rows anew with the newest key", rows=rows)
     return seal
 
 

@@ -13,7 +13,7 @@ from tests.support.journals import Place, brief, seen, watch
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher.journal.admin.admin import Admin
 from watcher.journal.sql import postgres as driver
-from watcher.journal.sql.shared_database import opener
+from watcher.journal.sql.shared_database import POLL_INTERVAL, SharedDatabase, opener
 from watcher.model.errors import ConfigError, JournalUnavailable
 
 PAUSED_IN_A_TRANSACTION = """
@@ -99,7 +99,7 @@ def test_commit_whose_answer_was_lost_is_applied_once(postgres, place_at, monkey
 @contextmanager
 def silent_backend(postgres):
     """Pause the server process behind the one connection that holds a name."""
-    ((pid,),) = postgres.execute("SELECT pid FROM pg_locks WHERE locktype = 'advisory'")
+    ((pid,),) = postgres.execute("SELECT DISTINCT pid FROM pg_locks WHERE locktype = 'advisory'")
     os.kill(pid, signal.SIGSTOP)
     try:
         yield
@@ -124,6 +124,41 @@ def test_stop_does_not_wait_out_a_silent_connection(postgres, place_at, monkeypa
     with ThreadPoolExecutor(1) as pool, silent_backend(postgres):
         pool.submit(place.close).result(TIMEOUT)
     assert brief(place_at(postgres.url).open().recovered) == ["created a/x 11 watch"]
+
+
+def test_stop_of_one_watcher_does_not_cut_the_slow_commit_of_another(postgres, place_at, monkeypatch):
+    monkeypatch.setattr(driver, "PATIENCE_AT_A_STOP", 0.1)
+    leaving, staying = place_at(postgres.url), place_at(postgres.url)
+    leaving.start(name="leaving")
+    journal = staying.start()
+    postgres.execute(
+        "CREATE FUNCTION slowly() RETURNS trigger LANGUAGE plpgsql "
+        "AS 'BEGIN PERFORM pg_sleep(1.5); RETURN NULL; END';"
+        "CREATE TRIGGER slowly AFTER INSERT ON watcher_events EXECUTE FUNCTION slowly()"
+    )
+    sessions = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND {}"
+    with ThreadPoolExecutor(1) as pool:
+        commit = pool.submit(watch, journal, seen("x", 11))
+        before = wait_for(lambda: postgres.execute(sessions.format("wait_event = 'PgSleep'")))
+        leaving.close()
+        assert brief(commit.result(TIMEOUT)) == ["created a/x 11 watch"]
+    assert postgres.execute(sessions.format("application_name = 'k8s-watcher'")) == before
+    assert running(postgres) == ["w"]
+
+
+@pytest.mark.parametrize("hanging", ["its own commit", "the poll"])
+def test_stop_beside_another_watcher_does_not_wait_out_a_silent_connection(
+    postgres, place_at, monkeypatch, hanging
+):
+    monkeypatch.setattr(driver, "PATIENCE", 3600.0)
+    monkeypatch.setattr(driver, "PATIENCE_AT_A_STOP", 0.5)
+    leaving, journal = place_at(postgres.url), place_at(postgres.url).start()
+    leaving.start(name="leaving")
+    with ThreadPoolExecutor(1) as pool, silent_backend(postgres):
+        if hanging == "the poll":
+            wait_for(lambda: SharedDatabase.silence(postgres.url) > 1.2 * POLL_INTERVAL)
+        pool.submit(leaving.close).result(TIMEOUT)
+    assert brief(watch(journal, seen("x", 11))) == ["created a/x 11 watch"]
 
 
 @pytest.fixture

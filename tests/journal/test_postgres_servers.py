@@ -1,12 +1,16 @@
 """PostgreSQL as it is really run: behind a pooler, with a standby, and with other defaults."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from urllib.parse import urlsplit
 
 import psycopg
 import pytest
 
 from tests.support.journals import brief, finish, seen, watch
 from tests.support.pgbouncer import find_pgbouncer, pgbouncer
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_for
+from watcher.journal.admin.admin import Admin
 from watcher.model.errors import ConfigError, JournalUnavailable
 from watcher.testing.server import LOOPBACK, free_port
 
@@ -50,6 +54,54 @@ def test_pooler_in_session_mode_works_and_keeps_a_name_to_one_watcher(pooled, po
         place_at(postgres.url).open()
     assert brief(place.reopen(journal).recovered) == ["created a/y 31 watch"]
     place.close()
+
+
+LOST_WHILE_SENDING = """
+import os, signal, sys
+from tests.support.journals import Place, seen, watch
+from watcher.journal.sql import postgres
+journal, send = Place(sys.argv[1]).start(), postgres.send
+
+class Unfinished(list):
+    def __iter__(self):
+        yield from self[:-1]
+        print("lost", flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+postgres.send = lambda to, all: send(to, Unfinished(all) if all[-1][0] == "COMMIT" else all)
+watch(journal, seen("x", 11, data={"pad": "." * 100_000}))
+"""
+
+
+def opens(place):
+    with suppress(ConfigError):
+        return place.open().started
+
+
+def test_name_of_a_machine_that_is_lost_behind_a_pooler_is_soon_free(pooled, postgres, place_at, monkeypatch):
+    monkeypatch.setattr("watcher.journal.sql.postgres_connection.LOST_AFTER", 2.0)
+    url = pooled(pool_mode="session")
+    holders = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' ORDER BY pid"
+    with Admin(f"{url}?application_name=idle", create=True) as idle, Proxy(urlsplit(url).port) as network:
+        idle.hold("controller")
+        place_at(f"{url}?application_name=quiet").start(name="quiet")
+        alive = postgres.execute(holders)
+        (lost := place_at(postgres.url_through(network.port))).start()
+        # The proxy goes on answering keepalives, as the pooler does towards PostgreSQL.
+        network.blackhole()
+        wait_for(lambda: postgres.execute(holders) == alive, timeout=10)
+        assert opens(place_at(url))
+        network.refuse()
+        lost.close()
+
+
+def test_name_of_a_machine_that_is_lost_in_mid_commit_is_soon_free(pooled, place_at, python, monkeypatch):
+    url = pooled(pool_mode="session")
+    python("-c", LOST_WHILE_SENDING, url).wait_for_stdout("lost")
+    place = place_at(url)
+    assert not opens(place)
+    monkeypatch.setattr("watcher.journal.sql.postgres_connection.LOST_AFTER", 2.0)
+    wait_for(lambda: opens(place), timeout=8)
 
 
 def test_defaults_of_the_database_cannot_weaken_a_commit(postgres, place_at):

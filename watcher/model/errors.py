@@ -59,7 +59,7 @@ class JournalBusy(JournalUnavailable):
     """The database is there, and somebody else has what we need. Even a first start waits for that."""
 
     def at_start(self) -> ConfigError:
-        return ConfigError(f"{self}.\nEnd the program that keeps the database busy, or raise start_timeout.")
+        return ConfigError(f"{self}.\nEnd the program that keeps the database busy, and start again.")
 
 
 class JournalTaken(WatcherError):

@@ -7,10 +7,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 from urllib.parse import unquote
 
 from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
+
+T = TypeVar("T")
 
 LETTER_COLUMNS = "id, key, uid, version, type, origin, salt, attempts, reason, time"
 KEPT, REPLAY, FORCED_REPLAY = range(3)
@@ -21,6 +23,10 @@ _LONGEST_SLOT = 400
 
 class Damaged(JournalUnavailable):
     """A fault that lies in the journal's content, so that waiting will not end it."""
+
+
+class _Caller(threading.local):
+    is_stopping: Callable[[], bool] | None = None
 
 
 class Database(ABC):
@@ -35,8 +41,6 @@ class Database(ABC):
     def __init__(self, label: str) -> None:
         self.label = label
         """Where it is, without any password."""
-        self.stopping: Callable[[], bool] = lambda: False
-        """Whether a watcher that uses it is waiting to stop."""
         self.inherited = False
         """Whether it belongs to the process that this one was forked from."""
         self.answered_at = -math.inf
@@ -46,6 +50,7 @@ class Database(ABC):
         self.fault: str | None = None
         """What `check_in_place` last found wrong."""
         self._lock = threading.RLock()
+        self._caller = _Caller()
         self._claims: Counter[str] = Counter()
         self._sharing: set[str] = set()
         """The names that we have claimed together with other replicas."""
@@ -82,6 +87,17 @@ class Database(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def on_behalf(self, is_stopping: Callable[[], bool], call: Callable[[], T]) -> T:
+        """Make a call whose queries may be cut short once `is_stopping()`. A stop cuts no other query."""
+        before, self._caller.is_stopping = self._caller.is_stopping, is_stopping
+        try:
+            return call()
+        finally:
+            self._caller.is_stopping = before
+
+    def keep_alive(self) -> None:  # noqa: B027
+        """Call it every second or so, or a server takes this process for lost."""
 
     def check_in_place(self) -> None:  # noqa: B027
         """Raise Damaged if what is committed now would not be there at the next start."""

@@ -4,8 +4,9 @@ import contextlib
 import itertools
 import os
 import socket
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import psycopg
@@ -18,24 +19,35 @@ from watcher.journal.sql.postgres_connection import (
     Statement,
     configure,
     connect,
+    lost_in_mid_statement,
     parse_url,
     send,
     shares_its_session,
 )
-from watcher.model.errors import ConfigError, JournalUnavailable
+from watcher.model.errors import ConfigError, JournalBusy, JournalUnavailable
 
 # How long one use of the connection may take before those who wait for it cut it.
 PATIENCE = 30.0
+# The same, for a use on behalf of a watcher that is stopping.
 PATIENCE_AT_A_STOP = 4.0
+VISIT_PATIENCE = 5.0
+_HEARTBEAT = 0.5
 
 # A statement takes at most 65,535 values and 1 GB, and an object can have 3 MB.
 _ROWS_AT_ONCE = 250
 # Of several hosts this picks the primary, and it keeps a watcher from settling on a standby.
 _PRIMARY = {"target_session_attrs": "read-write"}
-_HOLDERS = """
-SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted AND pid <> pg_backend_pid()
+_NUMBER = "(classid::bigint << 32) | objid::bigint"
+_LOCKS = """
+FROM pg_locks WHERE locktype = 'advisory' AND granted AND pid <> pg_backend_pid()
 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-AND (classid::bigint << 32) | objid::bigint = ?
+"""
+_HOLDERS = f"SELECT pid {_LOCKS} AND {_NUMBER} = ?"
+_EXISTS = "SELECT 1 FROM pg_tables WHERE tablename = 'watcher_format' AND schemaname = current_schema()"
+_RIGHTS = """
+SELECT bool_and(has_table_privilege(oid, 'INSERT') AND has_table_privilege(oid, 'UPDATE')
+AND has_table_privilege(oid, 'DELETE')) FILTER (WHERE relname <> 'watcher_format'),
+bool_and(pg_has_role(relowner, 'USAGE')) FROM pg_class WHERE relname = ANY(?) AND pg_table_is_visible(oid)
 """
 _WRITERS = """
 SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()
@@ -49,6 +61,8 @@ _REFUSALS = (
     "invalid",
     "permission denied",
 )
+# A connection that fails has no code.
+_NOT_YET = ("is starting up", "too many clients", "remaining connection slots")
 _DAMAGED = (
     psycopg.errors.UndefinedTable,
     psycopg.errors.UndefinedColumn,
@@ -66,9 +80,9 @@ class Postgres(Database):
     is_file: ClassVar = False
     cache_bytes: ClassVar = 16 << 20
 
-    def __init__(self, url: str, create: bool) -> None:
+    def __init__(self, url: str, create: bool, is_visit: bool = False) -> None:
         self._parameters = given = parse_url(url)
-        if create:
+        if create or is_visit:
             self._parameters = {**_PRIMARY, **given}
         super().__init__(_label(given))
         self._connection: Connection | None = None
@@ -79,20 +93,13 @@ class Postgres(Database):
         """Names that we use, but whose lock this connection does not hold."""
         self._depth = 0
         self._busy_since: float | None = None
-        with self._closed_on_error():
-            try:
+        self._user_is_stopping: Callable[[], bool] | None = None
+        """Of whoever has the connection."""
+        if not is_visit:
+            with self._closed_on_error(), _explaining_refusals():
                 self._prepare(create)
-            except JournalUnavailable as error:
-                if any(refusal in str(error) for refusal in _REFUSALS):
-                    raise ConfigError(
-                        f"{error}.\nCorrect the journal's URL, or that user's rights."
-                    ) from None
-                raise
 
-    def _prepare(self, create: bool) -> None:
-        exists = (
-            "SELECT 1 FROM pg_tables WHERE tablename = 'watcher_format' AND schemaname = current_schema()"
-        )
+    def _has_tables(self) -> bool:
         ((self._schema, encoding),) = self.query("SELECT current_schema(), getdatabaseencoding()")
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise ConfigError(
@@ -104,13 +111,16 @@ class Postgres(Database):
                 f"no schema on the search_path of {self.label} exists and is open to this user.\n"
                 "Create the schema and grant USAGE and CREATE on it, or correct the search_path."
             )
-        if not self.query(exists):
+        return bool(self.query(_EXISTS))
+
+    def _prepare(self, create: bool) -> None:
+        if not self._has_tables():
             if not create:
                 raise ConfigError(
                     f"there is no journal in {self.label}. Pass the --journal that the watcher uses."
                 )
             with self.changing_schema(), self.transaction():
-                if not self.query(exists):
+                if not self.query(_EXISTS):
                     schema.create(self)
         schema.read_format(self)
 
@@ -129,6 +139,19 @@ class Postgres(Database):
                 raise
             finally:
                 self._unlock_name("")
+
+    def check_rights(self, to_migrate: bool) -> None:
+        tables = [f"watcher_{table}" for table in ("format", "names", "outbox", *schema.watcher_tables())]
+        ((may_write, owns),) = self.query(_RIGHTS, tables)
+        if not may_write or (to_migrate and not owns):
+            raise ConfigError(
+                f"this user may not {'migrate' if may_write else 'write to'} the journal {self.label}.\n"
+                "Connect as the user that owns its tables."
+            )
+
+    def keep_alive(self) -> None:
+        if time.monotonic() - self.answered_at > _HEARTBEAT:
+            self.query("SELECT 1")
 
     def lock_tables(self) -> None:
         # Every write of a watcher begins with this table.
@@ -164,11 +187,12 @@ class Postgres(Database):
     def exclusively(self) -> Iterator[Connection]:
         self._check_owner()
         while not self._lock.acquire(timeout=1):
-            patience = PATIENCE_AT_A_STOP if self.stopping() else PATIENCE
+            is_stopping = self._user_is_stopping
+            patience = PATIENCE_AT_A_STOP if is_stopping and is_stopping() else PATIENCE
             if (since := self._busy_since) is not None and time.monotonic() - since > patience:
                 self._cut()
         self._depth += 1
-        self._busy_since = time.monotonic()
+        self._busy_since, self._user_is_stopping = time.monotonic(), self._caller.is_stopping
         try:
             connection = self._connection
             # A new connection in mid-transaction would commit the rest of it alone.
@@ -246,6 +270,10 @@ class Postgres(Database):
             # A paused former leader may be in mid-transaction, holding the row whose epoch we must raise.
             self.end_writer("watcher_names WHERE name = ?", name)
         ((locked,),) = self.query(self._advisory("try_advisory_lock", name), number)
+        if not (locked or evict):
+            lost = f"SELECT pid FROM pg_stat_activity WHERE {lost_in_mid_statement()}"
+            self._terminate(f"{_HOLDERS} AND pid IN ({lost})", number)
+            ((locked,),) = self.query(self._advisory("try_advisory_lock", name), number)
         if evict and not locked:
             self._unlocked.add(name)
         return bool(locked) or evict
@@ -274,6 +302,11 @@ class Postgres(Database):
         assert name is not None, "only a file is ever asked whether it can be deleted"
         return bool(self.query(_HOLDERS, self._number(name)))
 
+    def holders(self, names: Sequence[str]) -> dict[str, set[int]]:
+        """Return the other sessions that hold each of these names, for those that are held."""
+        sessions = dict(self.query(f"SELECT {_NUMBER}, array_agg(pid) {_LOCKS} GROUP BY 1"))
+        return {name: set(pids) for name in names if (pids := sessions.get(self._number(name)))}
+
     def disown(self) -> None:
         super().disown()
         if self._connection is not None:
@@ -286,6 +319,30 @@ class Postgres(Database):
         with self._lock:
             if self._connection is not None:
                 self._connection.close()
+
+
+@contextlib.contextmanager
+def visit(url: str) -> Iterator[Postgres | None]:
+    """Yield a brief connection of its own to the primary, or None if that has no journal yet."""
+    with contextlib.closing(Postgres(url, create=False, is_visit=True)) as database, _explaining_refusals():
+        deadline = threading.Timer(VISIT_PATIENCE, database._cut)
+        deadline.name, deadline.daemon = "watcher journal visit", True
+        deadline.start()
+        try:
+            yield database if database._has_tables() else None
+        finally:
+            deadline.cancel()
+            deadline.join()
+
+
+@contextlib.contextmanager
+def _explaining_refusals() -> Iterator[None]:
+    try:
+        yield
+    except JournalUnavailable as error:
+        if any(refusal in str(error) for refusal in _REFUSALS):
+            raise ConfigError(f"{error}.\nCorrect the journal's URL, or that user's rights.") from None
+        raise
 
 
 def probe(url: str) -> None:
@@ -308,6 +365,10 @@ def _fault(label: str, error: psycopg.Error) -> JournalUnavailable:
     if "read-only" in text:
         text += "; the journal needs the primary, not a standby"
     fault = Damaged if isinstance(error, _DAMAGED) else JournalUnavailable
+    if isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected):
+        fault, text = JournalBusy, "another session has it locked"
+    elif any(words in text for words in _NOT_YET):
+        fault = JournalBusy
     return fault(f"cannot use the journal {label}: {text}")
 
 

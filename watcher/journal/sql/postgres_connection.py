@@ -14,6 +14,11 @@ from watcher.model.errors import ConfigError
 Connection = psycopg.Connection[Any]
 Statement = tuple[str, Sequence[Any]]
 
+# How long a statement waits for another session's lock.
+LOCK_PATIENCE = 3.0
+# After so long without a word from us, the server ends our session, which frees our names.
+LOST_AFTER = 20.0
+
 _DEFAULTS = {
     "application_name": "k8s-watcher",
     "connect_timeout": "5",
@@ -22,12 +27,15 @@ _DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "20000",
 }
-# The keepalives make the server free the names of a machine that is lost. The next three undo defaults of a
-# database or a role that would fail a long load, fail writes at random, or answer a commit before it is safe.
-# The default compression would take most of the server's time.
+# The first four lines make the server free the names of a machine that is lost. Keepalives alone would not:
+# a pooler or a proxy answers them. The next three settings undo defaults of a database or a role that would
+# fail a long load, fail writes at random, or answer a commit before it is safe. The default compression would
+# take most of the server's time.
 _SESSION = """
-SET lock_timeout = '3s'; SET idle_in_transaction_session_timeout = '10s'; SET tcp_keepalives_idle = 10;
-SET tcp_keepalives_interval = 3; SET tcp_keepalives_count = 3;
+SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 3; SET tcp_keepalives_count = 3;
+SELECT set_config(name, '{lost}', false) FROM pg_settings
+WHERE name IN ('idle_session_timeout', 'tcp_user_timeout');
+SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = {lock};
 SET statement_timeout = 0; SET default_transaction_isolation = 'read committed';
 SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
 SELECT set_config(name, 'lz4', false) FROM pg_settings
@@ -63,7 +71,13 @@ def connect(parameters: dict[str, Any]) -> Connection:
 
 
 def configure(connection: Connection) -> None:
-    connection.execute(_SESSION)
+    connection.execute(_SESSION.format(lost=int(1000 * LOST_AFTER), lock=int(1000 * LOCK_PATIENCE)))
+
+
+def lost_in_mid_statement() -> str:
+    """A condition on `pg_stat_activity`. No timeout of the server covers a statement that is half sent."""
+    long_ago = f"clock_timestamp() - interval '{LOST_AFTER:f} s'"
+    return f"state = 'active' AND wait_event = 'ClientRead' AND state_change < {long_ago}"
 
 
 def numbered(sql: str) -> str:

@@ -129,7 +129,6 @@ class SharedDatabase:
     def _start(self, database: Database) -> None:
         self.database = database
         self.bodies = BodyCache(database.cache_bytes)
-        database.stopping = self._stopping
         self._closing.clear()
         thread = threading.Thread(target=self._run, name="watcher-journal", daemon=True)
         try:
@@ -202,7 +201,8 @@ class SharedDatabase:
                 self._flush(self._overdue.copy())
                 self._write_positions()
                 try:
-                    self._poll()
+                    # Nobody waits for its answer, so any stop may cut it.
+                    self.database.on_behalf(self._stopping, self._poll)
                 except BaseException as error:
                     _report(error, *self._stores)
 
@@ -223,7 +223,7 @@ class SharedDatabase:
             self._overdue.discard(store)
             self._counts_letters |= store.dead_letters > 0
             try:
-                if not store.flush():
+                if not self.database.on_behalf(store.stopping, store.flush):
                     self._overdue.add(store)
             except BaseException as error:
                 _report(error, store)
@@ -233,20 +233,25 @@ class SharedDatabase:
         if not (moved := self._moved.copy()):
             return
         self._moved -= moved
-        try:
+
+        def write() -> None:
             with self.database.exclusively():
                 with self.database.transaction():
                     callbacks = [store.write_position() for store in moved]
                 for committed in filter(None, callbacks):
                     committed()
+
+        try:
+            self.database.on_behalf(lambda: all(store.stopping() for store in moved), write)
         except Exception:
             # Each then writes alone, and so finds out whether the fault is its own.
             self._flush(moved)
 
     def _poll(self) -> None:
-        if not self._stores:
-            return
         with contextlib.suppress(JournalUnavailable):
+            if not self._stores:
+                self.database.keep_alive()
+                return
             self.database.check_in_place()
             rows = self.database.query(
                 "SELECT watcher, count(*), max(replay) FROM watcher_letters GROUP BY watcher"

@@ -420,7 +420,7 @@ class SqlStore:
             return
         try:
             if self._loaded:
-                self._write_last()
+                self._database.on_behalf(self.stopping, self._write_last)
         except Exception as error:
             logger(watcher=self._name).warning(
                 "the last events handled may come again", error=describe(error)
@@ -443,12 +443,12 @@ class SqlStore:
     def _retry(self, call: Callable[[], T]) -> T:
         try:
             try:
-                return call()
+                return self._database.on_behalf(self.stopping, call)
             except JournalUnavailable:
                 policy = retrying(
                     self._stop, lambda e: isinstance(e, JournalUnavailable), self._report, _LONGEST_PAUSE
                 )
-                result = policy(call)
+                result = policy(lambda: self._database.on_behalf(self.stopping, call))
         except JournalTaken as error:
             self._lose(error)
             raise

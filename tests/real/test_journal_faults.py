@@ -2,7 +2,11 @@
 
 import json
 import resource
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import psycopg
 import pytest
 
 from tests.support import scribe
@@ -11,6 +15,8 @@ from tests.support.recorder import Record, Recorder
 from tests.support.scribe import told
 from tests.support.waiting import wait_for
 from watcher import ConfigError
+from watcher.journal.admin.admin import Admin
+from watcher.triggers.definition import crd
 
 
 @pytest.fixture
@@ -105,6 +111,49 @@ def test_database_outage_pauses_the_watcher_and_loses_nothing(api, cluster, name
             elsewhere = f"{postgres.url}?application_name=other"
             Slow.start_link(Record(), cluster=cluster, namespace=namespace, journal=elsewhere)
     assert postgres.server.password not in capsys.readouterr().err + error + repr(ref.status)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def locked(request, tmp_path, monkeypatch):
+    """A journal, and a connection that holds up every start in it until it is closed."""
+    monkeypatch.setattr("watcher.journal.sql.sqlite.PATIENCE", 0.1)
+    monkeypatch.setattr("watcher.journal.sql.postgres_connection.LOCK_PATIENCE", 0.1)
+    is_file = request.param == "sqlite"
+    journal = str(tmp_path / "journal.db") if is_file else request.getfixturevalue("postgres").url
+    with Admin(journal, create=True):
+        pass
+    other = sqlite3.connect(journal, check_same_thread=False) if is_file else psycopg.connect(journal)
+    with closing(other):
+        other.execute("BEGIN IMMEDIATE" if is_file else "LOCK TABLE watcher_names IN EXCLUSIVE MODE")
+        yield journal, other
+
+
+def test_first_start_waits_for_a_journal_that_is_locked(cluster, namespace, locked, capsys):
+    (journal, other), options = locked, {"cluster": cluster, "namespace": namespace}
+    with ThreadPoolExecutor(1) as pool:
+        start = pool.submit(Recorder.start_link, Record(), journal=journal, **options)
+        wait_for(lambda: start.done() or "cannot start yet" in capsys.readouterr().err)
+        other.close()
+        with start.result() as ref:
+            assert ref.status.phase == "running"
+
+
+def test_start_that_runs_out_of_time_names_the_lock(cluster, namespace, locked):
+    with pytest.raises(TimeoutError, match=r"did not start in 1s: .* locked.*\n.*raise start_timeout"):
+        Recorder.start_link(
+            Record(), cluster=cluster, namespace=namespace, journal=locked[0], start_timeout=1
+        )
+
+
+def test_serve_waits_for_a_journal_that_is_locked(python, api, cluster, namespace, postgres):
+    if not api.exists(crd()):
+        api.create(crd())
+    with Admin(postgres.url, create=True), psycopg.connect(postgres.url) as other:
+        other.execute("LOCK TABLE watcher_names")
+        flags = ["-n", namespace, "--journal", postgres.url, "--router", "http://127.0.0.1:1"]
+        process = python("-m", "watcher", "serve", *flags, env={"KUBECONFIG": cluster.kubeconfig})
+        process.wait_for_stderr("cannot start yet")
+    process.wait_for_stderr('"watching"')
 
 
 def test_password_is_in_no_log_or_error_from_start_to_outage_to_stop(api, namespace, run, postgres):

@@ -20,6 +20,7 @@ from watcher.cluster.client import Cluster, info_of
 from watcher.cluster.lease.elector import split_lease_name
 from watcher.journal.admin.defaults import prepare_directory
 from watcher.journal.admin.names import Starter, settle_names
+from watcher.journal.sql.busy import while_busy
 from watcher.journal.sql.shared_database import is_url
 from watcher.model.errors import ConfigError, JournalUnavailable
 from watcher.runtime.logs import logger
@@ -134,7 +135,8 @@ def _settle_names(copies: Sequence[ChildSpec], servers: Mapping[str, str], stand
         return
     starters = [Starter(s.name, s.cluster.name, servers.get(s.cluster.name or "", "?")) for s in copies]
     try:
-        settle_names(journal, copies[0]._base_name, starters, settings.adopt_journal, held=False)
+        attempts = while_busy(settings.start_timeout or 0)
+        attempts(settle_names, journal, copies[0]._base_name, starters, settings.adopt_journal, held=False)
     except JournalUnavailable as error:
         if settings.start_timeout is not None and not standby:
             raise error.at_start() from None

@@ -19,7 +19,14 @@ from watcher.journal.records import Saved, Subject
 from watcher.journal.sql.store import SqlStore
 from watcher.journal.store import MemoryStore, Store
 from watcher.model.coverage import namespace_of
-from watcher.model.errors import ConfigError, Interrupted, JournalUnavailable, UnknownKind, WatcherError
+from watcher.model.errors import (
+    ConfigError,
+    Interrupted,
+    JournalBusy,
+    JournalUnavailable,
+    UnknownKind,
+    WatcherError,
+)
 from watcher.model.events import split_key, split_resource, with_resource
 from watcher.model.identity import ClusterIdentity
 from watcher.model.observations import Resource
@@ -375,7 +382,8 @@ class Streams:
                     self._warn_of(store.unused_names(policy.siblings))
                 undo.pop_all()
         except JournalUnavailable as error:
-            if policy.start_is_awaited and settings.start_timeout is not None:
+            is_impatient = policy.start_is_awaited and settings.start_timeout is not None
+            if is_impatient and not isinstance(error, JournalBusy):
                 raise error.at_start() from None
             raise
         self._store = store

@@ -14,6 +14,7 @@ from watcher.cluster.discovery import resource_path
 from watcher.cluster.http.session import Session
 from watcher.journal.admin.admin import Admin, Summary
 from watcher.journal.admin.defaults import JournalFile, keep
+from watcher.journal.sql.busy import while_busy
 from watcher.model.errors import ApiError, Interrupted, JournalUnavailable, WatcherError
 from watcher.model.events import EventType
 from watcher.model.outcomes import SYNCED
@@ -29,6 +30,7 @@ from watcher.triggers.starts import Starts
 
 _TICK = 0.25
 _SWEEP = 10.0
+_START_PATIENCE = 30.0
 _AFTER_FAILURE = 5.0
 # A function that fails for one object and works for the rest would otherwise cause a write at each tick.
 _BETWEEN_WRITES = 1.0
@@ -63,7 +65,8 @@ class Fleet:
         journal, status = self.plan.options.get("journal"), self.supervisor.status
         if not journal or self._has_checked or not (shards or status.phase == "starting"):
             return
-        try:
+
+        def claim() -> None:
             with contextlib.ExitStack() as stack:
                 admin = stack.enter_context(Admin(journal, create=True))
                 admin.check_shards(name, shards)
@@ -75,6 +78,9 @@ class Fleet:
                     admin.hold(name)
                 if shards or status.leader is None:
                     self.claim.push(stack.pop_all())
+
+        try:
+            while_busy(_START_PATIENCE, lambda: self.supervisor.status.phase == "starting")(claim)
             self._has_checked = True
         except JournalUnavailable as error:
             if status.phase == "starting":

@@ -104,6 +104,8 @@ def command(**flags: Any) -> None:
         check_location(journal, has_secrets=True)
     _raise_file_limit()
     supervisor = Supervisor(lease=lease)
+    if journal:
+        supervisor._tree.later_names[journal] = f"{plan.prefix}/"
     fleet = Fleet(plan, supervisor, cluster, default_journal=default)
     name = f"{plan.prefix}-controller"
     supervisor.start_child(Controller.child_spec(fleet, cluster=cluster, name=name, namespace=namespaces))

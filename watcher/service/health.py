@@ -1,6 +1,7 @@
 """Whether a process should be restarted, and whether it works. Each returns the reasons why not."""
 
 from watcher.cluster.lease.elector import ABSTAINING
+from watcher.supervision.journal_check import UNFIT
 from watcher.supervision.status import Status, SupervisorStatus
 
 
@@ -12,7 +13,7 @@ def liveness(status: SupervisorStatus) -> list[str]:
 
 def readiness(status: SupervisorStatus) -> list[str]:
     if status.phase == "standby":
-        if status.error and status.error.startswith(ABSTAINING):
+        if status.error and status.error.startswith((ABSTAINING, UNFIT)):
             return [status.error]
         return [f"cannot read the Lease: {status.error}"] if status.error else []
     # A temporary child is one of many, such as a trigger, and its trouble is its own.

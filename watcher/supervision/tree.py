@@ -59,6 +59,8 @@ class Tree:
 
     def __init__(self, max_restarts: int, ends_when_empty: bool = False) -> None:
         self.caller_loop: CallerLoop | None = None
+        self.later_names: dict[str, str] = {}
+        """By journal, how the names begin of the children that a leader will add."""
         # Re-entrant, so that a signal handler can stop what the main thread waits for.
         self._changed = threading.Condition(threading.RLock())
         self._state: State = Waiting()
@@ -68,6 +70,7 @@ class Tree:
         self._max_restarts = max_restarts
         self._ends_when_empty = ends_when_empty
         self._elector: Elector | None = None
+        self._check: JournalCheck | None = None
         self._term: Term | None = None
         self._thread: threading.Thread | None = None
         self._waker = Waker()
@@ -185,9 +188,9 @@ class Tree:
                 "starting" if not isinstance(state, Running) else "standby" if leader is False else "running"
             )
         watchers = tuple(child.status() for child in children)
-        return SupervisorStatus(
-            phase, watchers, leader, error or (elector.error if elector else None), shards
-        )
+        if elector and not error:
+            error = elector.error or (self._check.error if self._check else None)
+        return SupervisorStatus(phase, watchers, leader, error, shards)
 
     @property
     def _ending(self) -> Ending | None:
@@ -215,8 +218,8 @@ class Tree:
             with self._changed:
                 self._starts_awaited -= 1
 
-    def _journals(self) -> list[str | None]:
-        return [child.spec.settings.journal for child in self.children()]
+    def _specs(self) -> list[ChildSpec]:
+        return [child.spec for child in self.children()]
 
     def _end_in_fork(self) -> None:
         self._changed = threading.Condition(threading.RLock())
@@ -235,7 +238,9 @@ class Tree:
     # The thread. All of this is under the lock.
 
     def _run(self) -> None:
-        check = self._elector and JournalCheck(self._elector, self._journals)
+        if self._elector:
+            self._check = JournalCheck(self._elector, self._specs, self.later_names, self.notify)
+        check = self._check
         try:
             if self._elector and check:
                 self._elector.start()
@@ -370,7 +375,8 @@ class Tree:
         delays: list[float] = []
         if self._elector and not (self._term and self._term.valid()):
             # Also while the last term's children end: one of their hooks may be waiting for a start.
-            if self._elector.decided and (self._term or not self._elector.leading):
+            is_known = self._elector.decided and self._check and self._check.has_looked
+            if is_known and (self._term or not self._elector.leading):
                 for child in self._children.values():
                     self._apply_to(child, StoodBy())
                 self._apply(Started())

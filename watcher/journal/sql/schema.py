@@ -233,11 +233,15 @@ def refuse_if_in_older_use(database: Database, found: int) -> None:
         return
     names = [name for (name,) in database.query("SELECT name FROM watcher_names ORDER BY name")]
     if held := [name for name in names if database.locked_elsewhere(name)]:
-        raise ConfigError(
-            f"the journal {database.label} has format {found}, and cannot be migrated to format {FORMAT} "
-            f"while an older release uses it for {', '.join(held)}.\n"
-            "Stop every older process that shares this journal, then try again."
-        )
+        raise in_older_use(database, found, held)
+
+
+def in_older_use(database: Database, found: int, names: list[str]) -> ConfigError:
+    return ConfigError(
+        f"the journal {database.label} has format {found}, and cannot be migrated to format {FORMAT} "
+        f"while an older release uses it for {', '.join(names)}.\n"
+        "Stop every older process that shares this journal, then try again."
+    )
 
 
 def _take_steps(database: Database, found: int) -> None:

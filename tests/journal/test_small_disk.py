@@ -11,6 +11,7 @@ from tests.support.environment import ROOT
 from tests.support.journal_commands import as_json, command
 from tests.support.journals import seen
 from tests.support.offline import Offline
+from tests.support.script import captured_logs
 from tests.support.waiting import wait_for
 from watcher import Reject, Retry, Watcher
 from watcher.delivery import worker
@@ -98,19 +99,21 @@ def letters_fill_the_disk(journal):
         return len(dropped) == 400
 
     worker.NO_ROOM_DELAY, dropped = 0.2, []
-    with Offline(Sink, reject, journal=journal) as watcher:
+    # Not from standard error: each command takes that over while it runs.
+    with captured_logs() as logs, Offline(Sink, reject, journal=journal) as watcher:
         watcher.feed(changes(400, 200_000), at_once=10)
         wait_for(is_stuck)
         assert watcher.status.dead_letters > 50
         wait_for(all_are_dropped)
+    said = str([line["event"] for line in logs])
+    assert "no room for dead letters on the journal's disk, so failing events stay pending" in said
+    assert "paused until the journal works again" not in said
     succeeds(journal, "journal", "reset", "w")
     assert as_json(journal, "journal", "status") == []
 
 
 def test_dead_letters_leave_the_reserve_alone_and_can_be_dropped(on_a_disk):
-    log = on_a_disk(128, letters_fill_the_disk)
-    assert "no room for dead letters on the journal's disk, so failing events stay pending" in log
-    assert "paused until the journal works again" not in log
+    on_a_disk(128, letters_fill_the_disk)
 
 
 def small_rows_are_removed(journal, what):

@@ -8,5 +8,5 @@ import grimp
 def test_no_files_import_each_other_in_a_circle():
     graph = grimp.build_graph("watcher", exclude_type_checking_imports=False, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    assert "watcher.delivery.queue" in imports["watcher.delivery.dispatcher"]
+    assert "watcher.delivery.queue" in imports["watcher.delivery.lending"]
     graphlib.TopologicalSorter(imports).prepare()

@@ -85,7 +85,7 @@ def test_events_of_a_failed_batch_obey_retry_and_skip(journal):
     with Offline(Feed, sink, journal=journal) as watcher:
         watcher.feed([seen("x", 11), seen("bad", 12), seen("y", 13)])
         listed(journal, x=1, bad=1, y=1)
-        assert [(each.running, each.next_try > 3000) for each in watcher.dispatcher.waiting()] == [
+        assert [(each.running, each.next_try > 3000) for each in watcher.lender.waiting()] == [
             (False, True)
         ] * 3
         command(journal, "pending", "retry", "a/y")
@@ -100,9 +100,7 @@ def test_secret_values_are_in_nothing_that_pending_prints(tmp_path):
     journal, script = tmp_path / "journal.db", Script({"created": Retry(3600, why="refused: hunter22")})
     with Offline(Scripted, script, journal=journal, kind="Secret") as watcher:
         watcher.feed([seen("x", 11, kind="Secret", data={"password": "aHVudGVyMjI="})])
-        assert (
-            listed(journal, x=1)[0]["error"] == watcher.dispatcher.waiting()[0].error == "refused: [hidden]"
-        )
+        assert listed(journal, x=1)[0]["error"] == watcher.lender.waiting()[0].error == "refused: [hidden]"
         assert as_json(journal, "pending", "show", "a/x")["object"]["data"] == {"password": ""}
 
 
@@ -115,7 +113,7 @@ def test_failing_events_stay_pending_at_the_limit_on_dead_letters(tmp_path, monk
         logged(logs, "at their limit")
         wait_for(
             lambda: (
-                [each.error for each in watcher.dispatcher.waiting()]
+                [each.error for each in watcher.lender.waiting()]
                 == ["no room for another dead letter: no"] * 2
             )
         )

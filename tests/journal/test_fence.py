@@ -5,10 +5,10 @@ import pytest
 from tests.support.journals import brief, query, relist, rows, seen, watch
 from tests.support.waiting import TIMEOUT
 from watcher.journal.sql import postgres as driver
-from watcher.journal.sql.schema import watcher_tables
+from watcher.journal.sql.schema import WATCHER_TABLES
 from watcher.model.errors import JournalRolledBack, JournalTaken, JournalUnavailable
 
-TABLES = [f"watcher_{table}" for table in watcher_tables()]
+TABLES = [f"watcher_{table}" for table in WATCHER_TABLES]
 
 
 def back_up(place):

@@ -15,15 +15,17 @@ from tests.support.postgres import find_postgres
 from tests.support.recorder import Recorder
 from watcher.journal.journal import Journal
 from watcher.journal.records import Commit, Finished, Subject
-from watcher.journal.sql.schema import watcher_tables
+from watcher.journal.sql.schema import WATCHER_TABLES
 from watcher.journal.sql.shared_database import is_url, opener
 from watcher.journal.sql.store import SqlStore
 from watcher.journal.store import MemoryStore
-from watcher.model.events import split_key
+from watcher.model.events import shown_key, split_key
 from watcher.model.observations import Observation
+from watcher.model.shards import UNSPLIT
 from watcher.runtime.clock import Clock
 
 SUBJECT = Subject("https://127.0.0.1:6443", "configmaps", ("a",), "", "", False)
+STREAM = "configmaps//a"
 
 
 def seen(key, version, *, uid=None, gone=False, **fields):
@@ -32,19 +34,22 @@ def seen(key, version, *, uid=None, gone=False, **fields):
     namespace, uid = namespace or "a", uid or f"uid-{name}"
     metadata = {"name": name, "namespace": namespace, "uid": uid, "resourceVersion": str(version)}
     obj = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, **fields}
-    return Observation(f"{namespace}/{name}", uid, str(version), json.dumps(obj).encode(), gone)
+    return Observation(f"configmaps//{namespace}/{name}", uid, str(version), json.dumps(obj).encode(), gone)
 
 
 def brief(entries):
-    return [f"{entry.type} {entry.key} {entry.version} {entry.origin}" for entry in entries]
+    return [
+        f"{entry.type} {shown_key(entry.key, SUBJECT.kind)} {entry.version} {entry.origin}"
+        for entry in entries
+    ]
 
 
 def watch(journal, *observations):
-    return journal.watched("a", observations, observations[-1].version)
+    return journal.watched(STREAM, observations, observations[-1].version)
 
 
 def relist(journal, version, *observations, namespace="a"):
-    return journal.listed(namespace, observations, True, str(version))
+    return journal.listed(f"configmaps//{namespace}", observations, True, str(version))
 
 
 def finish(journal, entries):
@@ -76,7 +81,7 @@ class Place:
         self.woken = threading.Event()
         self._stores = []
 
-    def open(self, name="w", *, evict=False, subject=None, store=None, shards=None, leads=True, **options):
+    def open(self, name="w", *, evict=False, subject=None, store=None, shards=UNSPLIT, leads=True, **options):
         """With `evict`, an owner that is still open is left as a kill would leave it."""
         settings = Recorder.child_spec(name=name, **options).settings
         if self.location:
@@ -151,5 +156,6 @@ def stored_bytes(location):
 
 def rows(place):
     ((found,),) = query(place, "SELECT version FROM watcher_format")[0]
-    tables = ["names", *watcher_tables(found)]
+    older = {1: ("holders", "memos", "positions"), 2: ("holders",)}.get(found, ())
+    tables = ["names", *(table for table in WATCHER_TABLES if table not in older)]
     return dict(zip(tables, query(place, *(f"SELECT * FROM watcher_{t}" for t in tables)), strict=True))

@@ -3,7 +3,9 @@
 import contextlib
 import threading
 
-from tests.support.journals import Place
+from tests.support.journals import STREAM, Place
+from tests.support.tasks import Driver
+from watcher.delivery.revisits import AlwaysFresh
 from watcher.model.errors import Interrupted
 from watcher.model.observations import Watched
 from watcher.runtime.bell import Bell
@@ -20,15 +22,16 @@ class Offline:
         self._place.woken.set = self._bell.ring
         opened = self._place.open()
         if not opened.started:
-            opened.listed("a", [], True, "10")
+            opened.listed(STREAM, [], True, "10")
         self.store = opened.store
         self._group = WorkerGroup(
-            spec, RunPolicy(100), None, self._place.clock, self._bell.ring, self._place.stop.set
+            spec, RunPolicy(100), None, self._place.clock, lambda: None, self._bell.ring, self._place.stop.set
         )
-        self._group.attach(opened, spec.settings.kind)
-        self.dispatcher = self._group.dispatcher
-        self.dispatcher.fix_start()
-        self.dispatcher.deliver()
+        self._group.attach(opened, AlwaysFresh())
+        self._group.intake.commit(opened.mark_started)
+        self.lender = self._group.lender
+        self.lender.deliver()
+        self._reader = Driver()
         self._threads = []
         self._start(self._tick)
         for index in range(spec.settings.workers):
@@ -41,7 +44,13 @@ class Offline:
     def feed(self, observations, at_once=100):
         """Have a reader take these in, as fast as there is room."""
         parts = [observations[start : start + at_once] for start in range(0, len(observations), at_once)]
-        self._start(lambda: self.dispatcher.consume(Watched("a", part, part[-1].version) for part in parts))
+
+        def read():
+            for part in parts:
+                batch = Watched(STREAM, part, part[-1].version)
+                yield from self._group.intake.watched(batch, self._place.stop, self._reader.wake)
+
+        self._start(lambda: self._reader.run(read()))
 
     def _start(self, target):
         def run():
@@ -56,15 +65,15 @@ class Offline:
 
     def _tick(self):
         while not self._group.ended:
-            due = self.dispatcher.tick()
-            self._bell.wait(None if due is None else due - self._place.clock.now())
+            self._bell.wait(min(self._group.timers.tick() - self._place.clock.now(), 3600))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
         self._group.stop()
-        self.dispatcher.close()
+        self._bell.ring()
+        self._reader.wake()
         for thread in self._threads:
             thread.join()
         self._place.close()

@@ -40,13 +40,10 @@ class Cache:
             raise WatcherError(
                 'this watcher has several kinds. Say which, as in cache.get(name, kind="Pod").'
             )
-        if kind is None and journal.subject.kind == journal.bare_kind:
-            return self._read(object_key(name, namespace or _home(journal)))
-        resource = self._resource(journal, kind or journal.subject.kind)
-        if resource is None:
+        if (resource := self._resource(journal, kind or journal.subject.kind)) is None:
             return None
         key = object_key(name, (namespace or _home(journal)) if resource.namespaced else None)
-        return self._read(with_resource(journal.prefix(str(resource)), key))
+        return self._read(with_resource(str(resource), key))
 
     def _resource(self, journal: Journal, kind: str) -> Resource | None:
         if resource := journal.resources.get(kind):

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from watcher.behaviour.event_loops import CallerLoop
 from watcher.behaviour.field_check import FieldCheck
-from watcher.behaviour.loop import CallerLoop
 from watcher.behaviour.noting_cluster import NotingCluster
 from watcher.behaviour.spec import ChildSpec
 from watcher.behaviour.used_secrets import UsedSecrets
 from watcher.cluster.client import Cluster
 from watcher.journal.journal import Journal
 from watcher.journal.records import Attempt, Entry
-from watcher.model.events import split_key, split_resource
+from watcher.model.events import resource_of, split_key
 from watcher.model.resources import NO_KINDS, CompleteKinds, kind_name
 from watcher.model.shards import Shards
 from watcher.runtime.clock import Clock
@@ -40,7 +40,6 @@ class Dependencies:
     caches_are_full: bool = True
     """Until each `Related` is, no hook runs but `init`."""
     journal: Journal = field(init=False)
-    kind: str = field(init=False)
 
     def __post_init__(self) -> None:
         self.redactor = UsedSecrets()
@@ -50,9 +49,9 @@ class Dependencies:
             self.cluster = NotingCluster(self.cluster, self.redactor.saw)
         self.field_check = FieldCheck(self.spec.settings)
 
-    def attach(self, journal: Journal, kind: str) -> None:
-        """The first `init` runs before the journal is open. No event does. `kind` is the bare one."""
-        self.journal, self.kind = journal, kind
+    def attach(self, journal: Journal) -> None:
+        """The first `init` runs before the journal is open. No event does."""
+        self.journal = journal
         self._is_attached = True
 
     def open_journal(self) -> Journal | None:
@@ -60,7 +59,7 @@ class Dependencies:
 
     def kind_of(self, key: str) -> str:
         """Return the kind of the object that has this key."""
-        return self.kind if "//" not in key else kind_name(split_resource(key)[0], self.journal.resources)
+        return kind_name(resource_of(key), self.journal.resources)
 
     def log(self, entry: Entry | None = None) -> Logger:
         """Return a logger that hides Secrets' values, bound to the watcher and to an event's object."""

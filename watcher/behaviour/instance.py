@@ -10,7 +10,7 @@ from typing import Any
 
 from watcher.behaviour.cache import Cache
 from watcher.behaviour.dependencies import Dependencies
-from watcher.behaviour.loop import LoopClosed, OwnLoop
+from watcher.behaviour.event_loops import LoopClosed, OwnLoop
 from watcher.behaviour.mailbox import Mailbox, Timer
 from watcher.behaviour.outcome import RETURNED, Call, Crashed, Outcome, Stopped, outcome_of
 from watcher.behaviour.used_secrets import Caller, hidden_error
@@ -107,9 +107,7 @@ class Instance:
 
     def terminate(self, reason: Any) -> Outcome:
         self._caller.begin_last()
-        outcome = self._guarded(self._terminate, reason)
-        self.dependencies.redactor.callers.discard(self._caller)
-        return outcome
+        return self._guarded(self._terminate, reason)
 
     def _guarded(self, call: Callable[..., Outcome], *arguments: Any, kind: Call = "lifecycle") -> Outcome:
         self.busy_since = self.dependencies.clock.now()

@@ -148,9 +148,7 @@ def _find(journals: Journals, letters: Sequence[StoredLetter], word: str) -> Sto
     def is_named(key: str) -> bool:
         return word in (key, split_resource(key)[1], split_key(key)[1])
 
-    matches = [
-        each for each in letters if word and (each.letter.id.startswith(word) or is_named(each.letter.key))
-    ]
+    matches = [each for each in letters if word and (each.letter.id.startswith(word) or is_named(each.key))]
     journals.holder_of(matches)
     if len(matches) != 1:
         many = f"{len(matches)} dead letters have an ID that starts"
@@ -177,7 +175,7 @@ def _row(stored: StoredLetter, deleted: Collection[str] = ()) -> tuple[str, ...]
         letter.id[:SHORT_ID],
         stored.watcher,
         letter.type,
-        letter.key,
+        stored.key,
         age(letter.time),
         "no trigger" if stored.watcher in deleted else state,
         letter.reason[:100],
@@ -190,7 +188,7 @@ def _plain(stored: StoredLetter) -> dict[str, Any]:
         "id": letter.id,
         "watcher": stored.watcher,
         "type": letter.type,
-        **object_fields(stored.resource, letter.key),
+        **object_fields(stored.key),
         "uid": letter.uid,
         "resource_version": letter.version,
         "origin": letter.origin,

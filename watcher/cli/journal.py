@@ -7,12 +7,13 @@ import click
 import msgspec
 
 from watcher.cli.flags import flag, together
-from watcher.cli.journals import journal_flags, opened
+from watcher.cli.journals import Journals, journal_flags, opened
 from watcher.cli.tables import age, output_flag, print_json, print_table, timestamp
 from watcher.journal.admin.admin import Summary
 from watcher.journal.admin.defaults import JournalFile, remove_if_unused
 from watcher.journal.sql.schema import FORMAT
 from watcher.model.errors import ConfigError
+from watcher.model.events import shown_key
 from watcher.model.shards import check_count
 from watcher.supervision.sharding import check_journal
 from watcher.triggers.plan import is_trigger
@@ -45,9 +46,9 @@ def status(journal: str | None, output: str) -> None:
     """
     with opened(journal) as journals:
         summaries, defaults = journals.summaries(), journals.defaults
-    if output == "json":
-        print_json([_plain(summary, defaults.get(summary.journal)) for summary in summaries])
-        return
+        if output == "json":
+            print_json([_plain(summary, journals) for summary in summaries])
+            return
     header = ("NAME", "RUNNING", "KIND", "NAMESPACES", "OBJECTS", "PENDING", "OLDEST", "DEAD LETTERS")
     if defaults:
         rows = [(*_row(summary), *_whose(summary, defaults[summary.journal])) for summary in summaries]
@@ -80,6 +81,7 @@ def reset(names: tuple[str, ...], everything: bool, journal: str | None, output:
         admin = journals.holder_of(chosen)
         if running := [summary.name for summary in chosen if summary.running]:
             raise ConfigError(f"{', '.join(running)} is in use, so nothing was reset. Stop it first.")
+        before = [_plain(summary, journals) for summary in chosen]
         for summary in chosen:
             admin.hold(summary.name)
         for summary in chosen:
@@ -91,7 +93,7 @@ def reset(names: tuple[str, ...], everything: bool, journal: str | None, output:
                 )
     remove_if_unused(admin.label)
     if output == "json":
-        print_json([_plain(summary) for summary in chosen])
+        print_json(before)
 
 
 @command.command()
@@ -118,8 +120,9 @@ def reshard(name: str, count: int, journal: str, output: str) -> None:
         if summary.running:
             raise ConfigError(f"{name} is in use, so nothing was changed. Stop all of its replicas first.")
         before = journals.holder_of([summary]).reshard(name, count)
+        after = _plain(replace(summary, shards=count), journals)
     if output == "json":
-        print_json([_plain(replace(summary, shards=count))])
+        print_json([after])
     else:
         click.echo(
             f"{name} had {before or 'no'} shards, and now has {count}. Start it with --shards {count}."
@@ -165,14 +168,15 @@ def _whose(summary: Summary, default: JournalFile) -> tuple[str, ...]:
     return selectors, subject.server, "now" if summary.running else age(default.last_used), summary.journal
 
 
-def _plain(summary: Summary, default: JournalFile | None = None) -> dict[str, Any]:
-    progress = summary.progress
+def _plain(summary: Summary, journals: Journals) -> dict[str, Any]:
+    progress, default = summary.progress, journals.defaults.get(summary.journal)
+    positions = journals.holder_of([summary]).positions(summary.name)
     subject = msgspec.to_builtins(progress.subject) if progress else {}
     return {
         "name": summary.name,
         "running": summary.running,
         **{field: value for field, value in subject.items() if field != "identity"},
-        "positions": progress.positions if progress else {},
+        "positions": {shown_key(stream, subject.get("kind", "")): at for stream, at in positions.items()},
         "objects": summary.objects,
         "pending": summary.pending,
         "oldest_pending": timestamp(summary.oldest_pending),

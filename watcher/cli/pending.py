@@ -193,7 +193,7 @@ def _plain(pending: Pending) -> dict[str, Any]:
         "id": waiting.id,
         "watcher": pending.watcher,
         "type": str(waiting.type),
-        **object_fields(pending.resource, waiting.key),
+        **object_fields(waiting.key),
         "uid": waiting.uid,
         "resource_version": waiting.resource_version,
         "origin": waiting.origin,

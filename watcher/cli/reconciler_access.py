@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from watcher.behaviour.spec import ChildSpec, overrides
 from watcher.cluster.client import Cluster
 from watcher.model.settings import ALL_NAMESPACES
-from watcher.reconciler.feeds import cache_spec, has_engine
+from watcher.reconciler.feeds import cache_settings, has_engine
 from watcher.reconciler.reconciler import Reconciler
 from watcher.reconciler.runtime import declarations
 from watcher.service.access import Grant, find_kind, grants_for, is_custom, watch_grants, watched_resources
@@ -20,7 +20,7 @@ def reconciler_grants(cluster: Cluster, spec: ChildSpec) -> Iterator[Grant]:
     owners = watched_resources(cluster, spec.settings, lambda text: None)
     deletes_orphans = False
     for name, declaration in declarations(spec.cls).items():
-        settings = cache_spec(spec, name, declaration).settings
+        settings = cache_settings(spec, name, declaration)
         yield from watch_grants(cluster, settings, lambda text: None)
         if declaration.owned:
             child = find_kind(cluster, declaration.kind, declaration.api_version)

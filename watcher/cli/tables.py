@@ -10,7 +10,7 @@ import click
 import yaml
 
 from watcher.cli.flags import together
-from watcher.model.events import decode, split_key
+from watcher.model.events import decode, split_key, split_resource
 from watcher.model.redactor import HIDDEN
 from watcher.model.secrets import redacted
 from watcher.model.text import printable
@@ -35,9 +35,9 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def object_fields(resource: str, key: str) -> dict[str, str | None]:
-    """Name an object in JSON. A watcher that has only ever had one kind gives no resource."""
-    namespace, name = split_key(key)
+def object_fields(key: str) -> dict[str, str | None]:
+    """Name an object in JSON. The key of a watcher's only kind has no resource."""
+    resource, (namespace, name) = split_resource(key)[0], split_key(key)
     return {**({"resource": resource} if resource else {}), "namespace": namespace, "name": name}
 
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from msgspec import Struct
@@ -56,6 +56,9 @@ class ClusterInfo:
         self._failure: WatcherError | None = None
         self._discovering: list[Session] = []
         self._identity: ClusterIdentity | None = None
+        self.restores = 0
+        """How often a stream has found that the cluster has gone back in time."""
+        self.restore_listeners: set[Callable[[], None]] = set()
         after_fork(self, ClusterInfo._forked)
 
     @property
@@ -76,6 +79,20 @@ class ClusterInfo:
     @property
     def has_answered(self) -> bool:
         return bool(self._resources or self._fetched)
+
+    @property
+    def login(self) -> Hashable:
+        """It is equal for two that reach one cluster as one user."""
+        return self.credentials.login
+
+    def note_restore(self, known: int) -> None:
+        """`known` is what `restores` was when the caller began, since several streams may notice at once."""
+        with self._lock:
+            if known != self.restores:
+                return
+            self.restores += 1
+        for listener in self.restore_listeners.copy():
+            listener()
 
     def identity(self, session: Session) -> ClusterIdentity:
         self._identity = self._identity or self._ask(identify, session)

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 
 from watcher.delivery.queue import Queue
-from watcher.journal.records import Entry
 from watcher.journal.waiting import WaitingObject, by_object, waiting_object
 from watcher.model.settings import Settings
 from watcher.model.text import printable
@@ -17,37 +17,37 @@ _WARN_EVERY = 60.0
 _RESPITE = 1.0
 
 
-def waiting(queue: Queue, watcher: str, now: float) -> list[WaitingObject]:
-    return [_describe(queue, watcher, first, count, now) for first, count in by_object(queue.entries())]
-
-
-def _describe(queue: Queue, watcher: str, first: Entry, count: int, now: float) -> WaitingObject:
-    # The events of a batch that has failed stay lent while they wait.
-    return waiting_object(watcher, first, count, queue.is_lent(first.key) and first.due <= now, now)
+def waiting(queue: Queue, watcher: str, kinds: str, now: float) -> list[WaitingObject]:
+    return [
+        waiting_object(watcher, kinds, first, count, queue.is_lent(first.key), now)
+        for first, count in by_object(queue.entries())
+    ]
 
 
 class Pause:
     """Whether a full backlog keeps the readers waiting. Its owner holds the lock."""
 
     def __init__(self, settings: Settings) -> None:
-        self.readers = 0
+        self.readers: set[Callable[[], None]] = set()
+        """What wakes each that waits."""
         self._settings = settings
         self._since = 0.0
         self._over_at = self._warn_at = -math.inf
         self._warned = False
 
     def is_on(self, now: float) -> bool:
-        return self.readers > 0 or now < self._over_at
+        return bool(self.readers) or now < self._over_at
 
-    def reader_waits(self, now: float) -> bool:
+    def reader_waits(self, wake: Callable[[], None], now: float) -> bool:
         """Return whether a pause begins."""
         if begins := not self.is_on(now):
             self._since = now
-        self.readers += 1
+        self.readers.add(wake)
         return begins
 
-    def reader_goes_on(self, now: float) -> None:
-        self.readers -= 1
+    def wake_readers(self, now: float) -> None:
+        while self.readers:
+            self.readers.pop()()
         self._over_at = now + _RESPITE
 
     def next_look(self, now: float) -> float:
@@ -55,7 +55,7 @@ class Pause:
             return math.inf
         return min(max(self._since + WARN_AFTER, self._warn_at), now + _RESPITE)
 
-    def news(self, queue: Queue, now: float) -> dict[str, object] | None:
+    def news(self, queue: Queue, kinds: str, now: float) -> dict[str, object] | None:
         """Return what to give `log` once the lock is free, if anything: no fields for the end of a pause."""
         if not self.is_on(now):
             ended, self._warned = self._warned, False
@@ -66,16 +66,16 @@ class Pause:
         if not queue.pending:
             return None
         self._warned = True
-        return self._causes(queue, now)
+        return self._causes(queue, kinds, now)
 
-    def _causes(self, queue: Queue, now: float) -> dict[str, object]:
+    def _causes(self, queue: Queue, kinds: str, now: float) -> dict[str, object]:
         sizes: Counter[str] = Counter()
         for entry in queue.entries():
             sizes[entry.key] += entry.size
         by_size = sizes.total() >= self._settings.max_pending_bytes
         objects = by_object(queue.entries())
         first, count = max(objects, key=lambda pair: sizes[pair[0].key] if by_size else pair[1])
-        most = _describe(queue, self._settings.name, first, count, now)
+        most = waiting_object(self._settings.name, kinds, first, count, queue.is_lent(first.key), now)
         return {
             "limit": "max_pending_bytes" if by_size else "max_pending",
             "pending": queue.pending,

@@ -27,12 +27,14 @@ from msgspec import Struct, field
 
 from watcher.journal.records import Attempt, Entry
 from watcher.model.events import DELETED, MODIFIED
+from watcher.model.origins import ORIGINS
 from watcher.model.settings import Settings
 
 LARGEST_BATCH = 16 << 20
 
 Ticket = tuple[float, int]
-_NEVER_MERGED = ("replay", "revisit", "outbox")
+# A call that has run for so many seconds is taken to hang.
+HUNG_AFTER = 10.0
 _IN_READY: Ticket = (-math.inf, 0)
 
 
@@ -52,12 +54,13 @@ class _Lane(Struct, eq=False):
     state: State
     lent: int = 0
     """How many of the first entries the borrower has."""
+    lent_at: float = math.inf
     due: float = 0.0
     changed_at: float = 0.0
     """When its newest event arrived. That event itself has the time at which its burst began."""
     ticket: Ticket | None = None
     """Its place among the timers, which is never later than `due`."""
-    spared: tuple[int, int] = (0, 0)
+    uncounted: tuple[int, int] = (0, 0)
     hurried: Attempt | None = None
     """An attempt whose wait was ended while the key was still lent."""
 
@@ -84,7 +87,7 @@ class Queue:
         self._crowded: set[_Lane] = set()
         self._held: dict[str, float] = {}
         self._tickets = itertools.count()
-        self._bytes = self._in_lanes = self._bytes_in_lanes = self._spared = self._bytes_spared = 0
+        self._bytes = self._in_lanes = self._bytes_in_lanes = self._uncounted = self._bytes_uncounted = 0
 
     def partition_of(self, key: str) -> int:
         count = len(self._partitions)
@@ -98,7 +101,7 @@ class Queue:
         for entry in entries:
             reached.add(number := self.partition_of(entry.key))
             partition = self._partitions[number]
-            entry.awaited = entry.origin == "initial" and entry.attempts <= entry.crashes
+            entry.awaited = ORIGINS[entry.origin].holds_synced and entry.attempts <= entry.crashes
             partition.awaited += entry.awaited
             self._bytes += entry.size
             if self._settings.debounce or self._settings.latest_only:
@@ -119,26 +122,34 @@ class Queue:
         # In turns, so that neither a flood nor a Retry(0) starves the other side.
         if partition.ready and (partition.lanes_first or not partition.arrivals):
             lane = partition.ready.popleft()
-            lane.state, lane.lent, lane.ticket, partition.lanes_first = LENT, 1, None, False
+            lane.state, lane.lent, lane.lent_at, lane.ticket = LENT, 1, now, None
+            partition.lanes_first = False
             entry = lane.entries[0]
-            self._spare(lane)
+            self._recount(lane)
         elif partition.arrivals:
             entry, partition.lanes_first = partition.arrivals.popleft(), True
-            self._lanes[entry.key] = _Lane([entry], LENT, 1)
+            self._lanes[entry.key] = _Lane([entry], LENT, 1, now)
             self._count_in_lanes(entry, 1)
         else:
             return None
         return self._lent(entry) if self._held else entry
 
     def borrow_more(
-        self, number: int, first: Entry, now: float, alone: Callable[[Entry], bool]
+        self, number: int, first: Entry, now: float, runs_alone: Callable[[Entry], bool]
     ) -> list[Entry]:
-        """Return a batch that begins with a borrowed event. It has no event that must run `alone`."""
+        """Return a batch that begins with a borrowed event. It has no event that `runs_alone`.
+
+        The events of a batch that has failed go only with each other, in ever smaller batches.
+        """
+
+        def alone(entry: Entry) -> bool:
+            return entry.batch_limit != first.batch_limit or runs_alone(entry)
+
         partition, batch, size = self._partitions[number], [first], first.size
         if alone(first):
             return batch
         lane, mine = self._lanes[first.key], {first.key}
-        while len(batch) < (self._settings.batch_size or 1):
+        while len(batch) < (first.batch_limit or self._settings.batch_size or 1):
             if self._is_due(lane, lane.lent, now) and not alone(lane.entries[lane.lent]):
                 entry = lane.entries[lane.lent]
             elif following := self._next_lane(partition, mine, now, alone):
@@ -149,7 +160,7 @@ class Queue:
             if (size := size + entry.size) > LARGEST_BATCH:
                 break
             mine.add(entry.key)
-            lane.lent += 1
+            lane.lent, lane.lent_at = lane.lent + 1, now
             batch.append(self._lent(entry))
         if not lane.lent:
             self._release(partition, lane, SCHEDULED)
@@ -167,7 +178,7 @@ class Queue:
         if partition.ready and not alone(partition.ready[0].entries[0]):
             lane = partition.ready.popleft()
             lane.state, lane.ticket = LENT, None
-            self._spare(lane)
+            self._recount(lane)
             return lane
         if arrivals and arrivals[0].key in mine:
             return self._next_lane(partition, mine, now, alone)
@@ -279,9 +290,9 @@ class Queue:
         The first and the newest event of each waiting object that still exists are not counted. The index
         bounds their number, and they would otherwise hold up every other object.
         """
-        if self._bytes - self._bytes_spared >= self._settings.max_pending_bytes:
+        if self._bytes - self._bytes_uncounted >= self._settings.max_pending_bytes:
             return 0
-        return max(0, self._settings.max_pending - self.pending + self._spared)
+        return max(0, self._settings.max_pending - self.pending + self._uncounted)
 
     def awaits(self, number: int) -> bool:
         """Whether SYNCED must still wait for objects of the first list."""
@@ -345,7 +356,7 @@ class Queue:
         if self._settings.latest_only and self._keep_latest(partition, lane):
             state = SCHEDULED
         lane.state = state
-        self._spare(lane)
+        self._recount(lane)
         self._schedule(partition, lane, self._first_try(lane) if state is SCHEDULED else lane.entries[0].due)
         if state is RETRYING:
             self._make_room(lane)
@@ -354,8 +365,8 @@ class Queue:
         """Let each change replace the events that wait before it. Return whether the first was replaced."""
         first, kept = lane.entries[0], lane.entries[: lane.lent]
         for entry in lane.entries[lane.lent :]:
-            while len(kept) > lane.lent and entry.origin not in _NEVER_MERGED:
-                if kept[-1].type is DELETED or kept[-1].origin == "replay":
+            while len(kept) > lane.lent and ORIGINS[entry.origin].merging:
+                if kept[-1].type is DELETED or not ORIGINS[kept[-1].origin].overtaking:
                     break
                 if kept[-1].awaited and not entry.awaited:
                     entry.awaited, kept[-1].awaited = True, False
@@ -380,7 +391,7 @@ class Queue:
 
     def _first_try(self, lane: _Lane, place: int = 0) -> float:
         first, debounce = lane.entries[place], self._settings.debounce
-        in_burst = first.type is MODIFIED and first.origin in ("watch", "relist")
+        in_burst = first.type is MODIFIED and ORIGINS[first.origin].debounce
         if debounce and in_burst and len(lane.entries) == place + 1:
             return min(lane.changed_at + debounce, first.arrived + self._settings.debounce_max)
         return first.arrived
@@ -401,15 +412,34 @@ class Queue:
         if self._in_lanes < settings.max_pending and self._bytes_in_lanes < settings.max_pending_bytes:
             return
         while self._crowded:
-            lane = self._crowded.pop()
-            if lane.state is not RETRYING:
-                continue
-            partition, kept = self._partitions[self.partition_of(lane.entries[0].key)], lane.entries[:2]
-            for entry in lane.entries[2:]:
-                if entry.type is MODIFIED and _mergeable(kept[-1], entry):
-                    self._absorb(partition, kept.pop(), entry, "merged")
-                kept.append(entry)
-            lane.entries = kept
+            if (lane := self._crowded.pop()).state is RETRYING:
+                self._merge_behind(lane, 1)
+
+    def merge_behind_hung_calls(self, now: float) -> bool:
+        """Call it when there is no room. Return whether such events were most of the backlog."""
+        lent = ((key, lane) for key, lane in self._lanes.items() if lane.state is LENT)
+        hung = {key: lane for key, lane in lent if lane.lent_at <= now - HUNG_AFTER}
+        sizes = [entry.size for entry in self.entries() if entry.key in hung] if hung else []
+        if 2 * len(sizes) <= self.pending and 2 * sum(sizes) <= self._bytes:
+            return False
+        for partition in self._partitions:
+            arrivals, partition.arrivals = partition.arrivals, deque()
+            for entry in arrivals:
+                if entry.key in hung:
+                    self._join(partition, entry)
+                else:
+                    partition.arrivals.append(entry)
+        for lane in hung.values():
+            self._merge_behind(lane, lane.lent)
+        return True
+
+    def _merge_behind(self, lane: _Lane, tried: int) -> None:
+        partition, kept = self._partitions[self.partition_of(lane.entries[0].key)], lane.entries[: tried + 1]
+        for entry in lane.entries[tried + 1 :]:
+            if entry.type is MODIFIED and _mergeable(kept[-1], entry):
+                self._absorb(partition, kept.pop(), entry, "merged")
+            kept.append(entry)
+        lane.entries = kept
 
     def _absorb(self, partition: _Partition, earlier: Entry, later: Entry, why: str) -> None:
         self._merge(earlier, later, why)
@@ -430,21 +460,21 @@ class Queue:
         self._in_lanes += sign
         self._bytes_in_lanes += sign * entry.size
 
-    def _spare(self, lane: _Lane) -> None:
+    def _recount(self, lane: _Lane) -> None:
         waits = lane.state is not LENT and lane.entries[-1].type is not DELETED
         ends = {lane.entries[0], lane.entries[-1]} if waits else set()
         count, size = len(ends), sum(entry.size for entry in ends)
-        self._spared += count - lane.spared[0]
-        self._bytes_spared += size - lane.spared[1]
-        lane.spared = count, size
+        self._uncounted += count - lane.uncounted[0]
+        self._bytes_uncounted += size - lane.uncounted[1]
+        lane.uncounted = count, size
 
 
 def _mergeable(earlier: Entry, later: Entry) -> bool:
     return (
         earlier.type is MODIFIED
         and earlier.uid == later.uid
-        and earlier.origin not in _NEVER_MERGED
-        and later.origin not in _NEVER_MERGED
+        and ORIGINS[earlier.origin].merging
+        and ORIGINS[later.origin].merging
     )
 
 

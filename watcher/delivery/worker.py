@@ -6,13 +6,12 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from watcher.behaviour.dependencies import Dependencies
+from watcher.behaviour.event_loops import OwnLoop
 from watcher.behaviour.instance import Instance
-from watcher.behaviour.loop import OwnLoop
 from watcher.behaviour.mailbox import Envelope, Mailbox
 from watcher.behaviour.outcome import Crashed, CutShort, Outcome, Rejected, Retried, Returned, Stopped
-from watcher.delivery.dispatcher import Dispatcher
 from watcher.delivery.failure_log import FailureLog
-from watcher.delivery.halving import Parts
+from watcher.delivery.lending import Lender
 from watcher.delivery.policy import DONE, DeadLetter, Decision, Done, Limits, RetryAt, decide
 from watcher.journal.records import Entry, Finished, UsedKeys
 from watcher.journal.waiting import skip_reason
@@ -20,6 +19,7 @@ from watcher.model.errors import Interrupted, WatcherError
 from watcher.model.events import MODIFIED, Event
 from watcher.model.fields import any_differs
 from watcher.model.notes import Notes
+from watcher.model.origins import ORIGINS
 from watcher.model.outcomes import SYNCED, TIMEOUT, is_clean
 from watcher.model.text import describe
 from watcher.runtime.bell import Bell
@@ -57,7 +57,7 @@ class Worker:
         self,
         index: int,
         owner: Owner,
-        dispatcher: Dispatcher,
+        lender: Lender,
         dependencies: Dependencies,
         log: FailureLog,
         on_wake: Callable[[], None],
@@ -67,14 +67,14 @@ class Worker:
         self.mailbox = Mailbox(self.wake)
         self.instance: Instance | None = None
         self._owner = owner
-        self._dispatcher = dispatcher
+        self._lender = lender
         self._dependencies = dependencies
         self._log = log
         self._on_wake = on_wake
         self._clock = dependencies.clock
         self._settings = settings = dependencies.spec.settings
         self._limits = Limits(settings.max_attempts, settings.retry_for, self._clock.delay)
-        self._parts = Parts(self._clock.delay)
+        self._failed_batches, self._next_batch_at = 0, 0.0
         self._idle_loop: OwnLoop | None = None
         self._crash: BaseException | None = None
         self._failures = 0
@@ -82,11 +82,10 @@ class Worker:
         self._paused_until: float | None = None
         self._is_owed_instance = self._has_asked = False
         self._synced_round = 0
-        """The last of the dispatcher's rounds of SYNCED that this instance has been told of."""
+        """The last of the lender's rounds of SYNCED that this instance has been told of."""
 
     def wake(self) -> None:
         self.bell.ring()
-        self._dispatcher.shared_watch.wake(self.bell)
         if loop := self._idle_loop:
             loop.ring()
         self._on_wake()
@@ -108,7 +107,7 @@ class Worker:
                         self.instance.watcher._watcher_rest()
                     return
             else:
-                self._dispatcher.shared_watch.wait(self.index, self.bell, timeout)
+                self.bell.wait(timeout)
 
     def step(self) -> bool:
         """Do the next job, and return False if there is none."""
@@ -157,8 +156,8 @@ class Worker:
         if instance.unfinished:
             self._after(instance.finish_init(), "init")
             return True
-        if self._synced_round < self._dispatcher.sync_round and self._dispatcher.is_synced(self.index):
-            self._synced_round = self._dispatcher.sync_round
+        if self._synced_round < self._lender.sync_round and self._lender.is_synced(self.index):
+            self._synced_round = self._lender.sync_round
             self._inform(instance, Envelope(SYNCED), SYNCED)
             return True
         taken = self.mailbox.take(now)
@@ -178,21 +177,19 @@ class Worker:
     # Events.
 
     def _next_entries(self, now: float) -> Sequence[Entry]:
-        if asks := self._dispatcher.asks_for(self.index):
-            self._parts.hurry(asks)
-        self._paused_until = self._parts.not_before if now < self._parts.not_before else None
-        if self._paused_until is None and not self._parts:
-            return self._dispatcher.borrow(self.index)
-        self._dispatcher.step_aside(self.index)
-        return self._parts.take() if self._paused_until is None else ()
+        self._paused_until = self._next_batch_at if now < self._next_batch_at else None
+        if self._paused_until is None:
+            return self._lender.borrow(self.index)
+        self._lender.step_aside(self.index)
+        return ()
 
     def _deliver(self, instance: Instance, borrowed: Sequence[Entry]) -> None:
         """Run one event, or one batch."""
-        dispatcher, clock, notes = self._dispatcher, self._clock, Notes(self._dispatcher.journal.memos.read)
+        lender, clock, notes = self._lender, self._clock, Notes(self._lender.journal.memos.read)
         entries, events, skipped = self._prepare(borrowed, notes)
         if not events:
             return
-        dispatcher.begin(entries)
+        lender.begin(entries)
         began = clock.now()
         outcome: Outcome
         # The journal may have kept us waiting.
@@ -212,13 +209,13 @@ class Worker:
             # Before the key is back, or another instance could take this object's next event.
             self._owner.stop_returned(self.index, outcome.reason, in_event=True)
         elif isinstance(outcome, CutShort):
-            dispatcher.give_back(self.index, [*entries, *self._parts.take_all()])
+            lender.give_back(self.index, entries)
             return
         else:
-            dispatcher.count_call(seconds)
+            lender.count_call(seconds)
             self._failed(entries, outcome)
             return
-        self._parts.progressed()
+        self._failed_batches = 0
         finished = list(map(Finished, entries))
         if skipped:
             finished = [
@@ -251,10 +248,12 @@ class Worker:
 
     def _event(self, entry: Entry, borrowed: Sequence[Entry], notes: Notes) -> Event | Done | DeadLetter:
         """Return the event for the hook, or why no hook is to see it."""
-        settings, dependencies = self._settings, self._dependencies
-        if self._dispatcher.is_skipped(entry):
+        settings, dependencies, allows = self._settings, self._dependencies, ORIGINS[entry.origin]
+        if not allows.delivery:
+            return DONE
+        if entry.seq in self._lender.skipped:
             return DeadLetter(skip_reason(entry), entry.held)
-        if settings.outbox and self._dispatcher.overflows():
+        if allows.overflow and self._lender.overflows():
             why = f"the outbox is full: more than {settings.max_pending:,} wait"
             # Otherwise only its destination can empty the outbox, so the event must have its call.
             if not self._log.no_room(entry, why):
@@ -262,16 +261,17 @@ class Worker:
         if entry.crashes >= settings.max_attempts:
             why = f"the process died, or the hook crashed, on each of {entry.crashes} attempts"
             return DeadLetter(why, entry.held)
-        if entry.origin == "revisit":
-            if not self._dispatcher.may_revisit(entry):
-                return DONE
-        elif entry.type not in settings.events and entry.origin != "replay":
+        if allows.filtering and entry.type not in settings.events:
             return DONE
-        self._dispatcher.prefetch(entry, borrowed)
+        if entry.origin == "revisit" and not self._lender.revisits.holds(entry):
+            return DONE
+        self._lender.prefetch(entry, borrowed)
         raw, old = dependencies.journal.bodies(entry)
         try:
             id_parts = entry.id_parts(settings.name)
-            event = Event(entry.type, raw, old, id_parts, entry.attempts + 1, entry.origin, notes)
+            event = Event(
+                entry.type, raw, old, id_parts, entry.attempts + 1, entry.origin, notes, entry.read_at
+            )
             filtered = settings.fields and entry.type is MODIFIED and not entry.forced
             if filtered and event.old is not None and not any_differs(settings.fields, event.old, event.obj):
                 dependencies.field_check.run(dependencies.journal)
@@ -285,53 +285,55 @@ class Worker:
         decisions = [decide(outcome, entry, self._limits, now) for entry in entries]
         retries = [decision for decision in decisions if isinstance(decision, RetryAt)]
         if isinstance(outcome, Crashed):
-            self._crash, self._is_owed_instance = outcome.error, bool(retries)
+            self._crash, self._is_owed_instance = outcome.error, bool(retries) or not alone
             first.crashes += alone
             hook = "handle_batch" if self._settings.batch_size else "handle_event"
             summary = self._log.crash(outcome.error, hook, entries)
             self._owner.event_crashed(first, outcome.error, summary, given_up=alone and not retries)
         elif isinstance(outcome, Retried) and outcome.dead_connection:
             self._crash, self._is_owed_instance = outcome.dead_connection, True
+            self._init_at = min((retry.at for retry in retries), default=now)
         else:
             self._succeeded(in_event=True)
         why = self._log.line(retries[0].why, entries) if retries else ""
-        waits = isinstance(outcome, Retried) and len(retries) == len(entries)
-        if waits and isinstance(outcome, Retried):
+        if isinstance(outcome, Retried) and len(retries) == len(entries):
             self._log.retry(first, outcome, why)
-        elif alone and isinstance(outcome, Rejected):
-            self._parts.progressed()
+            at = min(retry.at for retry in retries)
+            waits = {
+                entry: replace(retry, at=at, why=why) for entry, retry in zip(entries, retries, strict=True)
+            }
+            self._lender.postpone(self.index, waits)
+            return
+        if alone and isinstance(outcome, Rejected):
+            self._failed_batches = 0
         elif self._settings.batch_size:
-            self._parts.failed(now)
+            # While nothing at all succeeds, the fault is likely the sink's, and each step waits longer.
+            self._next_batch_at = now + (
+                self._clock.delay(self._failed_batches) if self._failed_batches else 0.0
+            )
+            self._failed_batches += 1
         if alone and retries:
-            self._parts.drop(first.key)
-            self._dispatcher.postpone(self.index, first, replace(retries[0], why=why))
+            self._lender.postpone(self.index, {first: replace(retries[0], why=why)})
         elif alone:
             self._finish_unhandled(first, decisions[0])
-        elif waits:
-            at = min(retry.at for retry in retries)
-            for entry, retry in zip(entries, retries, strict=True):
-                self._dispatcher.keep_waiting(entry, replace(retry, at=at, why=why))
-            self._parts.retry(entries, at)
         else:
-            _take_attempt_back(entries)
-            cause = describe(outcome.error) if isinstance(outcome, Crashed) else outcome.why
-            why = self._log.line(f"its batch failed: {cause}", entries)
-            for entry in entries:
-                entry.error = why
-                # Otherwise `due` still has to say how long its last Retry made it wait.
-                if entry.retried_at is None:
-                    entry.due = self._parts.not_before
-            self._dispatcher.set_aside(entries)
-            self._parts.halve(entries)
+            self._halve(entries, describe(outcome.error) if isinstance(outcome, Crashed) else outcome.why)
+
+    def _halve(self, entries: Sequence[Entry], cause: str) -> None:
+        """Only an event that fails alone is to blame, so this attempt does not count."""
+        _take_attempt_back(entries)
+        why = self._log.line(f"its batch failed: {cause}", entries)
+        for entry in entries:
+            entry.error, entry.batch_limit = why, (len(entries) + 1) // 2
+        self._lender.give_back(self.index, entries)
 
     def _finish_unhandled(self, entry: Entry, decision: Decision) -> bool:
         """Return False if the event stays pending, for lack of room among the dead letters."""
         if isinstance(decision, DeadLetter) and (
-            why := self._log.no_room(entry, decision.why, self._dispatcher.is_skipped(entry))
+            why := self._log.no_room(entry, decision.why, entry.seq in self._lender.skipped)
         ):
-            self._parts.drop(entry.key)
             retry = RetryAt(self._clock.now() + NO_ROOM_DELAY, why, decision.held)
-            self._dispatcher.postpone(self.index, entry, retry)
+            self._lender.postpone(self.index, {entry: retry})
             return False
         self._finish([self._finished(entry, decision)])
         return True
@@ -350,7 +352,7 @@ class Worker:
         notes: Notes | None = None,
         seconds: float | None = None,
     ) -> None:
-        self._dispatcher.finish(self.index, finished, used, notes, seconds)
+        self._lender.finish(self.index, finished, used, notes, seconds)
 
     # The other hooks.
 
@@ -359,11 +361,11 @@ class Worker:
         self._paused_until = init_at if now < init_at else None
         if owner.ended or not self._dependencies.may_run():
             return False
-        has_work = self.index == 0 or self._is_owed_instance or self.mailbox or self._parts
+        has_work = self.index == 0 or self._is_owed_instance or self.mailbox
         if self._paused_until is not None:
-            self._dispatcher.step_aside(self.index)
+            self._lender.step_aside(self.index)
             return False
-        if not (has_work or self._dispatcher.needs(self.index)):
+        if not (has_work or self._lender.needs(self.index)):
             return False
         instance = Instance(self._dependencies, self.mailbox)
         if not owner.admit(self.index, instance):
@@ -384,12 +386,12 @@ class Worker:
     def _inform(self, instance: Instance, envelope: Envelope, message: Any) -> None:
         # A new instance keeps its call until it has asked, or one key would start the whole pool.
         if self._has_asked:
-            self._dispatcher.step_aside(self.index)
+            self._lender.step_aside(self.index)
         if message is not SYNCED:
             instance.timeout_at = None
         began = self._clock.now()
         outcome = instance.handle_info(message)
-        self._dispatcher.count_call(self._clock.now() - began)
+        self._lender.count_call(self._clock.now() - began)
         if isinstance(outcome, Retried):
             self._inform_again(envelope, outcome)
         elif message is SYNCED:
@@ -432,7 +434,7 @@ class Worker:
         self._init_at = self._owner.hook_crashed(self.index, crash, summary, waits)
 
     def _terminate(self, instance: Instance, reason: Any) -> None:
-        self._dispatcher.step_aside(self.index)
+        self._lender.step_aside(self.index)
         outcome = instance.terminate(reason)
         self.instance = self._crash = None
         self.mailbox.end_timers()

@@ -5,13 +5,15 @@ them to its backlog. A row belongs to neither, so many senders, in any process, 
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
+from watcher.journal.index import Index
 from watcher.journal.records import Commit, Entry, Known
 from watcher.journal.sql.database import Database, escape, unescape
 from watcher.journal.store import Store
 from watcher.model.events import DELETED, EventType
 from watcher.model.outbox import Item
+from watcher.runtime.clock import Clock
 
 _COLUMNS = "key, uid, version, type, slot, body"
 
@@ -50,9 +52,7 @@ def erase_outbox(database: Database, receiver: str) -> int:
     return database.purge("outbox", "receiver = ?", receiver)
 
 
-def stage(
-    items: Sequence[Item], index: Mapping[str, Known], store: Store, seqs: Iterator[int], now: float
-) -> Commit:
+def stage(items: Sequence[Item], index: Index, store: Store, seqs: Iterator[int], clock: Clock) -> Commit:
     """Return the commit that makes events of these items. The index holds the slots that are filled."""
     commit = Commit()
     for item in items:
@@ -68,6 +68,18 @@ def stage(
             commit.objects[item.slot] = filled
         body = store.keep(item.body, commit)
         commit.entries.append(
-            Entry(next(seqs), item.key, item.uid, item.id, type, "outbox", body, old, size, now)
+            Entry(
+                next(seqs),
+                item.key,
+                item.uid,
+                item.id,
+                type,
+                "outbox",
+                body,
+                old,
+                size,
+                clock.now(),
+                read_at=clock.wall(),
+            )
         )
     return commit

@@ -1,114 +1,261 @@
-"""Where each of a watcher's streams has got to.
+"""Where each of a watcher's streams has got to. Pure.
 
-A stream's id is its namespace, or no text for all, behind the same resource as its keys. The positions of the
-bare kind are part of `Progress`. The others have a row each, so a commit costs the same with a hundred kinds.
+A stream is one kind in one namespace or in all. Its id is `RESOURCE//NAMESPACE`, as its objects' keys begin.
+
+Mostly a stream has one resourceVersion. But after shards have moved or the scope has changed, its parts may
+have been read up to different ones. A part is one shard's objects in one namespace, or in all the others. The
+watch then resumes from the lowest version, and each part ignores what it has already passed. A shard that has
+no version is listed alone first, which puts it ahead. Once all have caught up, one version is left again.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from watcher.journal.records import Commit, Progress, Subject
-from watcher.model.events import split_resource
+from watcher.journal.records import NEVER_LISTED, Commit, Position, Progress, Subject
+from watcher.model.events import split_key, split_resource
+from watcher.model.observations import Observation
+from watcher.model.origins import Origin
+from watcher.model.shards import Shards
+
+OTHERS = ""
+Parts = dict[tuple[int, str], str | None]
+"""By shard and namespace or OTHERS: a version, None if that is lost, or NEVER_LISTED."""
+
+
+class Unlisted(NamedTuple):
+    """Shards that need a list of their own, and what kind of list it is for them."""
+
+    shards: Shards
+    origin: Origin
 
 
 class Positions:
-    """A stream has no position until its first list is complete, and None during a later list."""
+    """A stream has no position until its first list is complete, and no version during a later list."""
 
-    def __init__(self, progress: Progress, rows: dict[str, str | None]) -> None:
+    def __init__(self, progress: Progress, by_stream: dict[str, Position], shards: Shards) -> None:
         self.progress = progress
-        self.rows = rows
-        self.changed = False
-        """Whether the next commit must carry the progress, even if no stream has moved."""
+        self.by_stream = by_stream
+        self.shards = shards
+        self._committed_progress: Progress | None = progress if progress.started else None
         self._unwritten: set[str] = set()
 
     def __contains__(self, stream: str) -> bool:
-        return stream in self.rows or stream in self.progress.positions
+        return stream in self.by_stream
 
     @property
     def started(self) -> bool:
-        return self.progress.started
+        return self.progress.started and not self.shards.held.issubset(self.progress.fresh)
 
     def get(self, stream: str) -> str | None:
-        return self.progress.positions.get(stream) or self.rows.get(stream)
+        position = self.by_stream.get(stream)
+        return position.version if position else None
 
     def streams(self) -> list[str]:
-        return [*self.progress.positions, *self.rows.copy()]
+        return list(self.by_stream.copy())
 
-    def moving(self, stream: str, position: str | None) -> Commit:
-        """Return a commit that moves a stream. It takes effect with `committed`."""
-        if "//" in stream:
-            return Commit(progress=self.progress, positions={stream: position})
-        positions = {**self.progress.positions, stream: position}
-        return Commit(progress=replace(self.progress, positions=positions))
+    def is_rescoped(self, stream: str) -> bool:
+        return stream in self and self.by_stream[stream].rescoped
+
+    def parts(self, stream: str) -> Parts:
+        position = self.by_stream.get(stream) or Position(NEVER_LISTED)
+        common: Parts = {(shard, OTHERS): position.version for shard in self.shards.held}
+        return common | {(n, where): at for n, where, at in position.apart if n in self.shards.held}
+
+    def versions(self, stream: str) -> list[str]:
+        """Return those of the stream's parts, the lowest first."""
+        return sorted(set(filter(None, self.parts(stream).values())), key=in_order)
+
+    def keys_at(self, stream: str, version: str, keys: Iterable[str]) -> set[str]:
+        """Return the keys of the parts that have been read up to exactly this version."""
+        parts = self.parts(stream)
+        return {key for key in keys if self._version_of(key, parts) == version}
+
+    def news(self, stream: str, observations: list[Observation]) -> list[Observation]:
+        """Return the changes to our shards that their parts have not passed yet."""
+        ours = self.shards.among(observations)
+        if not (stream in self and self.by_stream[stream].apart):
+            return ours
+        parts = self.parts(stream)
+        return [seen for seen in ours if int(seen.version) > int(self._version_of(seen.key, parts) or 0)]
+
+    def next_unlisted(self, stream: str) -> Unlisted | None:
+        apart = self.by_stream[stream].apart if stream in self else ()
+        origins: dict[int, Origin] = {
+            shard: "relist" if at is None else self.first_origin(shard) for shard, _, at in apart if not at
+        }
+        if not origins:
+            return None
+        origin = min(origins.values())
+        return Unlisted(self.shards.only(shard for shard in origins if origins[shard] == origin), origin)
+
+    def first_origin(self, shard: int | None = None) -> Origin:
+        """Return the origin of a list that the shard, or the whole stream, has never had."""
+        is_new = not self.started or shard in self.progress.fresh or self.progress.replaced_kind
+        return "initial" if is_new else "scope"
+
+    def _version_of(self, key: str, parts: Parts) -> str | None:
+        shard = self.shards.of(key)
+        return parts.get((shard, split_key(key)[0] or OTHERS), parts.get((shard, OTHERS)))
+
+    # These return what to commit. It takes effect with `committed`.
+
+    def moved(self, stream: str, version: str | None) -> Position:
+        """The watch has reached this version, or with None a list of the whole stream has begun."""
+        if (old := self.by_stream.get(stream)) is None or not (old.apart or old.rescoped):
+            return Position(version)
+        apart = tuple(
+            (shard, namespace, at)
+            for shard, namespace, at in old.apart
+            if at == NEVER_LISTED or (version and (at is None or int(at) > int(version)))
+        )
+        return Position(version, apart, old.rescoped)
+
+    def listed_alone(self, stream: str, shards: Shards, version: str) -> Position:
+        return _position(_with(self.parts(stream), shards.held, version), self.is_rescoped(stream))
+
+    @property
+    def has_unwritten(self) -> bool:
+        return bool(self._unwritten) or self.progress is not self._committed_progress
 
     def complete(self, commit: Commit) -> None:
-        """Add what has changed in memory alone to a commit that is about to be committed."""
+        """Add what has changed in memory alone."""
         commit.progress = commit.progress or self.progress
         for stream in self._unwritten - commit.positions.keys():
-            if stream in self.rows:
-                commit.positions[stream] = self.rows[stream]
-            else:
-                commit.dropped_streams.append(stream)
+            commit.positions[stream] = self.by_stream.get(stream)
 
     def committed(self, commit: Commit) -> None:
-        self.progress = commit.progress or self.progress
-        self.rows.update(commit.positions)
-        if self.changed:
-            self.changed, self._unwritten = False, set()
+        if commit.progress:
+            self.progress = self._committed_progress = commit.progress
+            self._unwritten.clear()
+        for stream, position in commit.positions.items():
+            if position:
+                self.by_stream[stream] = position
 
     # What follows is written with the next commit, so a start that fails before then changes nothing.
 
     def rewound(self) -> None:
+        """The server will use versions a second time, so none that we have can be trusted."""
         self.progress = replace(self.progress, rewinds=self.progress.rewinds + 1)
+        self.relist()
 
-    def relist(self) -> None:
-        for stream in self.streams():
-            self._put(stream, None)
+    def relist(self, streams: Iterable[str] | None = None) -> None:
+        for stream in self.streams() if streams is None else filter(self.__contains__, streams):
+            self._put(stream, self.moved(stream, None))
+
+    def give_up_lowest(self, stream: str) -> None:
+        """The server cannot go on from the stream's version. Shards that are ahead may still resume."""
+        parts, lowest = self.parts(stream), self.get(stream)
+        lost = {shard for (shard, _), at in parts.items() if at and at == lowest}
+        self._put(stream, _position(_with(parts, lost, None), self.is_rescoped(stream)))
 
     def adopt(self, subject: Subject) -> None:
-        was, progress = self.progress.subject, self.progress
-        self._update(subject=subject, bare=progress.bare_kind, previous=progress.before(subject))
-        if set(was.differences(subject)) - {"kind", "namespaces"}:
+        changes = set(self.progress.subject.differences(subject))
+        self.progress = replace(self.progress, subject=subject, previous=self.progress.before(subject))
+        if changes & {"server", "identity", "metadata_only"}:
             self.rewound()
-            self.relist()
-        if was.namespaces != subject.namespaces:
-            self._update(unswept=tuple(stream for stream in self.streams() if not split_resource(stream)[1]))
+        for stream, position in self.by_stream.copy().items():
+            # A stream of one named namespace has the same objects, whatever the other namespaces are.
+            is_wide = not split_resource(stream)[1]
+            if changes & {"label_selector", "field_selector"} or ("namespaces" in changes and is_wide):
+                self._put(stream, replace(position, rescoped=True))
 
-    def arrange(self, prefix: str, streams: Collection[str]) -> list[tuple[str, str]]:
-        """Let these be the streams of one kind. A new one goes on from the only old one that overlaps it.
-
-        Return those pairs, with the old stream first.
-        """
-        handed_on = []
-        old = [stream for stream in self.streams() if split_resource(stream)[0] == prefix]
-        stale = [stream for stream in old if stream not in streams]
-        for stream in streams if stale else ():
-            overlap = len(old) == 1 and not (split_resource(stream)[1] and split_resource(old[0])[1])
-            if overlap and stream not in self:
-                self._put(stream, self.get(old[0]))
-                self._update(unswept=(*self.progress.unswept, stream))
-                handed_on.append((old[0], stream))
+    def arrange(self, resource: str, streams: Collection[str]) -> None:
+        """Let these be the streams of a kind. Each shard goes on from where it was in those that overlap."""
+        old = {
+            stream: self.parts(stream) for stream in self.streams() if split_resource(stream)[0] == resource
+        }
+        if not (stale := [stream for stream in old if stream not in streams]):
+            return
+        read: Parts = {
+            (shard, namespace or split_resource(stream)[1]): at
+            for stream, parts in old.items()
+            for (shard, namespace), at in parts.items()
+            if at != NEVER_LISTED
+        }
+        for stream in streams:
+            parts = _inherited(read, self.shards.held, split_resource(stream)[1])
+            if parts != self.parts(stream):
+                self._put(stream, _position(parts, rescoped=True))
         self.drop(stale)
-        return handed_on
 
     def drop(self, streams: Iterable[str]) -> None:
         for stream in streams:
-            self.swept(stream)
-            self._update(positions={id: at for id, at in self.progress.positions.items() if id != stream})
-            if stream in self.rows:
-                del self.rows[stream]
-                self._unwritten.add(stream)
+            self._put(stream, None)
 
-    def swept(self, stream: str) -> None:
-        if stream in self.progress.unswept:
-            self._update(unswept=tuple(other for other in self.progress.unswept if other != stream))
+    def in_scope(self, stream: str) -> None:
+        """The index has been brought in line with the new scope."""
+        if self.is_rescoped(stream):
+            self._put(stream, replace(self.by_stream[stream], rescoped=False))
 
-    def _put(self, stream: str, position: str | None) -> None:
-        commit = self.moving(stream, position)
-        self.progress, self.changed = commit.progress or self.progress, True
-        self.rows.update(commit.positions)
-        self._unwritten.update(commit.positions)
+    def _put(self, stream: str, position: Position | None) -> None:
+        self._unwritten.add(stream)
+        if position:
+            self.by_stream[stream] = position
+        else:
+            self.by_stream.pop(stream, None)
 
-    def _update(self, **fields: object) -> None:
-        self.progress, self.changed = replace(self.progress, **fields), True
+
+def merge(shards: Shards, holders: Sequence[Positions], begun: Progress | None) -> Positions | None:
+    """Return the positions of shards that are taken over together, or None if the watcher has never started.
+
+    `holders` have what the last ones left, the latest first. `begun` is what a new shard begins with.
+    """
+    holders = [holder for holder in holders if holder.started]
+    newest = max((holder.progress for holder in holders), key=lambda each: each.rewinds, default=begun)
+    if newest is None or not newest.started:
+        return None
+    for holder in holders:
+        holder.adopt(newest.subject)
+        if holder.progress.rewinds < newest.rewinds:
+            # Its positions may be from before a restore that it never noticed.
+            holder.relist()
+    started = [holder.shards.held.difference(holder.progress.fresh) for holder in holders]
+    by_stream = {}
+    for stream in {stream for holder in holders for stream in holder.streams()}:
+        parts = _with({}, shards.held, NEVER_LISTED)
+        for holder, held in zip(holders, started, strict=True):
+            parts |= {part: at for part, at in holder.parts(stream).items() if part[0] in held}
+        position = _position(parts, any(holder.is_rescoped(stream) for holder in holders))
+        if position.version != NEVER_LISTED:
+            by_stream[stream] = position
+    return Positions(
+        replace(newest, fresh=tuple(sorted(shards.held.difference(*started)))), by_stream, shards
+    )
+
+
+def in_order(version: str) -> tuple[int, str]:
+    """Sorts whole numbers by value, and does not fail on other text."""
+    return len(version), version
+
+
+def _with(parts: Parts, shards: Collection[int], version: str | None) -> Parts:
+    others = {part: at for part, at in parts.items() if part[0] not in shards}
+    return others | {(shard, OTHERS): version for shard in shards}
+
+
+def _inherited(read: Parts, shards: Collection[int], namespace: str) -> Parts:
+    """Return a stream's parts, given how far each shard has read each namespace of its kind."""
+    parts: Parts = {}
+    for shard in shards:
+        own = {where: at for (its, where), at in read.items() if its == shard}
+        if namespace:
+            parts[shard, OTHERS] = own.get(namespace, own.get(OTHERS, NEVER_LISTED))
+        elif None in own.values():
+            parts[shard, OTHERS] = None
+        else:
+            # The namespaces that are new to it are listed as they were at the lowest version.
+            parts[shard, OTHERS] = min(filter(None, own.values()), key=in_order, default=NEVER_LISTED)
+            parts |= {(shard, where): at for where, at in own.items() if at != parts[shard, OTHERS]}
+    return parts
+
+
+def _position(parts: Mapping[tuple[int, str], str | None], rescoped: bool) -> Position:
+    found = set(filter(None, parts.values()))
+    if len(found) > 1 and not all(version.isdecimal() for version in found):
+        # An aggregated API's versions may have no order.
+        return _position({part: at and None for part, at in parts.items() if not part[1]}, rescoped)
+    common = min(found, key=in_order, default=None if None in parts.values() else NEVER_LISTED)
+    apart = tuple((*part, at) for part, at in sorted(parts.items()) if at != common)
+    return Position(common, apart, rescoped)

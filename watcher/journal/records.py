@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from watcher.model.events import DELETED, MODIFIED, EventType, Origin
+from watcher.model.events import DELETED, MODIFIED, EventType
 from watcher.model.identity import ClusterIdentity
+from watcher.model.origins import ORIGINS, Origin
 from watcher.model.outbox import Outgoing
 from watcher.model.scope import namespaces_meaning
 from watcher.model.selectors import field_meaning, label_meaning
@@ -23,6 +24,8 @@ EXPIRED = 0.0
 """In a change to an object's UsedKeys, the time that removes a key."""
 
 
+NEVER_LISTED = ""
+"""In place of a version, for a part of a stream that has none yet."""
 REVISIT_SALT = "revisit:"
 """How the salt of a revisit begins."""
 
@@ -73,6 +76,10 @@ class Entry(msgspec.Struct, gc=False, eq=False):
     """Why the last try failed, already redacted and printable."""
     retried_at: float | None = None
     """When it last got a Retry, on the monotonic clock. Not stored."""
+    read_at: float = 0.0
+    """Unix time. Unlike `arrived`, it never changes."""
+    batch_limit: int = 0
+    """After its batch has failed, the most events that its next may have. Not stored."""
 
     def id_parts(self, name: str) -> tuple[str, ...]:
         # A revisit that is put off comes back with a newer version, and is still the same revisit.
@@ -89,7 +96,7 @@ class Entry(msgspec.Struct, gc=False, eq=False):
             # It shows the object once more, and only borrows the index's body.
             return []
         bodies = [] if self.old is None else [self.old]
-        last = self.origin in ("replay", "outbox") or self.type is DELETED
+        last = ORIGINS[self.origin].has_own_body or self.type is DELETED
         return [*bodies, self.body] if last else bodies
 
 
@@ -160,20 +167,23 @@ class Subject(msgspec.Struct, frozen=True, omit_defaults=True):
         return not any(sign in self.kind for sign in ",*?")
 
 
+class Position(msgspec.Struct, frozen=True, gc=False):
+    """How far one stream has been read. See positions.py."""
+
+    version: str | None
+    """Where its watch resumes. None while a list is under way, since the index is then partly ahead."""
+    apart: tuple[tuple[int, str, str | None], ...] = ()
+    """The shard, the namespace and the version of each part that is elsewhere."""
+    rescoped: bool = False
+    """The scope has changed, and the index has yet to be brought in line with it at this position."""
+
+
 class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     subject: Subject
-    positions: dict[str, str | None] = {}
-    """The bare kind's, by namespace. None while a list is under way, since the index is then partly ahead."""
     started: bool = False
     """Whether a first start has succeeded. Until then nothing is delivered, and nothing need be kept."""
     rewinds: int = 0
     """How often the versions that we had seen have become able to come again."""
-    bare: str | None = None
-    """See `bare_kind`. It is None until an adoption."""
-    unswept: tuple[str, ...] = ()
-    """The streams whose namespaces an adoption has changed, until what has entered is listed."""
-    apart: dict[str, dict[int, str | None]] = {}
-    """By stream, the shards whose position is not the stream's. See shard_positions.py."""
     fresh: tuple[int, ...] = ()
     """The shards whose first start has not succeeded yet, though others' has."""
     previous: Subject | None = None
@@ -186,11 +196,10 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.subject if self.subject.differences(subject) else self.previous
 
     @property
-    def bare_kind(self) -> str:
-        """The kind whose keys have no resource: the one that a journal began with, if it had only one."""
-        if self.bare is not None:
-            return self.bare
-        return self.subject.kind if self.subject.has_one_kind else ""
+    def replaced_kind(self) -> str | None:
+        """The only kind, if the last adoption gave the watcher another only kind in its place."""
+        was, now = self.previous, self.subject
+        return was.kind if was and was.kind != now.kind and was.has_one_kind and now.has_one_kind else None
 
 
 @dataclass(frozen=True)
@@ -209,6 +218,7 @@ class Letter:
     time: float
     body: bytes = field(repr=False)
     old: bytes | None = field(repr=False)
+    read_at: float = 0.0
 
     def outdated(self, known: tuple[str, str] | None) -> bool:
         """Whether the object has changed since, given the UID and version that its name has now."""
@@ -250,10 +260,10 @@ class Commit(msgspec.Struct):
     outgoing: list[Outgoing] = []
     received: Sequence[int] = ()
     """The rows of the outbox table that `entries` stand for."""
-    positions: dict[str, str | None] = {}
-    """By stream, for kinds other than the bare one."""
-    dropped_streams: list[str] = []
+    positions: dict[str, Position | None] = {}
+    """By stream. None removes one."""
     progress: Progress | None = None
+    """Only if it has changed."""
 
 
 class Saved(msgspec.Struct):
@@ -270,4 +280,4 @@ class Saved(msgspec.Struct):
     """What some shards were written for, if others had already moved on to `progress.subject`."""
     first_seq: int = 1
     """The lowest number that a new event may have."""
-    positions: dict[str, str | None] = {}
+    positions: dict[str, Position] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from watcher.journal.records import Body, Commit, Entry, Finished, Letter, Progress, Saved, Subject
+from watcher.journal.records import Body, Commit, Entry, Finished, Letter, Position, Progress, Saved, Subject
 from watcher.journal.waiting import PendingAction
 from watcher.model.settings import MEMORY
 
@@ -25,11 +25,8 @@ class Store(Protocol):
     def load(self, subject: Subject) -> Saved:
         """Take the store over from its last owner, to write for this subject. Return what that one left."""
 
-    def clear(self, reason: str | None = None) -> None:
-        """Forget all but the dead letters. With a reason, the pending events become dead letters first."""
-
-    def keep(self, raw: bytes, batch: Commit) -> Body:
-        """Return the handle by which `raw` can be read once the batch is committed."""
+    def keep(self, raw: bytes, commit: Commit) -> Body:
+        """Return the handle by which `raw` can be read once the commit is made."""
 
     def read(self, body: Body) -> bytes | None:
         """Return None for a body that has been released."""
@@ -37,10 +34,10 @@ class Store(Protocol):
     def prefetch(self, entry: Entry, upcoming: Callable[[int], Iterable[Entry]]) -> None:
         """Get ready to `read` the entry's bodies. If that takes a query, it also covers `upcoming(n)`."""
 
-    def commit(self, batch: Commit) -> None:
-        """Write the batch, after all that was put off. It survives a power cut once this returns."""
+    def commit(self, commit: Commit) -> None:
+        """Write the commit, after all that was put off. It survives a power cut once this returns."""
 
-    def move(self, progress: Progress) -> None:
+    def move(self, stream: str, position: Position) -> None:
         """Note a position that nothing else came with, as from a bookmark. It is put off for a second."""
 
     def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:
@@ -96,10 +93,7 @@ class MemoryStore:
         saved, self.saved = self.saved, Saved()
         return saved
 
-    def clear(self, reason: str | None = None) -> None:
-        pass
-
-    def keep(self, raw: bytes, batch: Commit) -> Body:
+    def keep(self, raw: bytes, commit: Commit) -> Body:
         return raw
 
     def read(self, body: Body) -> bytes | None:
@@ -108,10 +102,10 @@ class MemoryStore:
     def prefetch(self, entry: Entry, upcoming: Callable[[int], Iterable[Entry]]) -> None:
         pass
 
-    def commit(self, batch: Commit) -> None:
+    def commit(self, commit: Commit) -> None:
         pass
 
-    def move(self, progress: Progress) -> None:
+    def move(self, stream: str, position: Position) -> None:
         pass
 
     def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:

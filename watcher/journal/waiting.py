@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from watcher.journal.records import Entry
 from watcher.journal.sql.database import Database
-from watcher.model.events import EventType, event_id, split_key
+from watcher.model.events import EventType, event_id, shown_key, split_key
 
 
 class PendingAction(IntEnum):
@@ -57,10 +57,12 @@ def by_object(entries: Iterable[Entry]) -> list[tuple[Entry, int]]:
     return sorted(found.values(), key=lambda pair: (pair[0].arrived, pair[0].seq))
 
 
-def waiting_object(watcher: str, first: Entry, events: int, running: bool, now: float) -> WaitingObject:
+def waiting_object(
+    watcher: str, kinds: str, first: Entry, events: int, running: bool, now: float
+) -> WaitingObject:
     """`now` is on the same clock as the entry's times."""
     return WaitingObject(
-        key=first.key,
+        key=shown_key(first.key, kinds),
         uid=first.uid,
         events=events,
         id=event_id(first.id_parts(watcher)),

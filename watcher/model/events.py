@@ -1,9 +1,10 @@
 """A change, as a hook sees it."""
 
 import hashlib
+from datetime import UTC, datetime
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -11,10 +12,9 @@ from watcher.model.durations import Duration
 from watcher.model.errors import WatcherError
 from watcher.model.fields import Change, changes
 from watcher.model.notes import Notes
+from watcher.model.origins import Origin
 from watcher.model.outcomes import checked_seconds
 from watcher.model.secrets import is_secret, redacted, redacted_changes
-
-Origin = Literal["initial", "watch", "relist", "resync", "replay", "revisit", "scope", "related", "outbox"]
 
 decode = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -36,14 +36,23 @@ def object_key(name: str, namespace: str | None) -> str:
 
 
 def with_resource(resource: str, key: str) -> str:
-    """Return `deployments.apps//namespace/name`, which tells one kind's key from another's in a journal."""
-    return f"{resource}//{key}" if resource else key
+    """Return `deployments.apps//namespace/name`, an object's key in a journal and a queue."""
+    return f"{resource}//{key}"
 
 
 def split_resource(key: str) -> tuple[str, str]:
-    """Undo `with_resource`. A key that has no resource belongs to its journal's bare kind."""
+    """Undo `with_resource`."""
     resource, _, rest = key.rpartition("//")
     return resource, rest
+
+
+def resource_of(key: str) -> str:
+    return key.partition("//")[0]
+
+
+def shown_key(key: str, kinds: str) -> str:
+    """Return a key as people see it: without its resource, if that is the watcher's only kind."""
+    return key.removeprefix(f"{kinds}//")
 
 
 def split_key(key: str) -> tuple[str | None, str]:
@@ -73,6 +82,7 @@ class Event:
         attempt: int,
         origin: Origin,
         _notes: Notes | None = None,
+        _read_at: float = 0.0,
     ) -> None:
         self.type = type
         self.obj: dict[str, Any] = decode(raw)
@@ -82,11 +92,17 @@ class Event:
         self._old_raw = old_raw
         self._id_parts = id_parts
         self._notes = _notes
+        self._read_at = _read_at
 
     @property
     def id(self) -> str:
         """The same for every repeat of this change, and for no other change."""
         return event_id(self._id_parts)
+
+    @property
+    def time(self) -> datetime:
+        """When the change was read from the server, in UTC. The same on a repeat and after a restart."""
+        return datetime.fromtimestamp(self._read_at, UTC)
 
     @cached_property
     def old(self) -> dict[str, Any] | None:
@@ -134,7 +150,9 @@ class Event:
         states = [state for state in (decode(self.raw), self._before()) if state is not None]
         raw, *old = map(msgspec.json.encode, redacted(*states))
         old_raw = old[0] if old else None
-        event = Event(self.type, raw, old_raw, self._id_parts, self.attempt, self.origin, self._notes)
+        event = Event(
+            self.type, raw, old_raw, self._id_parts, self.attempt, self.origin, self._notes, self._read_at
+        )
         event.changes = redacted_changes(self.changes, *states)
         return event
 

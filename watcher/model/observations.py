@@ -21,8 +21,8 @@ def is_before(version: str, other: str) -> bool:
 class Listed(msgspec.Struct, frozen=True, gc=False):
     """One page of a list. `version` is the list's resourceVersion, and None until the last page."""
 
-    namespace: str
-    """From a reader. For the journal it is the stream's id, which has a resource too among several kinds."""
+    stream: str
+    """From a reader it is only the namespace, and the observations' keys have no resource yet."""
     observations: list[Observation]
     first: bool
     version: str | None
@@ -31,7 +31,7 @@ class Listed(msgspec.Struct, frozen=True, gc=False):
 class Watched(msgspec.Struct, frozen=True, gc=False):
     """All that has arrived on a watch, and the resourceVersion after it. A bookmark has no observations."""
 
-    namespace: str
+    stream: str
     observations: list[Observation]
     position: str
 

@@ -1,11 +1,13 @@
 """Which objects are this replica's, when several replicas share a watcher."""
 
 import hashlib
+from collections.abc import Iterable
 
 from msgspec import Struct
 
 from watcher.model.errors import ConfigError
 from watcher.model.events import split_resource
+from watcher.model.observations import Observation
 
 MOST_SHARDS = 256
 EVERYTHING = "TRUE"
@@ -29,21 +31,40 @@ def shard_of(key: str, count: int) -> int:
 
 
 class Shards(Struct, frozen=True):
-    """Some of `count` shards."""
+    """Some of `count` shards. A watcher that is not split has UNSPLIT."""
 
     count: int
     held: frozenset[int]
+    is_shared: bool = True
+    """Whether other replicas may hold shards of the same watcher."""
+
+    @property
+    def stored_count(self) -> int:
+        return self.count if self.is_shared else 0
+
+    @property
+    def has_all(self) -> bool:
+        return len(self.held) == self.count
 
     def of(self, key: str) -> int:
         return shard_of(key, self.count)
 
     def has(self, key: str) -> bool:
-        return shard_of(key, self.count) in self.held
+        return self.has_all or shard_of(key, self.count) in self.held
+
+    def among(self, observations: list[Observation]) -> list[Observation]:
+        return observations if self.has_all else [seen for seen in observations if self.has(seen.key)]
+
+    def only(self, shards: Iterable[int]) -> "Shards":
+        return Shards(self.count, self.held.intersection(shards), self.is_shared)
 
     def condition(self) -> str:
         """Return PostgreSQL's `has`, for the column `key` of the journal's tables."""
-        if len(self.held) == self.count:
+        if self.has_all:
             return EVERYTHING
         digest = "sha256(convert_to(regexp_replace(key, '^.*//', ''), 'UTF8'))"
         number = f"('x' || encode(substr({digest}, 1, 4), 'hex'))::bit(32)::bigint"
         return f"mod({number}, {self.count:d}) IN ({', '.join(map(str, sorted(self.held)))})"
+
+
+UNSPLIT = Shards(1, frozenset({0}), is_shared=False)

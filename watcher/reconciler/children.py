@@ -9,7 +9,7 @@ from typing import Any
 
 from watcher.cluster.client import plain_object
 from watcher.model.errors import ApiError, WatcherError
-from watcher.model.events import decode, split_key
+from watcher.model.events import decode, resource_of, split_key
 from watcher.model.outcomes import Retry
 from watcher.model.secrets import is_secret
 from watcher.reconciler import marks
@@ -148,7 +148,7 @@ class Children:
     def _may_adopt(self, current: Pass) -> bool:
         if is_deleting(current.obj):
             return False
-        owner = newest(self._runtime, self._runtime.resource_of(current.key), current.obj)
+        owner = newest(self._runtime, resource_of(current.key), current.obj)
         return owner is not None and not is_deleting(owner)
 
     def _of_its_kind(self, cache: RelatedCache) -> list[RelatedCache]:
@@ -196,10 +196,10 @@ class Children:
             for cache, was_failing in list(current.was_failing.items()):
                 if was_failing or current.is_failing(cache):
                     raise Retry(why=f"nothing is pruned while the cache {cache.name} is failing")
-            if runtime.dispatcher.freshness.is_failing(current.key):
+            if runtime.lender.freshness.is_failing(current.key):
                 raise Retry(why="nothing is pruned while the stream of the object itself is failing")
             # The caches have dropped the owner's namespace too, so the pass may have read nothing.
-            if runtime.place_of(runtime.resource_of(current.key), key_of(current.obj)) is None:
+            if runtime.place_of(resource_of(current.key), key_of(current.obj)) is None:
                 raise Retry(why="nothing is pruned for an object that has left the scope")
             runtime.check_may_write()
             if runtime.server.delete(child):

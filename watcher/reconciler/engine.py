@@ -5,32 +5,29 @@ It starts no thread, and all its I/O goes through a `Server`. Whoever runs it do
 1. Make it before the first `init`.
 2. Once the journal is attached, `attach` a `Feed` to each of `runtime.caches`, and call the cache's `update`
    for every object that matches its `selector`, and from then on for every change.
-3. `begin`, and then let the dispatcher deliver.
+3. `begin`, and then let the lender deliver.
 4. `tick` at the time that it last returned, and after each `notify`.
 """
 
 from collections.abc import Callable
 
+from watcher.delivery.intake import Intake
 from watcher.model.errors import ConfigError
 from watcher.reconciler.cache import Feed, RelatedCache
 from watcher.reconciler.loop import Loop
 from watcher.reconciler.runtime import Runtime
 from watcher.reconciler.server import Server
-from watcher.supervision.group import WorkerGroup
+from watcher.sources.source import Delivery
 
 
 class Engine:
-    """`covers(namespace)` says whether the watcher itself watches a namespace."""
-
-    def __init__(
-        self, group: WorkerGroup, server: Server, covers: Callable[[str], bool], notify: Callable[[], None]
-    ) -> None:
-        dependencies = group.dependencies
-        self.runtime = Runtime(dependencies, group.dispatcher, server, covers)
+    def __init__(self, delivery: Delivery, server: Server, notify: Callable[[], None]) -> None:
+        dependencies = delivery.dependencies
+        self.runtime = Runtime(delivery, server)
         self.loop = (
             Loop(self.runtime, notify) if "reconcile" in dependencies.spec.cls._watcher_hooks else None
         )
-        self._group = group
+        self._caches_filled = delivery.caches_filled
         if self.runtime.owned and not self.loop:
             raise ConfigError(
                 f"{self.runtime.owned[0].name} is Owned, which only a Reconciler can have. "
@@ -45,10 +42,11 @@ class Engine:
         if declaration.owned and declaration.metadata_only and str(cache.resource) == "secrets":
             raise ConfigError(f"{cache.name} must see a Secret's values to compare them. Drop metadata_only.")
 
-    def begin(self) -> None:
+    def begin(self, intake: Intake) -> None:
+        self.runtime.intake = intake
         if self.loop:
             self.loop.begin()
-        self._group.caches_filled()
+        self._caches_filled()
 
     def tick(self) -> float | None:
         return self.loop.janitor.tick() if self.loop else None

@@ -1,49 +1,28 @@
-"""Runs an `Engine` against a real cluster. Each cache is fed by a small watcher of its own."""
+"""Runs an `Engine` against a real cluster, with each of its caches fed by a `SharedCache`."""
 
-import contextlib
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
-from watcher.behaviour.batch import BatchWatcher
 from watcher.behaviour.spec import ChildSpec
-from watcher.model.errors import Interrupted
-from watcher.model.events import DELETED, Event, split_key
-from watcher.model.outcomes import SYNCED
+from watcher.behaviour.watcher import Watcher
+from watcher.cluster.client import info_of
+from watcher.delivery.intake import Intake
+from watcher.model.settings import Settings
 from watcher.reconciler.cache import Declaration, RelatedCache
 from watcher.reconciler.engine import Engine
 from watcher.reconciler.server import ClusterServer
-from watcher.runtime.bell import Bell
-from watcher.sources.cluster import Streams
-from watcher.supervision.group import WorkerGroup
-from watcher.supervision.run import Run
-from watcher.supervision.run_policy import RunPolicy
+from watcher.runtime.loop import Steps, Task, Wait
+from watcher.sources.cache import SharedCache
+from watcher.sources.source import Delivery, Host, Source, sources_needed_by
+from watcher.watch.reader import Reader
+
+_LOOK_AGAIN = 0.25
 
 
-class _Filler(BatchWatcher["_WatchedFeed"]):
-    existing = True
-
-    def handle_batch(self, events: list[Event], feed: "_WatchedFeed") -> None:
-        try:
-            for event in events:
-                feed.cache.update(event.obj, event.type is DELETED, event.raw)
-        except Exception as error:
-            # A cache that went on with a change missing would be wrong without a sign.
-            feed.fail(error)
-
-    def handle_info(self, message: Any, feed: "_WatchedFeed") -> None:
-        if message is SYNCED:
-            feed.is_full = True
-            feed.notify()
-
-
-def cache_spec(
-    spec: ChildSpec, name: str, declaration: Declaration, selector: str = "", feed: object = None
-) -> ChildSpec:
-    """Describe the small watcher that fills one of a watcher's caches."""
-    return _Filler.child_spec(
-        feed,
+def cache_settings(spec: ChildSpec, name: str, declaration: Declaration, selector: str = "") -> Settings:
+    """Say what one of a watcher's caches reads."""
+    return Watcher.child_spec(
         cluster=spec.cluster,
         name=name,
         kind=declaration.kind,
@@ -51,43 +30,39 @@ def cache_spec(
         namespace=declaration.options.get("namespace", spec.options["namespace"]),
         label_selector=selector,
         metadata_only=declaration.metadata_only,
+        existing=True,
         start_timeout=spec.settings.start_timeout,
-    )
+    ).settings
 
 
-class _WatchedFeed:
-    def __init__(
-        self,
-        cache: RelatedCache,
-        group: WorkerGroup,
-        outer: Streams,
-        policy: RunPolicy,
-        owner: object,
-        notify: Callable[[], None],
-    ) -> None:
+class _Subscription:
+    """See `Feed` in cache.py, and `Subscriber`."""
+
+    def __init__(self, cache: RelatedCache, host: Host, delivery: Delivery) -> None:
+        spec = delivery.dependencies.spec
+        settings = cache_settings(spec, cache.name, cache.declaration, cache.selector)
         self.cache = cache
         self.is_full = False
-        self.notify = notify
-        self._group = group
-        own = cache_spec(group.dependencies.spec, cache.name, cache.declaration, cache.selector, self)
-        self._outer = outer
-        self._follows_labels = bool(own.settings.namespace_filter and own.settings.namespace_filter.selector)
+        self._host = host
+        self._delivery = delivery
+        self._follows_labels = bool(settings.namespace_filter and settings.namespace_filter.selector)
         self._filled: set[str] = set()
-        self.run = Run(own, replace(policy, leased=False, caller_loop=None, shards=None), owner, notify)
+        self.shared = SharedCache.subscribe(self, host, settings, info_of(spec.cluster))
 
-    def serve(self) -> None:
-        if error := self.run.run().error:
-            raise error
+    def update(self, obj: dict[str, Any], gone: bool, raw: bytes) -> None:
+        self.cache.update(obj, gone, raw)
 
-    def fail(self, error: Exception) -> None:
-        if not isinstance(error, Interrupted):
-            self._group.fail(error)
+    def fail(self, error: BaseException) -> None:
+        self._delivery.dependencies.fail(error)
+
+    def wake(self) -> None:
+        self._host.wake()
 
     def is_failing(self) -> bool:
-        return self.run.group.ended or self.run.stream_error is not None
+        return self._host.tasks.stopping.is_set() or self.shared.source.error is not None
 
     def covers(self, namespace: str) -> bool:
-        return self.run.streams.covers(namespace)
+        return self.shared.source.covers(namespace)
 
     def is_filling(self, namespace: str) -> bool:
         if not self._follows_labels:
@@ -95,69 +70,60 @@ class _WatchedFeed:
         if not self.covers(namespace):
             self._filled.discard(namespace)
             # The watcher's own watch of the namespaces may be ahead of ours.
-            return "namespace" not in self.cache.declaration.options and self._outer.covers(namespace)
-        if namespace not in self._filled and self.run.streams.has_taken_in(namespace):
-            pending = self.run.group.dispatcher.pending()
-            if all(entry.origin == "watch" or split_key(entry.key)[0] != namespace for entry in pending):
-                self._filled.add(namespace)
+            return "namespace" not in self.cache.declaration.options and self._delivery.covers(namespace)
+        if self.shared.source.has_taken_in(namespace):
+            self._filled.add(namespace)
         return namespace not in self._filled
 
 
-class Feeds:
-    """See `Extension` in supervision/extension.py."""
-
-    def __init__(
-        self,
-        group: WorkerGroup,
-        streams: Streams,
-        policy: RunPolicy,
-        owner: object,
-        notify: Callable[[], None],
-    ) -> None:
-        self._group = group
-        self._bell = Bell()
-        self._engine = Engine(
-            group, ClusterServer(group.dependencies.cluster), streams.covers, self._bell.ring
-        )
-        caches = self._engine.runtime.caches
-        self._feeds = {
-            name: _WatchedFeed(its, group, streams, policy, owner, notify) for name, its in caches.items()
-        }
+class Feeds(Source):
+    def __init__(self, host: Host, delivery: Delivery) -> None:
+        self._host = host
+        self._delivery = delivery
+        self._janitor: Task | None = None
+        self._engine = Engine(delivery, ClusterServer(delivery.dependencies.cluster), self._wake_janitor)
+        self._feeds: dict[str, _Subscription] = {}
 
     @property
     def error(self) -> str | None:
-        errors = ((name, feed.run.stream_error) for name, feed in self._feeds.items())
+        errors = ((name, feed.shared.source.error) for name, feed in self._feeds.copy().items())
         return next((f"{name}: {error}" for name, error in errors if error), None)
 
-    def start(
-        self, start_thread: Callable[[str, Callable[[], None]], object], wait: Callable[[float | None], None]
-    ) -> None:
-        for name, feed in self._feeds.items():
-            start_thread(f"cache {name}", feed.serve)
-        while filling := [feed.run for feed in self._feeds.values() if not feed.is_full]:
-            if self._group.ended:
-                raise Interrupted("the watcher is stopping")
-            left = min(filter(None, map(Run.enforce_start_timeout, filling)), default=None)
-            wait(None if left is None else self._group.dependencies.clock.now() + left)
+    @property
+    def awaited(self) -> Sequence[Reader] | None:
+        filling = [feed.shared.source for feed in self._feeds.copy().values() if not feed.is_full]
+        return ([reader for source in filling for reader in source.readers] or None) if filling else ()
+
+    def start(self, intake: Intake) -> Steps:
+        tasks = self._host.tasks
+        for name, cache in self._engine.runtime.caches.items():
+            self._feeds[name] = _Subscription(cache, self._host, self._delivery)
+        for feed in self._feeds.values():
+            while not feed.shared.fill(feed):
+                tasks.check()
+                yield Wait(tasks.clock.now() + _LOOK_AGAIN)
+            feed.is_full = True
         for feed in self._feeds.values():
             self._engine.attach(feed.cache, feed)
-        self._engine.begin()
+        self._engine.begin(intake)
         if self._engine.loop:
-            start_thread("janitor", self._clean_up)
+            self._janitor = tasks.add(self._clean_up())
+            self._janitor.wake()
 
-    def stop(self) -> None:
-        self._bell.ring()
+    def close(self) -> Steps:
         for feed in self._feeds.values():
-            feed.run.group.stop()
+            yield from feed.shared.unsubscribe(feed)
 
-    def _clean_up(self) -> None:
-        clock = self._group.dependencies.clock
-        with contextlib.suppress(Interrupted):
-            while not self._group.ended:
-                due = self._engine.tick()
-                self._bell.wait(None if due is None else due - clock.now())
+    def _wake_janitor(self) -> None:
+        if self._janitor:
+            self._janitor.wake()
+
+    def _clean_up(self) -> Steps:
+        while not self._host.tasks.stopping.is_set():
+            due = self._engine.tick()
+            yield Wait(math.inf if due is None else due)
 
 
 def has_engine(cls: type) -> bool:
     """Whether a watcher's class is a Reconciler or has a `Related`."""
-    return getattr(cls, "_watcher_extension", None) is Feeds
+    return Feeds in sources_needed_by(cls)

@@ -118,7 +118,7 @@ class Janitor:
             key, home = key_of(obj), obj["metadata"].get("namespace")
             if not (finalizer.is_on(obj) and runtime.is_in_our_shards(key)):
                 continue
-            place = with_resource(journal.prefix(resource), key)
+            place = with_resource(resource, key)
             if place in journal or (scope and home and not scope.allows_name(home)):
                 continue
             if finalizer.is_claimed_by_us(obj):
@@ -142,7 +142,7 @@ class Janitor:
         ):
             raw = msgspec.json.encode(only_metadata(obj) if settings.metadata_only else obj)
             left = Observation(place, obj["metadata"]["uid"], version_of(obj), raw, gone=True)
-            runtime.dispatcher.commit_with(partial(runtime.dependencies.journal.entered, [left]))
+            runtime.intake.commit(partial(runtime.dependencies.journal.entered, [left]))
 
     def _confirm_writes(self) -> float:
         runtime, now = self._runtime, self._clock.now()

@@ -13,7 +13,7 @@ from watcher.behaviour.spec import overrides
 from watcher.delivery.failure_log import FailureLog
 from watcher.journal.records import Entry
 from watcher.model.errors import ApiError, WatcherError
-from watcher.model.events import DELETED, Event, decode
+from watcher.model.events import DELETED, Event, decode, resource_of
 from watcher.model.observations import is_before
 from watcher.model.outcomes import Reject, Retry, Stop
 from watcher.model.text import describe
@@ -77,10 +77,10 @@ class Loop:
 
     def begin(self) -> None:
         """Have every object looked at, since what its last pass read is not kept across a start."""
-        dispatcher = self._runtime.dispatcher
-        coming = {e.key for e in dispatcher.pending() if not e.attempts and e.origin in ("initial", "relist")}
+        lender = self._runtime.lender
+        coming = {e.key for e in lender.pending() if not e.attempts and e.origin in ("initial", "relist")}
         keys = self._runtime.dependencies.journal.keys()
-        dispatcher.show_again([key for key in keys if key not in coming], "initial")
+        self._runtime.intake.show_again([key for key in keys if key not in coming], "initial")
         self.janitor.begin(self._finalizer)
 
     def handle(self, instance: Instance, entry: Entry, event: Event) -> Stop[Any] | None:
@@ -89,7 +89,7 @@ class Loop:
             return self._left(instance, entry, event)
         reads, key, now = self._runtime.reads, entry.key, self._clock.now()
         if event.origin == "replay":
-            self._runtime.dispatcher.show_again([key], "resync")
+            self._runtime.intake.show_again([key], "resync")
             return None
         state = self._states.get(key)
         if state is None or state.uid != entry.uid:
@@ -135,7 +135,7 @@ class Loop:
     def _pass(self, instance: Instance, state: _State, current: Pass) -> Stop[Any] | None:
         finalizer = self._finalizer
         if finalizer and not is_deleting(current.obj):
-            guarded = finalizer.put_on(self._runtime.resource_of(current.key), current.obj)
+            guarded = finalizer.put_on(resource_of(current.key), current.obj)
             if guarded is None:
                 return None
             if guarded is not current.obj:
@@ -157,7 +157,7 @@ class Loop:
     def _left(self, instance: Instance, entry: Entry, event: Event) -> Stop[Any] | None:
         """The object has left our view. Only the server can say whether it has gone."""
         runtime, finalizer, obj, result = self._runtime, self._finalizer, decode(event.raw), None
-        resource, known = runtime.resource_of(entry.key), self._states.get(entry.key)
+        resource, known = resource_of(entry.key), self._states.get(entry.key)
         state = known if known and known.uid == entry.uid else _State(entry.uid, failures=event.attempt - 1)
         is_released = _FINALIZED in runtime.dependencies.journal.marks(entry.uid)
         self.janitor.owner_left(owner := owner_name(resource, key_of(obj)), event)
@@ -253,7 +253,7 @@ class Loop:
         subresource: str | None = None,
     ) -> Object | None:
         """Write to the object in hand, and return it as the watch would show it, or None if it has gone."""
-        runtime, resource = self._runtime, self._runtime.resource_of(current.key)
+        runtime, resource = self._runtime, resource_of(current.key)
         obj: Object | None = decode(state.written[1]) if state.written else current.obj
         if subresource and self._metadata_only:
             obj = writes.newest(runtime, resource, current.obj)

@@ -9,7 +9,7 @@ import msgspec
 
 from watcher.behaviour.instance import Instance
 from watcher.model.errors import WatcherError
-from watcher.model.events import decode
+from watcher.model.events import decode, resource_of
 from watcher.reconciler.cache import Query, RelatedCache
 from watcher.reconciler.marks import owner_name
 from watcher.reconciler.reads import Target
@@ -44,7 +44,7 @@ class Pass:
         self.key = key
         self.obj = obj
         self.is_gone = is_gone
-        self.owner = owner_name(runtime.resource_of(key), key_of(obj))
+        self.owner = owner_name(resource_of(key), key_of(obj))
         self.has_ended = False
         self.status = WantedStatus(obj["metadata"].get("generation"))
         self.events: list[tuple[str, str, bool]] = []

@@ -21,6 +21,7 @@ from watcher.reconciler.passes import Pass, callers_pass, target_of
 from watcher.reconciler.related import engine_of
 from watcher.reconciler.server import Object, version_of
 from watcher.reconciler.status import checked_reason
+from watcher.sources.source import NeedsSource
 
 _FINALIZER = re.compile(
     r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII
@@ -47,7 +48,7 @@ class Reconciler(Watcher[S]):
     existing = True
 
     _watcher_hooks = {"reconcile": ("obj",), "finalize": ("obj",)}
-    _watcher_extension = Feeds
+    _watcher_caches = NeedsSource(Feeds)
     _watcher_shows_existing_once = False
 
     def reconcile(self, obj: dict[str, Any], /) -> object:

@@ -16,6 +16,7 @@ from watcher.reconciler.feeds import Feeds
 from watcher.reconciler.marks import reference_to
 from watcher.reconciler.passes import Pass, callers_pass, pass_in_hand
 from watcher.reconciler.server import Object, key_of
+from watcher.sources.source import NeedsSource
 
 _THE_WATCHERS: Any = object()
 _WRITES = ("apply", "apply_async", "keep", "create", "update", "replace", "patch", "delete")
@@ -28,7 +29,7 @@ def engine_of(watcher: Any) -> Engine:
     return engine
 
 
-class Related:
+class Related(NeedsSource):
     """A watched cache of another kind. In a Reconciler, a change to what a pass has read wakes its object.
 
     It watches the watcher's own namespaces unless `namespace` says otherwise; None is all of them. A function
@@ -45,6 +46,7 @@ class Related:
         metadata_only: bool = False,
         index: Mapping[str, Callable[[dict[str, Any]], Any]] | None = None,
     ) -> None:
+        super().__init__(Feeds)
         what = type(self).__name__
         if not isinstance(kind, str) or not kind.strip() or set(kind) & set("*!,"):
             raise ConfigError(f'{what} takes one kind, as in {what}("ConfigMap"); got {kind!r}.')
@@ -65,7 +67,7 @@ class Related:
         self._pass: Pass | None = None
 
     def __set_name__(self, owner: Any, name: str) -> None:
-        self._name, owner._watcher_extension = name, Feeds
+        self._name = name
 
     def __get__(self, watcher: object, owner: type | None = None) -> Self:
         if watcher is None:

@@ -3,8 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection
 
-from watcher.behaviour.dependencies import Dependencies
-from watcher.delivery.dispatcher import Dispatcher
+from watcher.delivery.intake import Intake
 from watcher.model.errors import Interrupted
 from watcher.model.events import split_key, with_resource
 from watcher.model.settings import selector_text
@@ -12,6 +11,7 @@ from watcher.reconciler.cache import Declaration, Item, RelatedCache
 from watcher.reconciler.marks import WATCHER_LABEL, Marks
 from watcher.reconciler.reads import Reads
 from watcher.reconciler.server import Object, Server
+from watcher.sources.source import Delivery
 
 
 def declarations(cls: type) -> dict[str, Declaration]:
@@ -27,27 +27,21 @@ def declarations(cls: type) -> dict[str, Declaration]:
 class Runtime:
     """Safe from any thread."""
 
-    def __init__(
-        self,
-        dependencies: Dependencies,
-        dispatcher: Dispatcher,
-        server: Server,
-        covers: Callable[[str], bool],
-    ) -> None:
-        spec = dependencies.spec
-        self.dependencies = dependencies
-        self.dispatcher = dispatcher
+    intake: Intake
+    """It is there once the engine has begun."""
+
+    def __init__(self, delivery: Delivery, server: Server) -> None:
+        spec = delivery.dependencies.spec
+        self.dependencies = delivery.dependencies
+        self.lender = delivery.lender
         self.server = server
-        self.covers = covers
-        """Whether a namespace is in the watcher's own scope."""
+        self.covers = delivery.covers
+        self._timers = delivery.timers
         self.marks = Marks.of(spec._base_name)
         self.reads = Reads(self._wake)
         self.caches = {name: self._cache(name, its) for name, its in declarations(spec.cls).items()}
         self.owned = [cache for cache in self.caches.values() if cache.declaration.owned]
         self.on_child: Callable[[RelatedCache, Item], None] = lambda cache, item: None
-
-    def resource_of(self, journal_key: str) -> str:
-        return self.dependencies.journal.resource_of(journal_key)
 
     def place_of(self, resource: str, key: str) -> str | None:
         """Return the key that an owner has or would have in the journal, or None if it is not ours.
@@ -58,7 +52,7 @@ class Runtime:
         is_watched = resource in journal.resources or resource == journal.subject.kind
         if not (is_watched and self.is_in_our_shards(key)) or (namespace and not self.covers(namespace)):
             return None
-        return with_resource(journal.prefix(resource), key)
+        return with_resource(resource, key)
 
     def is_in_our_shards(self, key: str) -> bool:
         shards = self.dependencies.shards
@@ -86,4 +80,4 @@ class Runtime:
             self.on_child(cache, new)
 
     def _wake(self, keys: Collection[str]) -> None:
-        self.dispatcher.show_again(keys, "related")
+        self._timers().show_again_soon(keys, "related")

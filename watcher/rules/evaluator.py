@@ -1,11 +1,12 @@
 """The watcher that runs the rules of one kind, and commits their states and notifications with each event."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from watcher.behaviour.watcher import Watcher
+from watcher.delivery.intake import Intake
 from watcher.model.errors import ApiError, ConfigError, WatcherError
 from watcher.model.events import Event, EventType
 from watcher.model.outbox import Outbox, Outgoing
@@ -13,7 +14,8 @@ from watcher.rules.definitions import Rule, Watch
 from watcher.rules.evaluation import Evaluation, Verdict, is_change
 from watcher.rules.expressions import ExpressionError
 from watcher.rules.state import Alert
-from watcher.supervision.group import WorkerGroup
+from watcher.runtime.loop import Steps
+from watcher.sources.source import Delivery, Host, NeedsSource, Source
 
 _LOG_INTERVAL = 60.0
 
@@ -25,22 +27,19 @@ class Assignment:
     """By the names in `Rule.to`."""
 
 
-class _LookAgain:
-    """An `Extension` that shows the rules every known object at a start, in case of an edit."""
+class _LookAgain(Source):
+    """Shows the rules every known object at a start, in case of an edit."""
 
-    error = None
+    def __init__(self, host: Host, delivery: Delivery) -> None:
+        self._watch: Watch = delivery.dependencies.spec.arg.watch
 
-    def __init__(self, group: WorkerGroup, *others: object) -> None:
-        self._group = group
-
-    def start(self, start_thread: object, wait: Callable[[float | None], None]) -> None:
-        dispatcher, watch = self._group.dispatcher, self._group.dependencies.spec.arg.watch
-        journal = dispatcher.journal
-        if journal.started and (journal.memos.by_uid or any(rule.events is None for rule in watch.rules)):
-            dispatcher.show_again(journal.keys(), "resync")
-
-    def stop(self) -> None:
-        pass
+    def start(self, intake: Intake) -> Steps:
+        journal = intake.journal
+        if journal.started and (
+            journal.memos.by_uid or any(rule.events is None for rule in self._watch.rules)
+        ):
+            intake.show_again(journal.keys(), "resync")
+        yield from ()
 
 
 class Evaluator(Watcher[None]):
@@ -50,7 +49,7 @@ class Evaluator(Watcher[None]):
     # An edit changes what is watched, and must not cost the rules their states.
     adopt_journal = True
 
-    _watcher_extension = _LookAgain
+    _watcher_edits = NeedsSource(_LookAgain)
     _watcher_shows_existing_once = False
 
     def init(self, assignment: Assignment) -> None:

@@ -4,11 +4,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from watcher.model.events import CREATED, DELETED, MODIFIED, object_key
+from watcher.model.events import CREATED, DELETED, MODIFIED, object_key, with_resource
 from watcher.model.outbox import Item
 from watcher.model.text import printable
 
 Status = Literal["firing", "resolved"]
+
+KIND = "Notification"
 
 
 class Reference(msgspec.Struct, rename="camel"):
@@ -51,7 +53,8 @@ class Notification(msgspec.Struct):
         """For an outbox. A state rule's alert is created and later deleted, and a change just passes."""
         about = self.object
         type = MODIFIED if not is_state else CREATED if self.status == "firing" else DELETED
-        key, slot = object_key(about.name or "", about.namespace), f"{self.rule}:{about.uid}"
+        key = with_resource(KIND, object_key(about.name or "", about.namespace))
+        slot = with_resource(KIND, f"{self.rule}:{about.uid}")
         return Item(
             key, about.uid or "", self.id, type.value, slot if is_state else "", msgspec.json.encode(self)
         )

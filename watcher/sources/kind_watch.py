@@ -1,7 +1,7 @@
 """Keeps a watcher's set of streams in line with the server's kinds, and settles the keys that have none."""
 
 import contextlib
-import threading
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -11,32 +11,32 @@ from watcher.cluster.discovery import discover_group
 from watcher.cluster.http.session import Session
 from watcher.model.coverage import namespace_of
 from watcher.model.errors import ApiError, ConfigError, Unreachable, Unreadable
-from watcher.model.events import split_resource, with_resource
+from watcher.model.events import resource_of, with_resource
 from watcher.model.observations import Resource
 from watcher.model.settings import ALL_NAMESPACES, Settings
 from watcher.model.text import describe
-from watcher.runtime.bell import Bell
 from watcher.runtime.logs import logger
+from watcher.runtime.loop import Steps, Task, Wait
+from watcher.runtime.tasks import sleep
 from watcher.sources.matching import failed_groups, is_defined, matched_kinds
-from watcher.sources.stream import Intake, Stream, pages
+from watcher.sources.stream import Stream, StreamContext, pages
 
 POLL = 2.0
 _SHORTEST_POLL = 0.2
 _FAULTS = (ApiError, ConfigError, Unreachable, Unreadable)
 
 
-class Follower:
-    """`begin` and then `run` belong to one thread at a time. The rest is safe from any.
+class KindWatch:
+    """`begin` belongs to the source's task, and then it polls in one of its own. The rest is safe from any.
 
-    `named` has each named kind by the name that the user gave it. `start(stream)` gives a stream its thread.
+    `named` has each named kind by the name that the user gave it. `start(stream)` has a stream read.
     """
 
     def __init__(
         self,
-        intake: Intake,
+        context: StreamContext,
         settings: Settings,
         named: dict[str, Resource],
-        stop: threading.Event,
         start: Callable[[Stream], None],
     ) -> None:
         self.streams: dict[str, Stream] = {}
@@ -48,21 +48,23 @@ class Follower:
         """
         self.error: str | None = None
         self.ended_reconnects = self.ended_repairs = 0
-        self._intake = intake
-        self._journal = intake.journal
+        self._context = context
+        self._intake = context.intake
+        self._journal = context.intake.journal
         self._settings = settings
         self._named = {str(resource): (name, resource) for name, resource in named.items()}
-        self._stop = stop
+        self._stop = context.tasks.stopping
         self._start = start
-        self._session = Session(intake.info.credentials)
-        self._bell = Bell()
+        self._session = Session(context.info.credentials)
+        self._task: Task | None = None
+        self._is_wanted = False
         self._log = logger(watcher=settings.name)
         self._strays: dict[str, list[str]] = {}
         """By resource, the keys that no stream answers for."""
         self.has_begun = False
 
     @property
-    def is_needed(self) -> bool:
+    def _is_needed(self) -> bool:
         return self._settings.kinds.several or bool(self._strays)
 
     def begin(self, matched: Iterable[Resource]) -> None:
@@ -70,22 +72,31 @@ class Follower:
         self._add(matched)
         self._find_strays()
         self.has_begun = True
+        if self._is_needed:
+            self._task = self._context.tasks.add(self._run())
+            self._task.wake()
 
-    def run(self) -> None:
+    def _run(self) -> Steps:
+        clock = self._context.tasks.clock
         with contextlib.closing(self._session):
-            while self.is_needed:
+            while self._is_needed:
+                self._is_wanted = False
                 if self._forget_finished() or self._must_poll:
                     self._poll()
-                self._bell.wait(POLL if self._must_poll else None if self.is_needed else 0)
-                if self._stop.wait(_SHORTEST_POLL):
-                    return
+                poll_at = clock.now() + POLL if self._must_poll else math.inf
+                yield from sleep(clock, _SHORTEST_POLL, self._stop)
+                if self._is_needed and not self._is_wanted:
+                    yield Wait(poll_at)
+                self._context.tasks.check()
 
     def wake(self) -> None:
-        self._bell.ring()
+        self._is_wanted = True
+        self._context.wake()
+        if self._task:
+            self._task.wake()
 
     def abort(self) -> None:
         self._session.abort()
-        self._bell.ring()
         for stream in self.streams.values():
             stream.end()
 
@@ -95,7 +106,7 @@ class Follower:
 
     def _poll(self) -> None:
         try:
-            catalog = self._intake.info.catalog(self._session, fresh=True)
+            catalog = self._context.info.catalog(self._session, fresh=True)
         except _FAULTS as error:
             if self.error is None:
                 self._log.warning("cannot look for new kinds", error=describe(error))
@@ -161,15 +172,16 @@ class Follower:
         for resource in resources:
             kind = str(resource)
             namespaces = settings.namespaces if resource.namespaced else (ALL_NAMESPACES,)
-            ids = {with_resource(journal.prefix(kind), namespace): namespace for namespace in namespaces}
+            ids = {with_resource(kind, namespace): namespace for namespace in namespaces}
             if ids.keys() <= streams.keys():
                 continue
-            self._intake.dispatcher.commit_with(partial(journal.arrange, resource, ids))
+            journal.resources[kind] = resource
+            self._intake.commit(partial(journal.positions.arrange, kind, ids))
             name = self._named[kind][0] if kind in self._named else kind
             alone = settings if name == settings.kind else replace(settings, kind=name)
             for id in sorted(ids.keys() - streams.keys()):
                 streams[id] = Stream(
-                    self._intake, alone, resource, ids[id], kind in self._named, settings.kinds.several
+                    self._context, alone, resource, ids[id], kind in self._named, settings.kinds.several
                 )
                 added.append(streams[id])
             if self.has_begun:
@@ -188,37 +200,39 @@ class Follower:
             self.ended_reconnects += sum(stream.reconnects for stream in finished)
             self.ended_repairs += sum(stream.repairs for stream in finished)
             self._find_strays()
+            self._context.wake()
         return bool(finished)
 
     def _find_strays(self) -> None:
         journal = self._journal
         strays: dict[str, list[str]] = {
-            journal.resource_of(id): [] for id in journal.streams() if id not in self.streams
+            resource_of(id): [] for id in journal.positions.streams() if id not in self.streams
         }
         keys = journal.keys()
         for key in keys:
-            prefix = split_resource(key)[0]
-            everywhere = with_resource(prefix, ALL_NAMESPACES)
+            everywhere = with_resource(resource_of(key), ALL_NAMESPACES)
             if everywhere not in self.streams and everywhere + namespace_of(key) not in self.streams:
-                strays.setdefault(journal.resource_of(key), []).append(key)
+                strays.setdefault(resource_of(key), []).append(key)
+        # The journal itself forgets a kind that was replaced, once the start has succeeded.
+        strays.pop(journal.positions.progress.replaced_kind or "", None)
         self._strays = strays
 
     def _settle(self, kind: str, existing: set[str]) -> None:
         journal, keys = self._journal, self._strays[kind]
-        ids = [id for id in journal.streams() if journal.resource_of(id) == kind and id not in self.streams]
+        ids = [id for id in journal.positions.streams() if resource_of(id) == kind and id not in self.streams]
         left = [key for key in keys if key in existing]
         gone = [key for key in keys if key not in existing]
-        self._intake.dispatcher.commit_with(partial(journal.left, left, gone, ids))
+        self._intake.commit(partial(journal.left, left, gone, ids))
         del self._strays[kind]
 
     def _existing(self, resource: Resource, keys: list[str]) -> set[str]:
         """Return the keys whose objects still exist. All may, if we are no longer allowed to look."""
-        journal, prefix = self._journal, self._journal.prefix(str(resource))
+        journal, prefix = self._journal, str(resource)
         settings = replace(self._settings, metadata_only=True, label_selector="", field_selector="")
         existing: set[str] = set()
         for namespace in sorted(set(map(namespace_of, keys))):
             try:
-                for page in pages(self._intake.info, self._session, settings, resource, namespace):
+                for page in pages(self._context.info, self._session, settings, resource, namespace):
                     uids = {with_resource(prefix, seen.key): seen.uid for seen in page}
                     existing.update(key for key, uid in uids.items() if journal.uid(key) == uid)
             except ApiError as error:

@@ -11,11 +11,12 @@ from watcher.cluster.info import ClusterInfo
 from watcher.model.coverage import Membership
 from watcher.model.errors import ApiError, WatcherError
 from watcher.model.events import decode
-from watcher.model.observations import Listed, Observation, Resource, Rewound, Watched
-from watcher.model.scope import NamespaceScope
+from watcher.model.observations import Listed, Observation, Opened, Resource, Rewound, Watched
 from watcher.model.settings import ALL_NAMESPACES, Settings
-from watcher.runtime.clock import Clock
+from watcher.runtime.bell import Flag
 from watcher.runtime.logs import logger
+from watcher.runtime.loop import Steps, Task, Wait
+from watcher.sources.source import Host
 from watcher.watch.list_watch import ListWatch
 from watcher.watch.machine import Listing
 from watcher.watch.reader import Reader
@@ -36,52 +37,79 @@ def namespace_source(info: ClusterInfo, settings: Settings, fields: str = "") ->
 
 
 class NamespaceWatch:
-    """`run` has a thread of its own, and the rest is safe from any. It watches every namespace, so that one
-    that does not match can be told from one that has not been shown yet.
+    """It reads in a task of its own, and its methods are safe from any thread. It watches every namespace, so
+    that one that does not match can be told from one that has not been shown yet.
 
-    `on_change(name)` is called when one has entered or left, and `wake()` when the watch is open.
+    `on_change(name)` is called when one has entered or left.
     """
 
     def __init__(
         self,
+        host: Host,
         info: ClusterInfo,
         settings: Settings,
-        scope: NamespaceScope,
         presumed: Iterable[str],
-        stop: threading.Event,
-        clock: Clock,
         on_change: Callable[[str], None],
-        wake: Callable[[], None],
     ) -> None:
-        self.reader = Reader(settings.name, namespace_source(info, settings), Listing(), stop, clock)
+        assert settings.namespace_filter
+        self.opened = False
         self.membership = Membership(presumed)
         self.changes = 0
         """Rises whenever a namespace enters or leaves."""
         self._info = info
         self._settings = settings
-        self._scope = scope
+        self._scope = settings.namespace_filter
         self._on_change = on_change
-        self._wake = wake
+        self._host = host
+        self._task: Task | None = None
         self._lock = threading.Lock()
         self._asked: dict[str, int] = {}
         """The versions that the server gave when asked, until the watch has reached them."""
+        self._renew()
 
-    def run(self, strict: bool) -> None:
+    def start(self) -> None:
+        self._task = self._host.tasks.add(self._run())
+        self._task.wake()
+
+    def interrupt(self) -> None:
+        """Have it list again, unless the watcher is stopping."""
+        stop, session = self._current
+        stop.set()
+        session.abort()
+        if self._task:
+            self._task.wake()
+
+    def _renew(self) -> None:
+        source, stop = namespace_source(self._info, self._settings), Flag()
+        self.reader = Reader(self._settings.name, source, Listing(), stop, self._host.tasks.clock)
+        self._current = stop, source.session
+
+    def _run(self) -> Steps:
+        while not self._host.tasks.stopping.is_set():
+            yield from self._read(self._info.restores)
+            with self._lock:
+                self._asked.clear()
+            self._renew()
+
+    def _read(self, restores: int) -> Steps:
         unseen: set[str] = set()
-        with contextlib.closing(self.reader.batches(strict)) as items:
+        with contextlib.closing(self.reader.items(self._host.strict and not self.opened)) as items:
             for item in items:
-                if isinstance(item, Listed | Watched):
+                if isinstance(item, Wait):
+                    yield item
+                elif isinstance(item, Listed | Watched):
                     self._take(item.observations)
+                elif isinstance(item, Rewound):
+                    self._info.note_restore(restores)
+                    return
+                elif isinstance(item, Opened):
+                    self.opened = True
+                    self._host.wake()
                 if isinstance(item, Listed):
                     unseen = set(self.membership.existing.copy()) if item.first else unseen
                     unseen.difference_update(seen.key for seen in item.observations)
                     if item.version is not None:
                         self._deleted(unseen)
-                elif isinstance(item, Rewound):
-                    with self._lock:
-                        self._asked.clear()
-                elif not isinstance(item, Watched):
-                    self._wake()
 
     def look_up(self, names: Iterable[str], through: ListWatch) -> None:
         """Ask the server about those that the watch has not shown. It may be behind the caller's own."""
@@ -128,7 +156,7 @@ class NamespaceWatch:
                 self.membership.deleted(name)
 
 
-def warn_of_idle_patterns(info: ClusterInfo, session: Session, settings: Settings) -> None:
+def warn_of_idle_patterns(info: ClusterInfo, session: Session, settings: Settings) -> Steps:
     """Patterns need no permission on namespaces, so a list that fails is no fault."""
     source, token = namespace_source(info, settings), None
     source.session, idle = (
@@ -143,6 +171,7 @@ def warn_of_idle_patterns(info: ClusterInfo, session: Session, settings: Setting
                 break
         for pattern in sorted(idle):
             _warn_of_no_namespace(settings, pattern)
+    yield from ()
 
 
 def _warn_of_no_namespace(settings: Settings, pattern: str) -> None:

@@ -1,7 +1,7 @@
-"""One stream: a kind in one namespace or in all, read into the journal on a thread of its own."""
+"""One stream: a kind in one namespace or in all, read into the journal."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -10,25 +10,31 @@ from msgspec import Struct
 from watcher.cluster import advice
 from watcher.cluster.http.session import Session
 from watcher.cluster.info import ClusterInfo
-from watcher.delivery.dispatcher import Dispatcher
-from watcher.journal.journal import Journal
-from watcher.journal.records import Entry
-from watcher.journal.shard_positions import ShardPositions, Unlisted, in_order
+from watcher.delivery.intake import Intake
+from watcher.journal.positions import Unlisted, in_order
 from watcher.model.coverage import Coverage, namespace_of
 from watcher.model.errors import ApiError, ConfigError, Interrupted, UnknownKind, Unreachable, Unreadable
 from watcher.model.events import with_resource
-from watcher.model.observations import Listed, Observation, Relisting, Resource, Rewound, StreamItem, Watched
+from watcher.model.observations import (
+    Listed,
+    Observation,
+    Relisting,
+    Resource,
+    Rewound,
+    Watched,
+    is_before,
+)
 from watcher.model.settings import ALL_NAMESPACES, Settings
-from watcher.model.shards import Shards
 from watcher.model.text import describe
-from watcher.runtime.backoff import retrying
+from watcher.runtime.backoff import delay_after
 from watcher.runtime.bell import Flag
-from watcher.runtime.clock import Clock
 from watcher.runtime.logs import logger
+from watcher.runtime.loop import MAY_BLOCK, Steps, Task, Wait
+from watcher.runtime.tasks import Tasks, sleep
 from watcher.sources.namespace_watch import NamespaceWatch
 from watcher.watch.list_watch import ListWatch, in_the_future, position_lost
 from watcher.watch.machine import first_state
-from watcher.watch.reader import Idle, Reader
+from watcher.watch.reader import Items, Reader
 
 # Up to so many namespaces are listed one by one, and more in one list of the whole cluster.
 _LISTS_BY_NAMESPACE = 5
@@ -37,16 +43,17 @@ _NAMES_CACHED = 4096
 _POSITION_INTERVAL = 1.0
 
 
-class Intake(Struct, frozen=True):
-    """What all streams of one watcher use."""
+class StreamContext(Struct, frozen=True):
+    """What all streams of one source use. See `ClusterSource` for the last two."""
 
     info: ClusterInfo
-    journal: Journal
-    dispatcher: Dispatcher
-    clock: Clock
+    intake: Intake
+    tasks: Tasks
     namespaces: NamespaceWatch | None
     wake: Callable[[], None]
-    """Has the run look at the streams again."""
+    """Has the source look at its streams again."""
+    is_brief: bool
+    catches_up: bool
 
 
 class _KindSource(ListWatch):
@@ -79,7 +86,7 @@ class _KindSource(ListWatch):
 
 
 class Stream:
-    """`run` belongs to one thread at a time, and the rest is safe from any.
+    """It reads in a task of its own. Its public methods are safe from any thread.
 
     When a namespace enters or leaves, the watch is closed, the journal is brought in line with the scope at
     the committed position, and a new watch goes on from there. So no list can race the watch.
@@ -89,14 +96,14 @@ class Stream:
 
     def __init__(
         self,
-        intake: Intake,
+        context: StreamContext,
         settings: Settings,
         resource: Resource,
         namespace: str,
         named: bool,
         follows: bool,
     ) -> None:
-        journal, scope = intake.journal, settings.namespace_filter if resource.namespaced else None
+        journal, scope = context.intake.journal, settings.namespace_filter if resource.namespaced else None
         self.resource = resource
         self.namespace = namespace
         self.named = named
@@ -105,14 +112,16 @@ class Stream:
         self.finished = False
         self.has_failed = False
         """Whether a request has failed, other than by being asked to come again in a moment."""
-        self._prefix = journal.prefix(str(resource))
-        self.id = with_resource(self._prefix, namespace)
-        self._intake = intake
+        self._prefix = with_resource(str(resource), "")
+        self.id = self._prefix + namespace
+        self._context = context
+        self._intake = context.intake
+        self._clock = context.tasks.clock
         self._journal = journal
-        self._shards = journal.shard_positions
+        self._positions = journal.positions
         self._settings = settings
-        self._namespaces = intake.namespaces if scope else None
-        self._is_inside: Callable[[str], bool] = lambda name: True
+        self._namespaces = context.namespaces if scope else None
+        self._is_inside: Callable[[str], bool] = _always
         if self._namespaces:
             self._is_inside = self._namespaces.membership.is_inside
         elif scope:
@@ -121,15 +130,24 @@ class Stream:
         if scope:
             self._coverage.held = set(map(namespace_of, journal.keys_of(self.id)))
         # Labels may have changed while we were down.
-        self._unswept = self._namespaces is not None or journal.is_unswept(self.id)
+        self._must_check_scope = self._namespaces is not None or self._positions.is_rescoped(self.id)
+        self._complete_at: str | None = None if context.catches_up else ""
+        """The version up to which it must have been read to have all that existed at its start, if known."""
+        self._has_caught_up = False
+        self._restores = context.info.restores
         self._changes_seen = -1
         self._position_due = 0.0
         self._ended = Flag()
+        self._task: Task | None = None
         self._is_watching = False
         self._error: str | None = None
         self._was_opened = False
         self._earlier_reconnects = self._earlier_repairs = 0
-        self._renew(journal.position(self.id))
+        self._renew(self._positions.get(self.id))
+
+    @property
+    def is_complete(self) -> bool:
+        return self._has_caught_up
 
     @property
     def opened(self) -> bool:
@@ -148,34 +166,17 @@ class Stream:
         return self._earlier_repairs + self.reader.repairs
 
     def highest_position(self, position: str) -> str:
-        """Return the position that the server must have reached. A shard may be ahead of the watch."""
-        return max([position, *self._shards.by_position(self.id)], key=in_order) if self._shards else position
+        """Return the position that the server must have reached. A part may be ahead of the watch."""
+        return max([position, *self._positions.versions(self.id)], key=in_order)
 
-    def run(self, strict: bool, tells_idle: bool) -> Iterator[Idle]:
-        """Read until it has ended. If `strict`, raise what a person must fix before the first watch.
-
-        If `tells_idle`, a plain stream yields when it has nothing to read, and any thread may resume it.
-        """
-
-        def should_retry(error: BaseException) -> bool:
-            if isinstance(error, ConfigError):
-                return self.opened or not strict
-            return isinstance(error, ApiError | Unreachable | Unreadable)
-
-        with contextlib.suppress(Interrupted):
-            if self._prefix or self.is_filtered or self._unswept or self._shards:
-                while not self._ended.is_set():
-                    retrying(self._ended, should_retry, self._report)(self._read, strict)
-            elif tells_idle:
-                yield from self._read_until_idle(strict)
-            else:
-                self._read_all(strict)
-        # Not after an error: the start waits for no finished stream, and could succeed before it is told.
-        self.finished = True
+    def start(self, strict: bool, on_finish: Callable[[], None]) -> None:
+        """If `strict`, what a person must fix before the first watch fails the task."""
+        self._task = self._context.tasks.add(self._run(strict, on_finish))
+        self._task.wake()
 
     def end(self) -> None:
         self._ended.set()
-        self._interrupt()
+        self.interrupt()
 
     def has_taken_in(self, namespace: str) -> bool:
         """Whether the journal has the objects of a namespace that may have entered just now."""
@@ -183,27 +184,35 @@ class Stream:
 
     def scope_changed(self, namespace: str) -> None:
         if self._is_watching and self._coverage.is_stale(namespace):
-            self._interrupt()
+            self.interrupt()
 
     def failed(self, throttled: bool) -> None:
         if not throttled and not self.has_failed:
             self.has_failed = True
-            self._intake.wake()
+            self._context.wake()
 
-    def _interrupt(self) -> None:
+    def interrupt(self) -> None:
+        """Have it close its watch, and see what has to be done before the next."""
         stop, session = self._current
         stop.set()
         session.abort()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._task:
+            self._task.wake()
 
     def _renew(self, position: str | None) -> None:
-        intake, stop = self._intake, Flag()
-        source = _KindSource(self, intake.info, self._settings)
+        context, stop = self._context, Flag()
+        source = _KindSource(self, context.info, self._settings)
         exact = None if self._journal.started else self._settings.resource_version
         self._current = (stop, source.session)
         state, kind = first_state(position, exact), str(self.resource) if self.follows else None
-        self.reader = Reader(self._settings.name, source, state, stop, intake.clock, kind)
+        # A namespace that is new to a selector's watch is looked up before its objects are committed.
+        is_brief = context.is_brief and not self._namespaces
+        self.reader = Reader(self._settings.name, source, state, stop, self._clock, kind, is_brief)
         if self._ended.is_set():
-            self._interrupt()
+            self.interrupt()
 
     def _replace_reader(self, position: str | None) -> None:
         self._was_opened, self._error = self.opened, self.error
@@ -212,53 +221,81 @@ class Stream:
         self._earlier_reconnects, self._earlier_repairs = reconnects, repairs
         old.source.session.close()
 
-    def _read_all(self, strict: bool) -> None:
-        dispatcher = self._intake.dispatcher
-        # A durable journal can keep a commit waiting, and an invoker's idle worker has no thread.
-        is_wanted = not (self._journal.store.durable or self._settings.stateless)
-        with (
-            dispatcher.shared_watch.place(is_wanted) as is_shared,
-            contextlib.closing(self.reader.items(strict, is_shared)) as items,
-        ):
-            dispatcher.consume(dispatcher.shared_watch.share(items))
+    def _run(self, strict: bool, on_finish: Callable[[], None]) -> Steps:
+        failures = 0
+        with contextlib.suppress(Interrupted), contextlib.ExitStack() as stack:
+            stack.callback(lambda: self.reader.source.session.close())
+            while not self._ended.is_set():
+                try:
+                    yield from self._read(strict)
+                    failures = 0
+                    continue
+                except (ApiError, ConfigError, Unreachable, Unreadable) as error:
+                    if isinstance(error, ConfigError) and strict and not self.opened:
+                        raise
+                    failures += 1
+                    delay = delay_after(failures, error)
+                    if not self._ended.is_set():
+                        self._report(error, delay)
+                yield from sleep(self._clock, delay, self._ended)
+        # Not after an error: the start waits for no finished stream, and could succeed before it is told.
+        self.finished = True
+        on_finish()
 
-    def _read_until_idle(self, strict: bool) -> Iterator[Idle]:
-        with contextlib.closing(self.reader.items(strict, tells_idle=True)) as items:
-            for item in items:
-                if isinstance(item, Idle):
-                    yield item
-                else:
-                    self._intake.dispatcher.consume([item])
-                # Or a page of a list would stay in memory while the next is read.
-                del item
-
-    def _read(self, strict: bool) -> None:
-        """Read until the scope changes."""
-        position, source = self._journal.position(self.id), self.reader.source
+    def _read(self, strict: bool) -> Steps:
+        """Read until the scope changes, or the cluster turns out to have been restored."""
+        yield MAY_BLOCK
+        if self._restores != (restores := self._context.info.restores):
+            self._restores = restores
+            self._intake.restored(self.id, restores)
+            self._relist("cannot resume the watch; listing again to deliver the difference")
+        position, source, stop = self._positions.get(self.id), self.reader.source, self._current[0]
         try:
-            if self._shards and (unlisted := self._shards.next_unlisted(self.id)):
+            if unlisted := self._positions.next_unlisted(self.id):
                 with self._rediscovering():
                     self._list_alone(unlisted)
                 return
-            if position is not None:
-                try:
-                    with self._rediscovering():
-                        self._sweep(position)
-                except ApiError as error:
-                    self._relist_after(error)
-                    position = None
+            if position is None and self.opened:
+                yield from self._intake.wait_for_room(stop, self._wake)
+            elif position is not None and not (yield from self._prepare_to_resume(position)):
+                return
             self._is_watching = position is not None
             if not (self._is_watching and self._is_stale()):
-                with contextlib.closing(self.reader.batches(strict and not self.opened)) as items:
-                    self._intake.dispatcher.consume(self._admitted(items))
+                with contextlib.closing(self.reader.items(strict and not self.opened)) as items:
+                    yield from self._take(items)
         except Interrupted:
-            if not self._current[0].is_set():
+            if not stop.is_set():
                 raise
         except ApiError as error:
             raise source.explain(error) from None
         finally:
             self._is_watching = False
-            self._replace_reader(self._journal.position(self.id))
+            self._replace_reader(self._positions.get(self.id))
+
+    def _prepare_to_resume(self, position: str) -> Generator[Wait, None, bool]:
+        """Return False if the server cannot list at the position, so that the stream is to be listed anew."""
+        try:
+            with self._rediscovering():
+                yield from self._follow_scope(position)
+                if self._complete_at is None:
+                    names = self._pages(replace(self._settings, metadata_only=True), [self.namespace], None)
+                    versions = (seen.version for page in names for seen in page)
+                    self._complete_at = max(versions, key=in_order, default="")
+        except ApiError as error:
+            if in_the_future(error):
+                self._context.info.note_restore(self._restores)
+            elif position_lost(error):
+                self._intake.commit(partial(self._positions.give_up_lowest, self.id))
+                self._relist("cannot list at the stream's position; listing again to deliver the difference")
+            else:
+                raise
+            return False
+        return True
+
+    def _relist(self, why: str) -> None:
+        self._earlier_repairs += 1
+        self._log(why)
+        self._replace_reader(self._positions.get(self.id))
 
     @contextlib.contextmanager
     def _rediscovering(self) -> Iterator[None]:
@@ -276,72 +313,82 @@ class Stream:
             source.check_start(exact)
         while True:
             page, first = source.page(token, exact), token is None
-            self.reader.heard, token = self._intake.clock.now(), page.token
-            ours = _of(unlisted.shards, page.observations)
+            self.reader.heard, token = self._clock.now(), page.token
+            ours = unlisted.shards.among(page.observations)
             self._prepare(ours)
-            listed = (self.id, self._admit(ours, True), first, None if token else page.version)
-            self._intake.dispatcher.commit_with(partial(self._journal.listed, *listed, unlisted))
+            version = None if token else page.version
+            self._intake.listed(Listed(self.id, self._admit(ours, True), first, version), unlisted)
             if not token:
                 return
 
-    def _give_up_lowest(self) -> list[Entry]:
-        assert self._shards
-        self._shards.give_up_lowest(self.id)
-        return []
-
-    def _relist_after(self, error: ApiError) -> None:
-        """Raise the error unless it says that the position is lost."""
-        if not position_lost(error):
-            raise error
-        if in_the_future(error):
-            self._intake.dispatcher.consume([Rewound()])
-        self._earlier_repairs += 1
-        self._log("cannot list at the stream's position; listing again to deliver the difference")
-        self._replace_reader(None)
-
-    def _admitted(self, items: Iterable[StreamItem]) -> Iterator[StreamItem]:
-        """Yield the items as the journal takes them. End when the scope has changed."""
+    def _take(self, items: Items) -> Steps:
+        """Commit each item before asking for the next. Return when the watch has to be closed."""
+        intake, stop = self._intake, self._current[0]
         for item in items:
-            if isinstance(item, Listed):
-                if item.first and self._shards and len(self._shards.by_position(self.id)) > 1:
-                    # A list would hide the changes that the shards ahead can still be shown one by one.
-                    self._intake.dispatcher.commit_with(self._give_up_lowest)
-                    return
-                if item.first:
-                    self._is_watching = False
-                    self._coverage.forget()
-                item.observations[:] = _of(self._journal.shards, item.observations)
-                self._prepare(item.observations)
-                yield Listed(self.id, self._admit(item.observations, True), item.first, item.version)
-                if item.version is not None:
-                    self._unswept, self._is_watching, self._changes_seen = False, True, -1
-            elif isinstance(item, Watched):
-                if self._shards and item.observations and not self._keep_ours(self._shards, item):
-                    continue
-                self._prepare(item.observations)
-                if self._is_stale():
-                    return
-                admitted = self._admit(item.observations, False)
-                yield Watched(self.id, admitted, item.position)
-                self._leave(self._coverage.have_caught_up(admitted))
-            else:
+            if isinstance(item, Wait):
                 yield item
-            if self._is_watching and self._is_stale():
+                continue
+            if isinstance(item, Watched):
+                if (changes := self._news(item)) is None:
+                    continue
+                if self._namespaces and self._is_stale():
+                    return
+                changes = self._admit(changes, False)
+                yield from intake.watched(Watched(self.id, changes, item.position), stop, self._wake)
+                self._leave(self._coverage.have_caught_up(changes))
+                del changes
+            elif isinstance(item, Listed):
+                if not self._take_page(item):
+                    return
+            elif isinstance(item, Relisting):
+                yield from intake.wait_for_room(stop, self._wake)
+            elif isinstance(item, Rewound):
+                self._context.info.note_restore(self._restores)
+                return
+            else:
+                self._context.wake()
+            if not self._has_caught_up:
+                self._see_if_caught_up()
+            if self._namespaces and self._is_watching and self._is_stale():
                 return
             # Or a page of a list would stay in memory while the next is read.
             del item
 
-    def _keep_ours(self, shards: ShardPositions, batch: Watched) -> bool:
-        """Drop other replicas' changes. Return whether what is left is worth a commit."""
-        batch.observations[:] = shards.news(self.id, batch.observations)
-        now = self._intake.clock.now()
-        if is_worth_it := bool(batch.observations) or now >= self._position_due:
+    def _take_page(self, page: Listed) -> bool:
+        if page.first and len(self._positions.versions(self.id)) > 1:
+            # A list would hide the changes that the shards ahead can still be shown one by one.
+            self._intake.commit(partial(self._positions.give_up_lowest, self.id))
+            return False
+        if page.first:
+            self._is_watching = False
+            self._coverage.forget()
+        self._prepare(ours := self._journal.shards.among(page.observations))
+        self._intake.listed(Listed(self.id, self._admit(ours, True), page.first, page.version))
+        if page.version is not None:
+            self._must_check_scope, self._is_watching, self._changes_seen = False, True, -1
+            self._complete_at = ""
+        return True
+
+    def _news(self, batch: Watched) -> list[Observation] | None:
+        """Drop what is other replicas', or has been read before. Return None if nothing is worth a commit."""
+        news = self._positions.news(self.id, batch.observations)
+        if batch.observations and not news:
+            if (now := self._clock.now()) < self._position_due:
+                return None
             self._position_due = now + _POSITION_INTERVAL
-        return is_worth_it
+        self._prepare(news)
+        return news
+
+    def _see_if_caught_up(self) -> None:
+        position = self._positions.get(self.id)
+        if self.opened and position and self._complete_at is not None:
+            self._has_caught_up = not is_before(position, self._complete_at)
+            if self._has_caught_up:
+                self._context.wake()
 
     def _prepare(self, observations: list[Observation]) -> None:
-        for seen in observations if self._prefix else ():
-            seen.key = with_resource(self._prefix, seen.key)
+        for seen in observations:
+            seen.key = self._prefix + seen.key
         if self._namespaces:
             self._namespaces.look_up({namespace_of(seen.key) for seen in observations}, self.reader.source)
 
@@ -368,41 +415,48 @@ class Stream:
 
     # Entries and exits.
 
-    def _sweep(self, position: str) -> None:
-        coverage = self._coverage
-        if self._unswept and self.resource.namespaced:
+    def _follow_scope(self, position: str) -> Steps:
+        coverage, entering = self._coverage, self._coverage.entering()
+        if self.opened and (self._must_check_scope or entering):
+            yield from self._intake.wait_for_room(self._current[0], self._wake)
+        if self._must_check_scope:
             self.reader.source.check(position)
-            self._enter(position, [self.namespace])
-        elif entering := coverage.entering():
+            self._enter([self.namespace], self._positions.is_rescoped(self.id))
+        elif entering:
             coverage.entered(entering)
             try:
-                self._enter(position, _cheapest(entering))
+                self._enter(_cheapest(entering), is_rescoped=False)
             except BaseException:
                 coverage.skipped |= entering
                 raise
         if exiting := coverage.exiting():
             self._exit(exiting)
-        if self._unswept:
-            self._intake.dispatcher.commit_with(partial(self._journal.swept, self.id))
-            self._unswept = False
+        if self._must_check_scope:
+            self._intake.commit(partial(self._positions.in_scope, self.id))
+            self._must_check_scope = False
 
-    def _enter(self, position: str, namespaces: list[str]) -> None:
-        """Emit the objects that were there at the position, and that the journal lacks."""
-        dispatcher = self._intake.dispatcher
-        if dispatcher.delivering:
-            dispatcher.consume([Relisting()])
-        for at, shards in self._shards.by_position(self.id).items() if self._shards else [(position, None)]:
+    def _enter(self, namespaces: list[str], is_rescoped: bool) -> None:
+        """Bring each part of the index in line with a list at the version that it has been read up to.
+
+        What it lacks has entered the scope. With other selectors than before, what the list lacks has left.
+        """
+        positions, journal = self._positions, self._journal
+        for at in positions.versions(self.id):
+            unlisted = positions.keys_at(self.id, at, journal.keys_of(self.id)) if is_rescoped else set()
             for page in self._pages(self._settings, namespaces, at):
-                self._prepare(ours := _of(shards, page))
+                keys = positions.keys_at(self.id, at, (seen.key for seen in page))
+                self._prepare(ours := [seen for seen in page if seen.key in keys])
+                unlisted.difference_update(seen.key for seen in ours)
                 admitted = self._coverage.admit(ours, False) if self.is_filtered else ours
-                dispatcher.commit_with(partial(self._journal.entered, admitted))
+                self._intake.commit(partial(journal.entered, admitted))
+            self._leave(sorted(unlisted))
 
     def _exit(self, namespaces: set[str]) -> None:
         """Let the objects that still exist leave, each after its last change. The watch shows the rest go."""
         journal, unchanged = self._journal, []
         for page in self._pages(replace(self._settings, metadata_only=True), _cheapest(namespaces), None):
             for seen in page:
-                key = with_resource(self._prefix, seen.key)
+                key = self._prefix + seen.key
                 if namespace_of(key) in namespaces and journal.uid(key) == seen.uid:
                     if journal.version(key) == seen.version:
                         unchanged.append(key)
@@ -413,15 +467,15 @@ class Stream:
 
     def _leave(self, keys: list[str]) -> None:
         if keys:
-            self._intake.dispatcher.commit_with(partial(self._journal.left, keys))
+            self._intake.commit(partial(self._journal.left, keys))
 
     def _pages(
         self, settings: Settings, namespaces: Iterable[str], exact: str | None
     ) -> Iterator[list[Observation]]:
         for namespace in namespaces:
             session = self.reader.source.session
-            for page in pages(self._intake.info, session, settings, self.resource, namespace, exact):
-                self.reader.heard = self._intake.clock.now()
+            for page in pages(self._context.info, session, settings, self.resource, namespace, exact):
+                self.reader.heard = self._clock.now()
                 yield page
 
     def _report(self, error: BaseException, delay: float) -> None:
@@ -454,8 +508,8 @@ def pages(
             return
 
 
-def _of(shards: Shards | None, observations: list[Observation]) -> list[Observation]:
-    return [seen for seen in observations if shards.has(seen.key)] if shards else observations
+def _always(namespace: str) -> bool:
+    return True
 
 
 def _cheapest(namespaces: set[str]) -> list[str]:

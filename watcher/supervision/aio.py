@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from watcher.behaviour.loop import CallerLoop
+from watcher.behaviour.event_loops import CallerLoop
 from watcher.behaviour.spec import ChildSpec, hooks_of
 from watcher.cluster.lease.elector import Elector
 from watcher.runtime.background import BackgroundCall

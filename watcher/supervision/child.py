@@ -1,7 +1,6 @@
 """A watcher's place in its supervisor, which outlasts the runs that a Lease starts and ends."""
 
 import dataclasses
-import threading
 from dataclasses import dataclass
 
 from watcher.behaviour.spec import ChildSpec
@@ -21,8 +20,6 @@ class Child:
     """It was there when the supervisor started, so it starts in order, and its start is the supervisor's."""
     state: State = dataclasses.field(default_factory=Waiting)
     run: Run | None = None
-    thread: threading.Thread | None = None
-    """The last one that its run has had. That thread and the waker set this, with no lock."""
     last_status: Status | None = None
     """The status with which its last run ended."""
 

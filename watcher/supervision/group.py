@@ -12,9 +12,11 @@ from watcher.behaviour.instance import Instance
 from watcher.behaviour.outcome import Crashed
 from watcher.behaviour.spec import ChildSpec
 from watcher.cluster.client import Cluster
-from watcher.delivery.dispatcher import Dispatcher
 from watcher.delivery.failure_log import FailureLog, dead_letter_limit
-from watcher.delivery.revisits import AlwaysFresh, Freshness
+from watcher.delivery.intake import Intake
+from watcher.delivery.lending import Lender
+from watcher.delivery.revisits import Freshness
+from watcher.delivery.timers import Timers
 from watcher.delivery.worker import Worker
 from watcher.journal.journal import Journal
 from watcher.journal.records import Entry
@@ -23,6 +25,7 @@ from watcher.model.outcomes import is_clean
 from watcher.model.resources import CompleteKinds
 from watcher.model.text import describe
 from watcher.runtime.clock import Clock
+from watcher.sources.source import Delivery
 from watcher.supervision.lifecycle import SHUTDOWN, Ending, failure
 from watcher.supervision.restarts import FailureBudget, RestartRate, restarts_after
 from watcher.supervision.run_policy import RunPolicy
@@ -32,9 +35,9 @@ from watcher.supervision.status import Phase, Status
 class WorkerGroup:
     """Safe from any thread. `send` takes no lock, so a signal handler can call it.
 
-    `notify()` says that the owner has something to do: a worker needs a thread, a callback or the
-    dispatcher's tick is due, or the group has ended. `on_end()` ends the calls that the owner may be blocked
-    in. Neither may block.
+    `notify()` says that the owner has something to do: a worker needs a thread, a callback is due, or the
+    group has ended. `wake_timers()` asks for a tick of `timers`. `on_end()` ends the calls that the owner
+    may be blocked in. None of them may block.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class WorkerGroup:
         cluster: Cluster,
         clock: Clock,
         notify: Callable[[], None],
+        wake_timers: Callable[[], None],
         on_end: Callable[[], None],
     ) -> None:
         self.workers: dict[int, Worker] = {}
@@ -53,23 +57,24 @@ class WorkerGroup:
         self.initialised = False
         """Whether a first `init` has returned."""
         self.init_at = 0.0
-        self.dispatcher = Dispatcher(spec.settings, clock, self._wake, notify)
+        self.lender = Lender(spec.settings, clock, self._wake, wake_timers)
         self.dependencies = Dependencies(
             spec,
             cluster,
             clock,
             policy.may_run,
-            self.dispatcher.tally,
-            self.dispatcher.hurry,
+            self.lender.tally,
+            self.lender.hurry,
             self._call_soon,
             self.fail,
             policy.caller_loop,
-            policy.shards,
+            policy.shards if policy.shards.is_shared else None,
         )
         self._spec = spec
         self._strict = policy.strict
         self._clock = clock
         self._notify = notify
+        self._wake_timers = wake_timers
         self._on_end = on_end
         self._log = FailureLog(self.dependencies)
         self._lock = threading.Lock()
@@ -94,9 +99,14 @@ class WorkerGroup:
         """Have the first worker run `init`."""
         self._wake(0)
 
-    def attach(self, journal: Journal, kind: str, freshness: Freshness | None = None) -> None:
-        self.dependencies.attach(journal, kind)
-        self.dispatcher.attach(journal, freshness or AlwaysFresh())
+    def delivery(self, covers: Callable[[str], bool]) -> Delivery:
+        return Delivery(self.dependencies, self.lender, lambda: self.timers, covers, self.caches_filled)
+
+    def attach(self, journal: Journal, freshness: Freshness) -> None:
+        self.intake = Intake(journal, self.lender)
+        self.timers = Timers(self._spec.settings, self._clock, self.intake, self.lender, self._wake_timers)
+        self.dependencies.attach(journal)
+        self.lender.attach(journal, freshness)
         self._journal = journal
 
     def caches_filled(self) -> None:
@@ -105,8 +115,8 @@ class WorkerGroup:
 
     def kinds_listed(self, kinds: CompleteKinds) -> None:
         before, self.dependencies.complete_kinds = self.dependencies.complete_kinds, kinds
-        if self.dispatcher.delivering and not set(kinds) <= set(before):
-            self.dispatcher.sync_round += 1
+        if self.lender.delivering and not set(kinds) <= set(before):
+            self.lender.sync_round += 1
             self._wake_all()
 
     def send(self, message: Any) -> None:
@@ -137,7 +147,7 @@ class WorkerGroup:
         now, limit, instances = self._clock.now(), self._spec.settings.stuck_after, self._instances.copy()
         began = [since for instance in instances.values() if (since := instance.busy_since) is not None]
         running = max(0.0, now - min(began)) if began else None
-        self._synced = self._synced or (self._sync_handled and self.dispatcher.first_list_is_handled())
+        self._synced = self._synced or (self._sync_handled and self.lender.first_list_is_handled())
         return Status(
             self._spec.name,
             self._phase(instances.get(0)),
@@ -150,13 +160,13 @@ class WorkerGroup:
             stuck=limit is not None and running is not None and running >= limit,
             objects=len(self._journal or ()),
             oldest_running=running,
-            **self.dispatcher.counts(),
+            **self.lender.counts(),
         )
 
     def _phase(self, first: Instance | None) -> Phase:
         if self.ended:
             return "stopping"
-        if not self.dispatcher.delivering:
+        if not self.lender.delivering:
             return "starting"
         return "running" if first and first.initialised and not self._restarting else "restarting"
 
@@ -169,7 +179,7 @@ class WorkerGroup:
                 self._notify()
 
         return self.workers.setdefault(
-            index, Worker(index, self, self.dispatcher, self.dependencies, self._log, rung)
+            index, Worker(index, self, self.lender, self.dependencies, self._log, rung)
         )
 
     def _wake(self, index: int) -> None:

@@ -40,7 +40,7 @@ class WatcherRef:
         run, journal = self._child.run, self._child.spec.settings.journal
         if run and not self._child.ending:
             with waits.holding_a_watcher():
-                return run.group.dispatcher.waiting()
+                return run.group.lender.waiting()
         if not journal:
             return []
         from watcher.journal.admin.admin import Admin

@@ -4,9 +4,8 @@ from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
-from watcher.behaviour.loop import CallerLoop
-from watcher.model.shards import Shards
-from watcher.supervision.parking import Parking
+from watcher.behaviour.event_loops import CallerLoop
+from watcher.model.shards import UNSPLIT, Shards
 
 
 class RunPolicy(Struct, frozen=True):
@@ -19,7 +18,5 @@ class RunPolicy(Struct, frozen=True):
     may_run: Callable[[], bool] = lambda: True
     siblings: Collection[str] = ()
     caller_loop: CallerLoop | None = None
-    shards: Shards | None = None
+    shards: Shards = UNSPLIT
     """It handles only the objects of these."""
-    parking: Parking | None = None
-    """Where its readers wait while they are quiet, if not on their own threads."""

@@ -5,15 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from watcher.delivery.counters import Labels
+from watcher.sources.source import KindStatus
 
 Phase = Literal["standby", "starting", "running", "restarting", "stopping", "stopped", "failed"]
-
-
-@dataclass(frozen=True)
-class KindStatus:
-    objects: int
-    error: str | None = None
-    """Why its changes are not being read now."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The supervisor's thread: it applies the lifecycle, so that the children that run are those that should."""
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from watcher.behaviour.loop import CallerLoop
+from watcher.behaviour.event_loops import CallerLoop
 from watcher.behaviour.spec import ChildSpec, with_memory
 from watcher.cluster.lease.election import Term
 from watcher.cluster.lease.elector import Elector
@@ -15,11 +16,14 @@ from watcher.journal.store import MemoryStore
 from watcher.model.durations import Duration
 from watcher.model.errors import ConfigError, JournalRolledBack, JournalTaken, WatcherError
 from watcher.model.outcomes import checked_seconds
+from watcher.model.shards import UNSPLIT
 from watcher.model.text import describe
+from watcher.runtime.clock import Clock
 from watcher.runtime.forks import after_fork
 from watcher.runtime.logs import logger
+from watcher.runtime.loop import Loop
 from watcher.runtime.threads import start_thread
-from watcher.supervision import parking, waits
+from watcher.supervision import waits
 from watcher.supervision.child import Child
 from watcher.supervision.journal_check import JournalCheck
 from watcher.supervision.lifecycle import (
@@ -46,7 +50,6 @@ from watcher.supervision.run import Run
 from watcher.supervision.run_policy import RunPolicy
 from watcher.supervision.sharding import term_for
 from watcher.supervision.status import Phase, SupervisorStatus
-from watcher.supervision.waker import Waker
 
 _RETAKE_DELAY = 1.0
 # Each pass looks at every child. Among hundreds, changes gather for this long for each, and share a pass.
@@ -73,8 +76,6 @@ class Tree:
         self._check: JournalCheck | None = None
         self._term: Term | None = None
         self._thread: threading.Thread | None = None
-        self._waker = Waker()
-        self._parking = parking.Parking()
         self._starts_awaited = 0
         self._emptied: Ending | None = None
         """How the last child ended by itself, while there is no other."""
@@ -240,8 +241,9 @@ class Tree:
     def _run(self) -> None:
         if self._elector:
             self._check = JournalCheck(self._elector, self._specs, self.later_names, self.notify)
-        check = self._check
+        check, running = self._check, contextlib.ExitStack()
         try:
+            self._loop = running.enter_context(Loop.shared())
             if self._elector and check:
                 self._elector.start()
                 check.start()
@@ -263,8 +265,7 @@ class Tree:
                     self._apply_to(child, Dismissed(failure(error)))
                     self._apply_to(child, RunEnded(failure(error)))
         finally:
-            self._waker.stop()
-            self._parking.stop()
+            running.close()
             if self._elector and check:
                 self._elector.stop()
                 check.stop()
@@ -283,7 +284,7 @@ class Tree:
         if isinstance(child.state, Ended):
             del self._children[child.spec.name]
         if isinstance(child.state, Waiting | Ended):
-            child.run = child.thread = None
+            child.run = None
         if type(child.state) is not type(before) or child.state.start is not before.start:
             self._changed.notify_all()
 
@@ -306,9 +307,6 @@ class Tree:
 
     def _run_ended(self, child: Child, ending: Ending) -> None:
         assert child.run
-        if child.thread:
-            # It told us under our lock, as its last act.
-            child.thread.join()
         policy, dismissed = child.run.policy, isinstance(child.state, Stopping)
         if not policy.may_run():
             self._apply_to(child, Deposed())
@@ -345,21 +343,21 @@ class Tree:
     def _stop_children(self) -> None:
         self._take_dismissals()
         is_over = self._term is not None and not self._term.valid()
-        later_guests = later_others = False
+        later_extras = later_others = False
         for child in reversed(self.children()):
             deposed = not child.run.policy.may_run() if child.run else is_over
-            guest = child.temporary and not child.founding
+            is_extra = child.temporary and not child.founding
             # Temporary children that were added one after another stop together: there may be hundreds.
-            its_turn = child.run is None or (not later_others and (guest or not later_guests))
-            # Whoever started a guest starts it again under the next Lease, from what is true then.
-            if (self._ending and its_turn) or (deposed and guest):
+            its_turn = child.run is None or (not later_others and (is_extra or not later_extras))
+            # Whoever added such a child starts it again under the next Lease, from what is true then.
+            if (self._ending and its_turn) or (deposed and is_extra):
                 self._apply_to(child, Dismissed())
             elif deposed:
                 self._apply_to(child, Deposed())
             if child.run:
                 if isinstance(child.state, Stopping | Yielding):
                     child.run.group.stop()
-                later_guests, later_others = later_guests or guest, later_others or not guest
+                later_extras, later_others = later_extras or is_extra, later_others or not is_extra
         if self._ends_when_empty and not self._children:
             self._apply(Dismissed())
 
@@ -405,7 +403,6 @@ class Tree:
         if self._term and not self._term.shards and child.spec._memory is None:
             # An outage can cost us the Lease with no handover, and must not cost us our place as well.
             child.spec = with_memory(child.spec, MemoryStore())
-        is_one_of_many = child.temporary and child.spec.settings.stateless
         policy = RunPolicy(
             self._max_restarts,
             strict=start is not Start.REPEATED,
@@ -414,50 +411,19 @@ class Tree:
             may_run=term.valid if term else lambda: True,
             siblings=frozenset(name for name, other in self._children.items() if other.founding),
             caller_loop=self.caller_loop,
-            shards=term.shards if term else None,
-            parking=self._parking if is_one_of_many and parking.IS_POSSIBLE else None,
+            shards=(term.shards if term else None) or UNSPLIT,
         )
-        child.run = Run(child.spec, policy, child, self.notify)
+        ended = partial(self._report_end, child)
+        child.run = Run(child.spec, policy, child, self._loop, Clock(), self.notify, ended)
         self._apply_to(child, Launched())
+        child.run.begin()
+
+    def _report_end(self, child: Child, ending: Ending) -> None:
+        """On the run's task, as its last act."""
         try:
-            self._give_thread(child, child.run)
-        except WatcherError as error:
-            self._exited.append((child, failure(error)))
-
-    def _give_thread(self, child: Child, run: Run) -> None:
-        def host() -> None:
-            child.thread = threading.current_thread()
-            self._host(child, run)
-
-        start_thread(f"watcher {child.spec.name}", host)
-
-    # Other threads.
-
-    def _resume(self, child: Child, run: Run) -> bool:
-        """On the waker's thread, for an idle run that has been woken. Return False to be called again."""
-        # Without the lock: at a stop, each run that ends has the supervisor look at all children under it.
-        left, child.thread = child.thread, None
-        if left:
-            left.join()
-        try:
-            self._give_thread(child, run)
-        except WatcherError as error:
-            run.lacks_thread(error)
-            if not run.group.ended:
-                return False
-            # No hook is running, so this is brief.
-            self._host(child, run)
-        return True
-
-    def _host(self, child: Child, run: Run) -> None:
-        """The thread of one run, which holds the lock only to say that it has ended."""
-        try:
-            if (ending := run.run_until_idle(may_leave=self._waker.start)) is None:
-                run.when_woken(partial(self._waker.call, partial(self._resume, child, run)))
-                return
-            child.last_status = run.status()
-        except BaseException as error:
-            ending = failure(error)
-        with self._changed:
-            self._exited.append((child, ending))
-            self._changed.notify_all()
+            if run := child.run:
+                child.last_status = run.status()
+        finally:
+            with self._changed:
+                self._exited.append((child, ending))
+                self._changed.notify_all()

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Mapping
 
 from watcher.behaviour.dependencies import Dependencies
+from watcher.behaviour.event_loops import suspended_at
 from watcher.behaviour.instance import Instance
-from watcher.behaviour.loop import suspended_at
 from watcher.delivery.worker import Worker
 
 

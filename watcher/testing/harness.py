@@ -2,14 +2,17 @@
 
 import asyncio
 import builtins
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, Self, cast
 
 from watcher.behaviour.spec import Restart, overrides
 from watcher.behaviour.watcher import S, Watcher
 from watcher.cluster.client import Cluster
+from watcher.delivery.revisits import AlwaysFresh
 from watcher.journal.journal import Journal
 from watcher.journal.records import Finished
 from watcher.journal.store import MemoryStore
@@ -83,6 +86,10 @@ class _NoCluster:
         raise WatcherError(f"a hook used self.cluster.{name}. Give the Harness a stand-in, as cluster=...")
 
 
+def _nothing() -> None:
+    pass
+
+
 async def _give_way() -> None:
     for _ in range(_TURNS_FOR_TASKS if len(asyncio.all_tasks()) > 1 else 0):
         await asyncio.sleep(0)
@@ -126,14 +133,14 @@ class Harness(Generic[S]):
         if cluster is None:
             cluster = MemoryCluster(self._server, self._watch.home) if has_cluster else _NoCluster()
         self._group = WorkerGroup(
-            spec, RunPolicy(max_restarts), cast(Cluster, cluster), self._clock, lambda: None, lambda: None
+            spec, RunPolicy(max_restarts), cast(Cluster, cluster), self._clock, _nothing, _nothing, _nothing
         )
-        self._dispatcher = self._group.dispatcher
+        self._lender = self._group.lender
         if isinstance(cluster, MemoryCluster):
             cluster.saw = self._group.dependencies.redactor.saw
         self._engine, self._feeds = None, builtins.list[CacheFeed]()
         if has_cluster:
-            self._engine = Engine(self._group, self._server, self._watch.covers, lambda: None)
+            self._engine = Engine(self._group.delivery(self._watch.covers), self._server, _nothing)
             for cache in self._engine.runtime.caches.values():
                 self._feeds.append(feed := CacheFeed(cache, spec))
                 self._engine.attach(cache, feed)
@@ -145,16 +152,17 @@ class Harness(Generic[S]):
 
     def _start(self, journal: Journal) -> None:
         journal.resources = self._watch.resources
-        self._group.attach(journal, self._watch.kind)
+        self._group.attach(journal, AlwaysFresh())
         existing = self._storage.take_snapshot()
-        self._dispatcher.consume(self._watch.first_lists(existing))
-        self._dispatcher.fix_start()
+        for page in self._watch.first_lists(existing):
+            self._group.intake.listed(page)
+        self._group.intake.commit(journal.mark_started)
         for feed in self._feeds:
             feed.show(existing)
         if self._engine:
-            self._engine.begin()
+            self._engine.begin(self._group.intake)
         self._group.kinds_listed(CompleteKinds(journal.resources.values(), ()))
-        self._dispatcher.deliver()
+        self._lender.deliver()
         self._settle()
 
     @property
@@ -271,17 +279,20 @@ class Harness(Generic[S]):
 
     def _tick(self) -> float | None:
         """Show what has been written, as the streams would, and do the timed work that runs no hook."""
-        if not self._dispatcher.delivering or self._group.ended:
+        if not self._lender.delivering or self._group.ended:
             return None
         while True:
             changes = self._storage.take_changes()
             for feed in self._feeds:
                 feed.show(changes)
             if watched := self._watch.watched(changes):
-                self._dispatcher.commit(watched)
-            times = (self._engine.tick() if self._engine else None, self._dispatcher.tick())
+                intake = self._group.intake
+                intake.commit(
+                    partial(intake.journal.watched, watched.stream, watched.observations, watched.position)
+                )
+            times = (self._engine.tick() if self._engine else None, self._group.timers.tick())
             if not self._storage.has_changes:
-                return min((due for due in times if due is not None), default=None)
+                return min((due for due in times if due is not None and due < math.inf), default=None)
 
     def _run_tasks(self) -> None:
         for worker in self._group.workers.values():

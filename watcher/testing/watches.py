@@ -13,7 +13,7 @@ from watcher.model.observations import Listed, Observation, Resource, Watched
 from watcher.model.resources import is_named
 from watcher.model.settings import ALL_NAMESPACES, Settings
 from watcher.reconciler.cache import RelatedCache, matcher, only_metadata
-from watcher.reconciler.feeds import cache_spec
+from watcher.reconciler.feeds import cache_settings
 from watcher.reconciler.server import key_of, version_of
 from watcher.testing.memory_kinds import Kinds
 from watcher.testing.storage import Change, Object
@@ -51,7 +51,6 @@ class OwnWatch:
         self._selectors = (settings.label_selector, settings.field_selector) if applies_selectors else None
         self.only = None if settings.kinds.several else kinds.named(settings.kind, settings.api_version)
         self.resources = {str(self.only): self.only} if self.only else {}
-        self.kind = self.only.kind if self.only else ""
         scopes = (ALL_NAMESPACES,) if self.only and not self.only.namespaced else settings.namespaces
         self.home = scopes[0] or "default"
         """The namespace of an object that is given none."""
@@ -77,7 +76,7 @@ class OwnWatch:
             if not self._takes(resource) or (resource.namespaced and not self.covers(namespace or "")):
                 continue
             for obj, gone in _shown(change, self._is_selected):
-                key = with_resource("" if self.only else str(resource), key_of(obj))
+                key = with_resource(str(resource), key_of(obj))
                 raw = msgspec.json.encode(only_metadata(obj) if self._settings.metadata_only else obj)
                 yield Observation(key, obj["metadata"]["uid"], version_of(obj), raw, gone)
 
@@ -100,7 +99,7 @@ class CacheFeed:
 
     def __init__(self, cache: RelatedCache, spec: ChildSpec) -> None:
         self._cache = cache
-        self._settings = cache_spec(spec, cache.name, cache.declaration, cache.selector).settings
+        self._settings = cache_settings(spec, cache.name, cache.declaration, cache.selector)
 
     def is_failing(self) -> bool:
         return False

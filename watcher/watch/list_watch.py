@@ -42,6 +42,8 @@ def _cache_is_behind(error: ApiError) -> bool:
 class ListWatch:
     def __init__(self, info: ClusterInfo, settings: Settings, resource: Resource, namespace: str) -> None:
         self.namespace = namespace
+        self.reads = 0
+        """How many reads of a watch have brought anything."""
         self.session = Session(info.credentials)
         self._info = info
         self._settings = settings
@@ -159,6 +161,7 @@ class ListWatch:
     def _batches(self, arrivals: Iterable[bytes]) -> Iterator[Watched | None]:
         lines = Lines()
         for data in arrivals:
+            self.reads += bool(data)
             batch: list[Observation] = []
             reached = failure = None
             try:

@@ -1,4 +1,6 @@
-"""When to let a busy stream pile up for a moment. Waking up costs more than reading one event does."""
+"""How busy a stream is, and when to let it pile up for a moment: waking costs more than one event does."""
+
+import math
 
 GATHER = 0.024
 
@@ -9,6 +11,8 @@ _CLOSE = 0.015
 _MOST_CREDIT = 3
 _IN_VAIN = 3
 _COOL_OFF = 400
+# About so many changes within so many seconds are often.
+_OFTEN, _LATELY = 5, 25.0
 
 
 class Pace:
@@ -18,9 +22,17 @@ class Pace:
         self._streak = 0
         self._in_vain = 0
         self._has_gathered = False
+        self._lately = self._lately_at = 0.0
 
-    def arrived(self, events: int) -> None:
+    def arrived(self, events: int, now: float) -> None:
         self._events += events
+        if events:
+            self._lately = self._lately * math.exp((self._lately_at - now) / _LATELY) + events
+            self._lately_at = now
+
+    def was_busy(self, at: float) -> bool:
+        """Whether changes came so often until then that silence since is suspect."""
+        return self._lately >= _OFTEN and at - self._lately_at < _LATELY
 
     def pause(self, now: float) -> float:
         """Return how long to wait before the next read. Call it when there is nothing left to read."""

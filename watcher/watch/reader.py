@@ -1,13 +1,9 @@
 """Drives the stream machine for one namespace: yields what it reads, and backs off when requests fail."""
 
 import contextlib
+import itertools
 import math
-import threading
-import time
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, cast
-
-from msgspec import Struct
 
 from watcher.cluster.http.session import NoAnswer
 from watcher.model.errors import (
@@ -21,50 +17,45 @@ from watcher.model.errors import (
 from watcher.model.observations import Listed, Opened, Relisting, Rewound, StreamItem, Watched
 from watcher.model.text import describe
 from watcher.runtime.backoff import delay_after
+from watcher.runtime.bell import Flag
 from watcher.runtime.clock import Clock
 from watcher.runtime.logs import logger
+from watcher.runtime.loop import MAY_BLOCK, Wait
+from watcher.runtime.tasks import sleep
 from watcher.watch import machine
 from watcher.watch.list_watch import GRACE, ListWatch, bad_start, in_the_future, position_lost
 from watcher.watch.machine import Checking, Confirmed, Failed, Listing, Lost, Paged, Watching
 from watcher.watch.pace import Pace
 from watcher.watch.window import Window
 
-if TYPE_CHECKING:
-    from watcher.cluster.http.body import Body
-
 # A watch that ends sooner with nothing to show has failed. Watches start at least half of this apart.
 SHORTEST_WATCH = 1.0
 # A server sends a watch's headers at once. After this many seconds, a gateway may be holding them.
 HEADER_PATIENCE = 5.0
+# A hop can go silent without closing the connection, and a busy kind's history can be as short as 75 s.
+BUSY_SILENCE = 25.0
 # What a gateway answers when it has given up waiting. 524 is Cloudflare's.
 _GATEWAY_TIMEOUTS = (408, 502, 504, 524)
 
 
-class Idle(Struct, gc=False):
-    """All that has arrived on the watch is committed."""
-
-    body: "Body"
-    read_at: float
-    """Until when events are to gather, on the monotonic clock, or 0."""
-    until: float
-    """When the server will end the watch."""
-
-    def let_gather(self) -> None:
-        if self.read_at:
-            time.sleep(max(0.0, self.read_at - time.monotonic()))
+Items = Generator[StreamItem | Wait, None, None]
 
 
 class Reader:
-    """`batches` and all that it calls are for one thread at a time. Others read the public attributes."""
+    """`items` belongs to one task. Others read the public attributes.
+
+    `is_brief` says that whoever takes a watch's batches never blocks on one.
+    """
 
     def __init__(
         self,
         name: str,
         source: ListWatch,
         state: machine.State,
-        stop: threading.Event,
+        stop: Flag,
         clock: Clock,
         kind: str | None = None,
+        is_brief: bool = False,
     ) -> None:
         self.source = source
         self.opened = False
@@ -79,32 +70,24 @@ class Reader:
         self._state = state
         self._stop = stop
         self._clock = clock
-        self._tells_idle = False
+        self._is_brief = is_brief
         self._pace = Pace()
         self._window = Window()
 
-    def batches(self, strict: bool) -> Generator[StreamItem, None, None]:
+    def items(self, strict: bool) -> Items:
         """Yield until `stop` is set. Asking for the next item says that the last one is committed.
 
         Faults of the server and the network are retried, and any other exception is raised. If `strict`, so
-        is what a person must fix before the first watch. `source.session.abort()` wakes a read that waits.
+        is what a person must fix before the first watch. To stop it, abort the session and wake the task.
         """
-        return cast("Generator[StreamItem, None, None]", self.items(strict, tells_idle=False))
-
-    def items(self, strict: bool, tells_idle: bool) -> Generator[StreamItem | Idle, None, None]:
-        """Like `batches`. If `tells_idle`, nothing blocks after an `Idle` but a read of its body.
-
-        That holds until the body has no socket any more. The consumer then does all the waiting.
-        """
-        self._tells_idle = tells_idle
-
         failures = 0
-        # Not `retrying`, whose state belongs to the thread that began it.
+        # Not `retrying`, which would hold a thread while it waits.
         with contextlib.suppress(Interrupted), contextlib.closing(self.source.session):
             while True:
                 try:
                     yield from self._until_a_good_watch()
                     failures = 0
+                    continue
                 except WatcherError as error:
                     is_fatal = isinstance(error, ConfigError) and strict and not self.opened
                     if is_fatal or isinstance(error, Interrupted):
@@ -112,9 +95,9 @@ class Reader:
                     self._check_stop()
                     failures += 1
                     self._report(error, delay := delay_after(failures, error))
-                    self._stop.wait(delay)
+                yield from sleep(self._clock, delay, self._stop)
 
-    def _until_a_good_watch(self) -> Iterator[StreamItem | Idle]:
+    def _until_a_good_watch(self) -> Items:
         """Return after a watch that worked, which ends the backoff. Raise on any other end."""
         has_listed = False
         while True:
@@ -148,7 +131,7 @@ class Reader:
         yield Listed(self.source.namespace, page.observations, first, None if page.token else page.version)
         self._advance(Paged(page.version, page.token))
 
-    def _watch(self, state: Watching) -> Iterator[StreamItem | Idle]:
+    def _watch(self, state: Watching) -> Items:
         began = self._clock.now()
         in_doubt = bool(self.error) or not self.opened
         window = self._window.next(began, in_doubt)
@@ -162,8 +145,9 @@ class Reader:
             with self.source.watch(state.position, window, patience) as batches:
                 accepted = True
                 yield from self._accepted()
-                yield from self._follow(batches, began + window)
+                has_ended = yield from self._follow(batches, began + window)
         except (ApiError, Unreachable, Unreadable) as error:
+            yield MAY_BLOCK
             now = self._clock.now()
             if patience and not accepted and isinstance(error, NoAnswer):
                 self._window.headers_are_held = True
@@ -180,6 +164,13 @@ class Reader:
             elif not position_lost(error):
                 self._report(self.source.explain(error), 0)
         else:
+            yield MAY_BLOCK
+            if not has_ended:
+                # The session's other connections pass through the same hop.
+                self.source.session.close()
+                self._pace = Pace()
+                self._advance(Failed())
+                return
             if not worked():
                 raise Unreachable("the server ended the watch at once")
             self.heard = self._clock.now()
@@ -189,36 +180,44 @@ class Reader:
             else:
                 self._window.cut(self.heard, age, window)
                 self._advance(Failed())
-        if self._stop.wait(began + SHORTEST_WATCH / 2 - self._clock.now()):
-            raise Interrupted
+        yield from sleep(self._clock, began + SHORTEST_WATCH / 2 - self._clock.now(), self._stop)
 
-    def _follow(self, batches: Iterator[Watched | None], until: float) -> Iterator[Watched | Idle]:
-        if self._tells_idle and not self.source.body.has_begun:
-            yield Idle(self.source.body, 0, until)
-        try:
-            for batch in batches:
-                if batch is not None:
-                    self._pace.arrived(len(batch.observations))
-                    yield batch
-                    self.heard = self._clock.now()
-                    self._state = Watching(batch.position)
-                    self._check_stop()
-                    continue
-                pause = self._pace.pause(self._clock.now())
-                idle = Idle(self.source.body, pause and time.monotonic() + pause, until)
-                if self._tells_idle:
-                    yield idle
-                else:
-                    idle.let_gather()
-        except Exception:
-            yield from self._last_idle()
-            raise
-        yield from self._last_idle()
-
-    def _last_idle(self) -> Iterator[Idle]:
-        if self._tells_idle:
-            self.source.body.socket = None
-            yield Idle(self.source.body, 0, 0)
+    def _follow(self, batches: Iterator[Watched | None], end: float) -> Generator[Watched | Wait, None, bool]:
+        """Return True when the watch has ended, or False to have it renewed. No read here waits."""
+        body, clock, is_brief = self.source.body, self._clock, self._is_brief
+        body.may_wait, has_waited, reads, silent_since = False, True, -1, 0.0
+        for batch in batches if body.has_begun else itertools.chain([None], batches):
+            if batch is not None:
+                if not has_waited:
+                    # A flood must not keep the loop from the other watches.
+                    yield MAY_BLOCK
+                has_waited = False
+                yield batch
+                self.heard, self._state = clock.now(), Watching(batch.position)
+                self._pace.arrived(len(batch.observations), self.heard)
+                self._check_stop()
+                continue
+            if body.socket is None:
+                yield MAY_BLOCK
+                body.may_wait = True
+                continue
+            now = clock.now()
+            # Counted from the end of the last commit, since time that we took is not the server's silence.
+            if reads != self.source.reads:
+                reads, silent_since = self.source.reads, now
+            dead_at = max(end, silent_since) + GRACE
+            renew_at = silent_since + BUSY_SILENCE if self._pace.was_busy(silent_since) else math.inf
+            if now >= dead_at:
+                raise NoAnswer(f"lost the connection to {self.source.session.server}: no answer in time")
+            if now >= renew_at:
+                return False
+            if pause := self._pace.pause(now):
+                yield Wait(now + pause, None, is_brief)
+            else:
+                yield Wait(min(dead_at, renew_at), body.socket, is_brief)
+            has_waited = True
+            self._check_stop()
+        return True
 
     def _accepted(self) -> Iterator[StreamItem]:
         if self.error:

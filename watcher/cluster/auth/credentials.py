@@ -1,6 +1,7 @@
 """What each request needs to be let in, kept current while tokens and certificates change."""
 
 import base64
+import hashlib
 import os
 import ssl
 import threading
@@ -10,6 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
+
+import msgspec
 
 from watcher.cluster.auth.kubeconfig import Profile, User
 from watcher.cluster.auth.plugin import POLL, Grant, check_cancel, run_plugin
@@ -48,6 +51,8 @@ class Credentials:
         self._secure = self.server.startswith("https:")
         self._provider: Provider | None = None
         self._profile = profile
+        self.login = hashlib.sha256(msgspec.msgpack.encode((profile.endpoint, profile.user))).digest()
+        """It is equal for two that were read for one user of one server."""
         self._use(profile)
         self._logins: tuple[float, float | None] = (0.0, None)
         """The seconds that finished logins took, and when the one in progress began."""

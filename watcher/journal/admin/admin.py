@@ -16,21 +16,23 @@ from watcher.journal.sql.database import (
     FORCED_REPLAY,
     KEPT,
     REPLAY,
+    VOID,
     Damaged,
+    encode,
     escape,
     placeholders,
     slot,
     unescape,
 )
-from watcher.journal.sql.fence import VOID, depose, encode
+from watcher.journal.sql.fence import check_shard_count, depose, register
 from watcher.journal.sql.letters import StoredLetter, bury_backlog, read_letters, with_bodies
-from watcher.journal.sql.schema import FORMAT, migrate, read_format, refuse_if_older, watcher_tables
+from watcher.journal.sql.schema import FORMAT, WATCHER_TABLES, migrate, read_format, refuse_if_older
 from watcher.journal.sql.sealing import Seal, check_keys_of
-from watcher.journal.sql.shard_fence import check_shard_count, register
 from watcher.journal.sql.shared_database import SharedDatabase
 from watcher.journal.waiting import PendingAction, WaitingObject, by_object, skip_reason, waiting_object
 from watcher.model.errors import ConfigError
-from watcher.model.events import DELETED, EventType, split_resource
+from watcher.model.events import DELETED, EventType, shown_key
+from watcher.model.origins import ORIGINS
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,6 @@ class Pending:
     """Its times are Unix times."""
     asked: PendingAction | None
     watcher_runs: bool
-    resource: str
-    """Such as `deployments.apps`. Empty if the watcher has only ever had one."""
     journal: str
 
 
@@ -146,12 +146,18 @@ class Admin:
     def names(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT name FROM watcher_names ORDER BY name")]
 
-    def _bare_kind(self, watcher: int) -> str:
-        """Return the kind of the keys that have no resource, unless it is the watcher's only kind."""
-        for (text,) in self._database.query("SELECT progress FROM watcher_names WHERE id = ?", watcher):
-            if (progress := _progress(text)) and progress.subject.kind != progress.bare_kind:
-                return progress.bare_kind
-        return ""
+    def _kinds(self, watcher: int) -> str:
+        rows = self._database.query("SELECT progress FROM watcher_names WHERE id = ?", watcher)
+        return next((progress.subject.kind for (text,) in rows if (progress := _progress(text))), "")
+
+    def positions(self, name: str) -> dict[str, str | None]:
+        """Return each stream's version. Among several holders it is the lowest."""
+        order = "ORDER BY version IS NULL, length(version) DESC, version DESC"
+        return dict(
+            self._database.query(
+                f"SELECT stream, version FROM watcher_positions WHERE {_NAMED} {order}", name
+            )
+        )
 
     def summaries(self) -> list[Summary]:
         def total(what: str, table: str) -> str:
@@ -185,7 +191,7 @@ class Admin:
                     count = "SELECT count(*) FROM watcher_{} WHERE watcher = ?"
                     ((events,),) = self._database.query(count.format("events"), watcher)
                     ((letters,),) = self._database.query(count.format("letters"), watcher)
-            self._database.purge_unnamed(watcher_tables())
+            self._database.purge_unnamed(WATCHER_TABLES)
             events += erase_outbox(self._database, name)
         finally:
             self._database.release(name)
@@ -205,7 +211,7 @@ class Admin:
                     # What a first start has read is not owed until that start has succeeded.
                     if progress is None or progress.started:
                         events = bury_backlog(database, watcher, name, reason)
-                    database.erase(watcher, (table for table in watcher_tables() if table != "letters"))
+                    database.erase(watcher, (table for table in WATCHER_TABLES if table != "letters"))
                     ((letters,),) = database.query(
                         "SELECT count(*) FROM watcher_letters WHERE watcher = ?", watcher
                     )
@@ -247,30 +253,30 @@ class Admin:
         database = self._database
         runs, running = database.in_use(name), set()
         sql = (
-            "SELECT due, error, ask, "
+            "SELECT due, error, ask, read_at, "
             "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts "
             "FROM watcher_events WHERE watcher = ? ORDER BY seq"
         )
         entries, asks = [], {}
         try:
-            for (text,) in database.query(_RUNNING, watcher, watcher) if runs else ():
+            for (text,) in database.query(_RUNNING, watcher) if runs else ():
                 running |= msgspec.json.decode(text, type=set[int])
-            for due, error, ask, *fields in database.query(sql, watcher):
+            for due, error, ask, read_at, *fields in database.query(sql, watcher):
                 entries.append(entry := Entry(*fields))
+                entry.read_at = read_at
                 entry.key, entry.type = unescape(entry.key), EventType(entry.type)
                 # A start tries every event at once.
                 entry.due, entry.error = due if runs else 0.0, error
                 asks[entry.seq] = PendingAction(ask) if ask else None
             entries += not_taken(database, name)
-            now, bare = time.time(), self._bare_kind(watcher)
+            now, kinds = time.time(), self._kinds(watcher)
             return [
                 Pending(
                     name,
-                    waiting_object(name, first, count, first.seq in running, now),
+                    waiting_object(name, kinds, first, count, first.seq in running, now),
                     first,
                     asks.get(first.seq),
                     runs,
-                    split_resource(first.key)[0] or bare,
                     self.label,
                 )
                 for first, count in by_object(entries)
@@ -303,8 +309,7 @@ class Admin:
             # A watcher's commit takes one of these rows first too, so the two cannot deadlock.
             names = [(name,) for name in sorted({each.watcher for each in chosen})]
             self._database.many("UPDATE watcher_names SET epoch = epoch WHERE name = ?", names)
-            for name in names:
-                self._database.query(f"UPDATE watcher_shards SET stamp = stamp WHERE {_NAMED}", *name)
+            self._database.many(f"UPDATE watcher_holders SET stamp = stamp WHERE {_NAMED}", names)
             self._database.many(
                 f"UPDATE watcher_events SET ask = ? {_ONE.format('seq')} "
                 "AND uid = ? AND version = ? AND ask < ?",
@@ -354,8 +359,10 @@ class Admin:
             old,
             slot(entry.key),
         )
-        superseded = None if entry.origin == "replay" else 0
-        self._database.insert("watcher_letters", [(*row, superseded)], "ON CONFLICT DO NOTHING")
+        superseded = 0 if ORIGINS[entry.origin].in_order else None
+        self._database.insert(
+            "watcher_letters", [(*row, superseded, entry.read_at)], "ON CONFLICT DO NOTHING"
+        )
         query("DELETE FROM watcher_events WHERE watcher = ? AND seq = ?", watcher, entry.seq)
         for owned in entry.owned():
             query("DELETE FROM watcher_bodies WHERE watcher = ? AND id = ?", watcher, owned)
@@ -380,12 +387,9 @@ class Admin:
                 letters = with_bodies(
                     database, watcher, [each for each in letters if each.letter.id == id], self._seal
                 )
-            bare = self._bare_kind(watcher)
+            kinds = self._kinds(watcher)
             each_watcher.append(
-                [
-                    replace(f, resource=split_resource(f.letter.key)[0] or bare, journal=self.label)
-                    for f in letters
-                ]
+                [replace(each, key=shown_key(each.letter.key, kinds), journal=self.label) for each in letters]
             )
         return list(heapq.merge(*each_watcher, key=lambda each: each.letter.time))
 
@@ -402,10 +406,7 @@ class Admin:
                 self._database.purge("letters", f"{_NAMED} AND id IN ({placeholders(some)})", name, *some)
 
 
-_RUNNING = (
-    "SELECT running FROM watcher_names WHERE id = ? "
-    f"UNION SELECT running FROM watcher_shards WHERE watcher = ? AND stamp <> {VOID}"
-)
+_RUNNING = f"SELECT running FROM watcher_holders WHERE watcher = ? AND stamp <> {VOID}"
 _NAMED = "watcher = (SELECT id FROM watcher_names WHERE name = ?)"
 _ONE = f"WHERE {{}} = ? AND {_NAMED}"
 _ONE_LETTER = _ONE.format("id")

@@ -9,7 +9,7 @@ import msgspec
 from watcher.journal.records import Progress
 from watcher.journal.sql.database import Damaged, Database
 from watcher.journal.sql.fence import depose
-from watcher.journal.sql.schema import read_format, watcher_tables
+from watcher.journal.sql.schema import WATCHER_TABLES, migrate, read_format
 from watcher.journal.sql.shared_database import SharedDatabase
 from watcher.model.errors import ConfigError
 from watcher.runtime.logs import logger
@@ -116,14 +116,14 @@ def _move(database: Database, old: str, new: str, adopt: bool, held: bool) -> No
         for name in (old,) if held else (old, new):
             database.claim(name)
             claims.callback(database.release, name)
-        with database.transaction():
+        with database.changing_schema(), database.transaction():
+            migrate(database)
             # Another replica may have moved it meanwhile.
             if not database.query("SELECT id FROM watcher_names WHERE name = ?", old):
                 return
             # What a first start left when it was killed.
             for (unstarted,) in database.query("DELETE FROM watcher_names WHERE name = ? RETURNING id", new):
-                database.erase(unstarted, watcher_tables(read_format(database)))
+                database.erase(unstarted, WATCHER_TABLES)
             database.query("UPDATE watcher_names SET name = ? WHERE id = ?", new, depose(database, old))
-            if read_format(database) > 1:
-                database.query("UPDATE watcher_outbox SET receiver = ? WHERE receiver = ?", new, old)
+            database.query("UPDATE watcher_outbox SET receiver = ? WHERE receiver = ?", new, old)
     logger(watcher=new).info("moved the journal to this name", old_name=old)

@@ -1,52 +1,45 @@
 """Giving a stopped watcher more shards. A row's shard follows from its key, so no object's row changes."""
 
 import msgspec
+from msgspec.structs import replace
 
-from watcher.journal.shard_positions import multiplied
-from watcher.journal.sql.database import Database
-from watcher.journal.sql.fence import VOID, encode
-from watcher.journal.sql.shard_fence import beginning, decode_progress
+from watcher.journal.sql.database import Database, encode
+from watcher.journal.sql.fence import decode_progress, depose
+from watcher.journal.sql.rows import read_positions, write_positions
 from watcher.model.errors import ConfigError
 
 
 def reshard(database: Database, name: str, count: int) -> int:
     """Return how many shards there were, or 0. Call it with the name claimed. It is one transaction."""
     with database.transaction():
-        ((watcher, epoch, old, stored, running),) = database.query(
-            "UPDATE watcher_names SET epoch = epoch + 1 WHERE name = ? "
-            "RETURNING id, epoch, shards, progress, running",
-            name,
-        )
+        watcher = depose(database, name)
+        ((old,),) = database.query("SELECT shards FROM watcher_names WHERE id = ?", watcher)
         if old and count % old:
             raise ConfigError(
                 f"{name} has {old} shards, and {count} is no multiple of that, so nothing was changed.\n"
                 f"Take a multiple, such as {2 * old}, or start afresh with `watcher journal reset {name}`."
             )
-        if old:
-            _multiply(database, watcher, old, count)
-        else:
-            held, progress = encode(list(range(count))), decode_progress(stored)
-            database.insert("watcher_shards", [(watcher, epoch, held, VOID, stored, running)])
-            database.query("UPDATE watcher_positions SET epoch = ? WHERE watcher = ?", epoch, watcher)
-            stored = encode(beginning(progress)) if progress and progress.started else None
-        database.query(
-            "UPDATE watcher_names SET shards = ?, progress = ?, running = '[]' WHERE id = ?",
-            count,
-            stored,
-            watcher,
-        )
+        _multiply(database, watcher, old or 1, count)
+        database.query("UPDATE watcher_names SET shards = ? WHERE id = ?", count, watcher)
     return int(old)
 
 
 def _multiply(database: Database, watcher: int, old: int, new: int) -> None:
-    for epoch, text, stored in database.query(
-        f"UPDATE watcher_shards SET stamp = {VOID} WHERE watcher = ? RETURNING epoch, held, progress", watcher
-    ):
-        held, progress = msgspec.json.decode(text, type=set[int]), decode_progress(stored)
+    def heirs(*shards: int) -> tuple[int, ...]:
+        return tuple(shard for shard in range(new) if shard % old in shards)
+
+    sql = "SELECT epoch, held, progress FROM watcher_holders WHERE watcher = ?"
+    for epoch, held, stored in database.query(sql, watcher):
+        progress = decode_progress(stored)
         database.query(
-            "UPDATE watcher_shards SET held = ?, progress = ? WHERE watcher = ? AND epoch = ?",
-            encode([shard for shard in range(new) if shard % old in held]),
-            encode(multiplied(progress, old, new)) if progress else None,
+            "UPDATE watcher_holders SET held = ?, progress = ? WHERE watcher = ? AND epoch = ?",
+            encode(heirs(*msgspec.json.decode(held, type=list[int]))),
+            progress and encode(replace(progress, fresh=heirs(*progress.fresh))),
             watcher,
             epoch,
         )
+        positions = {
+            stream: replace(its, apart=tuple((n, where, at) for s, where, at in its.apart for n in heirs(s)))
+            for stream, its in read_positions(database, watcher, epoch).items()
+        }
+        write_positions(database, watcher, epoch, positions)

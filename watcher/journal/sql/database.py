@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 from urllib.parse import unquote
 
+import msgspec
+
 from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
 
 T = TypeVar("T")
@@ -18,6 +20,8 @@ LETTER_COLUMNS = "id, key, uid, version, type, origin, salt, attempts, reason, t
 KEPT, REPLAY, FORCED_REPLAY = range(3)
 LOCK_NUMBERS = 1 << 40
 """`lock_number` stays below this."""
+VOID = -1
+"""A stamp that no holder has."""
 _LONGEST_SLOT = 400
 
 
@@ -127,6 +131,11 @@ class Database(ABC):
             cursor.execute(sql, values)
             return list(cursor.fetchall()) if cursor.description else []
 
+    def execute(self, script: str) -> None:
+        """Run statements that have semicolons between them, and this dialect's `types` in braces."""
+        for statement in script.format(**self.types).split(";"):
+            self.query(statement)
+
     def insert(self, into: str, rows: Sequence[Sequence[Any]], on_conflict: str = "") -> None:
         """Like `many`, but faster across a network. With DO UPDATE, no two rows may have the same key."""
         if rows:
@@ -201,6 +210,10 @@ class Database(ABC):
 
 def placeholders(values: Sequence[Any]) -> str:
     return ", ".join("?" * len(values))
+
+
+def encode(value: object) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def escape(key: str) -> str:

@@ -17,6 +17,7 @@ from watcher.journal.records import Commit, Entry, Finished, Letter
 from watcher.journal.sql.database import FORCED_REPLAY, KEPT, LETTER_COLUMNS, Database, slot, unescape
 from watcher.journal.sql.sealing import Seal
 from watcher.model.events import DELETED, event_id
+from watcher.model.origins import ORIGINS
 
 MOST_DEAD_LETTERS = 10_000
 
@@ -34,7 +35,7 @@ class _Change(NamedTuple):
 
     def is_newer_than(self, letter: "_Change") -> bool:
         """For an event that comes after the letter was made. Only a replay can then be the older one."""
-        if self.origin == "replay" and self.rank and letter.rank:
+        if not ORIGINS[self.origin].in_order and self.rank and letter.rank:
             return self.rank > letter.rank
         return (*self[:2], self.type == DELETED) != (*letter[:2], letter.type == DELETED)
 
@@ -52,8 +53,8 @@ class StoredLetter:
     outdated: bool
     replaying: bool
     forced: bool
-    resource: str = ""
-    """As in `Pending`. Only `Admin` fills it in, and the journal too."""
+    key: str = ""
+    """As people see it. Only `Admin` fills it in, and the journal too."""
     journal: str = ""
 
 
@@ -73,7 +74,7 @@ class CurrentLetters:
         """Add to the commit what a finished event means for its object's letters."""
         entry, letter = done.entry, done.letter
         # A replay that fails again is as current as its letter was.
-        if letter and (entry.origin != "replay" or letter.id in self._by_key.get(entry.key, ())):
+        if letter and (ORIGINS[entry.origin].in_order or letter.id in self._by_key.get(entry.key, ())):
             self._by_key.setdefault(entry.key, {})[letter.id] = _change(letter)
             commit.superseded[letter.id] = False
         elif done.outcome == "handled" and (letters := self._by_key.pop(entry.key, None)):
@@ -82,7 +83,7 @@ class CurrentLetters:
                 if handled.is_newer_than(change):
                     commit.superseded[id] = True
                     del letters[id]
-                elif handled.origin == "replay" and handled[:3] == change[:3]:
+                elif not ORIGINS[handled.origin].in_order and handled[:3] == change[:3]:
                     del letters[id]
             if letters:
                 self._by_key[entry.key] = letters
@@ -121,7 +122,9 @@ def _judge(
     letters = [(_letter(*row[:-4]), *row[-4:]) for row in rows]
     changes = [_change(letter) for letter, *_ in letters]
     # A replay that failed again has a later time than its place among the others.
-    if any(change.origin == "replay" for change in changes) and all(change.rank for change in changes):
+    if not all(ORIGINS[change.origin].in_order for change in changes) and all(
+        change.rank for change in changes
+    ):
         letters.sort(key=lambda each: _change(each[0]).rank or (0, False))
     judged: list[StoredLetter] = []
     for letter, replay, superseded, uid, version in reversed(letters):
@@ -153,14 +156,18 @@ def with_bodies(
 ) -> list[StoredLetter]:
     """Leave out any that has gone since it was read."""
     ids = [stored.letter.id for stored in letters]
-    sql = (
-        f"SELECT id, body, old FROM watcher_letters WHERE watcher = ? AND id IN ({', '.join('?' * len(ids))})"
-    )
-    bodies = {id: (body, old) for id, body, old in database.query(sql, watcher, *ids)} if ids else {}
+    marks = ", ".join("?" * len(ids))
+    sql = f"SELECT id, body, old, read_at FROM watcher_letters WHERE watcher = ? AND id IN ({marks})"
+    bodies = {id: rest for id, *rest in database.query(sql, watcher, *ids)} if ids else {}
     return [
         replace(
             stored,
-            letter=replace(stored.letter, body=seal.open(found[0]), old=found[1] and seal.open(found[1])),
+            letter=replace(
+                stored.letter,
+                body=seal.open(found[0]),
+                old=found[1] and seal.open(found[1]),
+                read_at=found[2],
+            ),
         )
         for stored in letters
         if (found := bodies.get(stored.letter.id))
@@ -181,7 +188,7 @@ def bury_backlog(database: Database, watcher: int, name: str, reason: str) -> in
     """Copy each pending event into a dead letter, and count them. Erase them in the same transaction."""
     events = database.query(
         "SELECT seq, key, uid, version, type, origin, body, old, size, arrived, salt FROM watcher_events "
-        "WHERE watcher = ? ORDER BY seq",
+        "WHERE watcher = ? AND origin <> 'replaced' ORDER BY seq",
         watcher,
     )
     now, rows = time.time(), []
@@ -190,9 +197,9 @@ def bury_backlog(database: Database, watcher: int, name: str, reason: str) -> in
         about = (event_id(entry.id_parts(name)), reason, now + place * 1e-6, slot(unescape(entry.key)))
         rows.append((*about, watcher, entry.seq))
     database.many(
-        f"INSERT INTO watcher_letters (watcher, replay, {LETTER_COLUMNS}, slot, body, old) "
+        f"INSERT INTO watcher_letters (watcher, replay, {LETTER_COLUMNS}, slot, body, old, read_at) "
         f"SELECT e.watcher, {KEPT}, ?, key, uid, version, type, origin, salt, attempts, ?, ?, ?, "
-        "b.json, o.json FROM watcher_events e "
+        "b.json, o.json, read_at FROM watcher_events e "
         "JOIN watcher_bodies b ON b.watcher = e.watcher AND b.id = e.body "
         "LEFT JOIN watcher_bodies o ON o.watcher = e.watcher AND o.id = e.old "
         "WHERE e.watcher = ? AND e.seq = ? ON CONFLICT DO NOTHING",

@@ -1,21 +1,65 @@
 """A watcher's records as rows: reading all of them, and writing a commit."""
 
+from collections.abc import Mapping
 from dataclasses import astuple, replace
 from typing import Any
 
+import msgspec
+
 from watcher.journal.outbox import write_outbox
-from watcher.journal.records import EXPIRED, Commit, Entry, Known, Letter, Remembered, Saved, UsedKeys
-from watcher.journal.sql.database import KEPT, Database, escape, mark_slot, slot, unescape
+from watcher.journal.records import (
+    EXPIRED,
+    Commit,
+    Entry,
+    Known,
+    Letter,
+    Position,
+    Remembered,
+    Saved,
+    UsedKeys,
+)
+from watcher.journal.sql.database import KEPT, Database, encode, escape, mark_slot, slot, unescape
 from watcher.journal.sql.sealing import Seal
 from watcher.model.events import EventType
+from watcher.model.origins import ORIGINS
 from watcher.model.shards import EVERYTHING
 from watcher.runtime.clock import Clock
 
 _EVENT_COLUMNS = (
     "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts, crashes, held, forced, "
-    "due, error"
+    "due, error, read_at"
 )
+_decode_apart = msgspec.json.Decoder(tuple[tuple[int, str, str | None], ...]).decode
 _BODIES = (("objects", "body"), ("events", "body"), ("events", "old"))
+
+
+def read_positions(database: Database, watcher: int, holder: int) -> dict[str, Position]:
+    sql = "SELECT stream, version, apart, rescoped FROM watcher_positions WHERE watcher = ? AND epoch = ?"
+    return {
+        stream: Position(version, _decode_apart(apart), bool(rescoped))
+        for stream, version, apart, rescoped in database.query(sql, watcher, holder)
+    }
+
+
+def write_positions(
+    database: Database, watcher: int, holder: int, positions: Mapping[str, Position | None]
+) -> None:
+    rows = [
+        (watcher, holder, stream, its.version, encode(its.apart), int(its.rescoped))
+        for stream, its in positions.items()
+        if its
+    ]
+    database.insert(
+        "watcher_positions",
+        rows,
+        "ON CONFLICT (watcher, epoch, stream) "
+        "DO UPDATE SET version = excluded.version, apart = excluded.apart, rescoped = excluded.rescoped",
+    )
+    if len(rows) < len(positions):
+        database.many(
+            "DELETE FROM watcher_positions WHERE watcher = ? AND epoch = ? AND stream = ?",
+            [(watcher, holder, stream) for stream, its in positions.items() if not its],
+        )
 
 
 class Rows:
@@ -55,7 +99,6 @@ class Rows:
                 self._entry(row) for row in self.select(_EVENT_COLUMNS, "events", f"{ours} ORDER BY seq")
             ],
             marks=marks,
-            positions=dict(self.select("stream, version", "positions", f"AND epoch = {self._holder:d}")),
             memos={
                 uid: Remembered(unescape(key), self._seal.open_text(memo), *rest)
                 for uid, key, memo, *rest in memos
@@ -88,8 +131,8 @@ class Rows:
         self._delete("events", "seq", commit.finished)
         if commit.cleared_marks or commit.marks or commit.memos:
             self._write_notes(commit)
-        if commit.dropped_streams or commit.positions:
-            self._write_positions(commit)
+        if commit.positions:
+            write_positions(self._database, self._watcher, self._holder, commit.positions)
         if commit.outgoing or commit.received:
             write_outbox(self._database, commit)
         if commit.revived or commit.declined or commit.letters or commit.superseded:
@@ -148,18 +191,6 @@ class Rows:
             ],
         )
 
-    def _write_positions(self, commit: Commit) -> None:
-        many, insert, me = self._database.many, self._database.insert, self._watcher
-        many(
-            "DELETE FROM watcher_positions WHERE watcher = ? AND epoch = ? AND stream = ?",
-            [(me, self._holder, stream) for stream in commit.dropped_streams],
-        )
-        insert(
-            "watcher_positions",
-            [(me, self._holder, *moved) for moved in commit.positions.items()],
-            "ON CONFLICT (watcher, epoch, stream) DO UPDATE SET version = excluded.version",
-        )
-
     def _write_letters(self, commit: Commit) -> None:
         many, me = self._database.many, self._watcher
         self._delete("letters", "id", commit.revived)
@@ -168,7 +199,7 @@ class Rows:
             [(KEPT, me, id) for id in commit.declined],
         )
         many(
-            f"INSERT INTO watcher_letters VALUES ({', '.join('?' * 15)}, NULL) ON CONFLICT DO NOTHING",
+            f"INSERT INTO watcher_letters VALUES ({', '.join('?' * 15)}, NULL, ?) ON CONFLICT DO NOTHING",
             [self._letter_row(letter) for letter in commit.letters],
         )
         many(
@@ -181,9 +212,12 @@ class Rows:
             self._database.delete(f"watcher_{table}", self._watcher, column, values)
 
     def _entry(self, row: Any) -> Entry:
-        *fields, due, error = row
+        *fields, due, error, read_at = row
         entry, now, wall = Entry(*fields), self._clock.now(), self._clock.wall()
         entry.key, entry.type, entry.forced = unescape(entry.key), EventType(entry.type), bool(entry.forced)
+        if entry.origin not in ORIGINS:
+            raise ValueError("an event has an unknown origin")
+        entry.read_at = read_at
         entry.arrived = now - max(0.0, wall - entry.arrived)
         entry.due, entry.error = due and now + max(0.0, due - wall), error
         return entry
@@ -191,9 +225,9 @@ class Rows:
     def _event_row(self, e: Entry, to_wall: float) -> tuple[Any, ...]:
         about = (self._watcher, e.seq, escape(e.key), e.uid, e.version, str(e.type), e.origin, e.body, e.old)
         tries = (e.attempts, e.crashes, e.held, int(e.forced), e.due and e.due + to_wall, e.error)
-        return (*about, e.size, e.arrived + to_wall, e.salt, *tries)
+        return (*about, e.size, e.arrived + to_wall, e.salt, *tries, e.read_at)
 
     def _letter_row(self, letter: Letter) -> tuple[Any, ...]:
         body, old = self._seal.seal(letter.body), letter.old and self._seal.seal(letter.old)
         stored = replace(letter, key=escape(letter.key), body=body, old=old)
-        return (self._watcher, KEPT, *astuple(stored), slot(letter.key))
+        return (self._watcher, KEPT, *astuple(stored)[:-1], slot(letter.key), letter.read_at)

@@ -1,20 +1,17 @@
 """The journal's tables, as the steps that lead from each format to the next.
 
 A new journal takes every step, so it is the same as a migrated one. To add a table or a column, add it to
-the newest step if that is not released yet, or else add a step. List a new table in `_WATCHER_TABLES` too.
+the newest step if that is not released yet, or else add a step. List a new table in `WATCHER_TABLES` too.
 """
 
-import contextlib
 from collections.abc import Callable
 
 import msgspec
 
-from watcher.journal.records import Progress, UsedKeys
-from watcher.journal.sql.database import Database, escape, mark_slot, slot, unescape
-from watcher.journal.sql.sealing import seal_rows
+from watcher.journal.records import UsedKeys
+from watcher.journal.sql.database import Database, escape, slot
+from watcher.journal.sql.format_3 import migrate_to_format_3
 from watcher.model.errors import ConfigError
-from watcher.model.events import decode
-from watcher.model.secrets import hide_values
 
 _FORMAT_1 = """
 CREATE TABLE watcher_format (version INTEGER NOT NULL);
@@ -81,29 +78,13 @@ CREATE TABLE watcher_memos (
 )
 """
 
-_FORMAT_3 = """
-ALTER TABLE watcher_format ADD COLUMN has_old_pages INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE watcher_names ADD COLUMN sealed INTEGER NOT NULL DEFAULT 0;
-UPDATE watcher_names SET epoch = epoch + 1;
-UPDATE watcher_shards SET stamp = -1
-"""
-
-# The tables whose rows belong to one watcher, and the format that brought each.
-_WATCHER_TABLES = {
-    # First, so that erasing waits for a holder's write, and then leaves none of its rows.
-    "shards": 2,
-    "bodies": 1,
-    "objects": 1,
-    "events": 1,
-    "marks": 1,
-    "letters": 1,
-    "memos": 2,
-    "positions": 2,
-}
+# The tables whose rows belong to one watcher. The holders come first, so that erasing waits for a holder's
+# write, and then leaves none of its rows.
+WATCHER_TABLES = ("holders", "bodies", "objects", "events", "marks", "letters", "memos", "positions")
 
 
 def _to_format_1(database: Database) -> None:
-    _execute(database, _FORMAT_1)
+    database.execute(_FORMAT_1)
     database.query("INSERT INTO watcher_format VALUES (1)")
 
 
@@ -123,7 +104,7 @@ def _to_format_2(database: Database) -> None:
         except (TypeError, ValueError):
             raise database.corrupt(name) from None
         marks += [(watcher, uid, slot(key), escape(key), free_at) for key, free_at in used.items()]
-    _execute(database, _FORMAT_2)
+    database.execute(_FORMAT_2)
     database.many(
         "UPDATE watcher_names SET running = ? WHERE id = ?",
         [(msgspec.json.encode(seqs).decode(), watcher) for watcher, seqs in suspects.items()],
@@ -133,52 +114,7 @@ def _to_format_2(database: Database) -> None:
     )
 
 
-def _to_format_3(database: Database) -> None:
-    """The new epochs and stamps keep out an older process that had only lost its connection."""
-    _execute(database, _FORMAT_3)
-    marks = database.query("SELECT watcher, uid, slot, key FROM watcher_marks")
-    database.many(
-        "UPDATE watcher_marks SET slot = ? WHERE watcher = ? AND uid = ? AND slot = ?",
-        [(mark_slot(uid, unescape(key)), watcher, uid, old) for watcher, uid, old, key in marks],
-    )
-    for watcher, progress in database.query("SELECT id, progress FROM watcher_names"):
-        if _has_secrets(database, watcher, progress):
-            _hide_values_in_errors(database, watcher)
-            seal_rows(database, watcher, has_secrets=True)
-
-
-def _hide_values_in_errors(database: Database, watcher: int) -> None:
-    """Errors are not sealed, and earlier releases missed a value that was quoted or cut short."""
-    body = "(SELECT json FROM watcher_bodies b WHERE b.watcher = t.watcher AND b.id = t.{})"
-    for table, id, column, states in (
-        ("letters", "id", "reason", "body, old"),
-        ("events", "seq", "error", f"{body.format('body')}, {body.format('old')}"),
-    ):
-        source, row = f"FROM watcher_{table} t WHERE watcher = ?", f"AND {id} = ?"
-        for which, text in database.query(f"SELECT {id}, {column} {source} AND {column} <> ''", watcher):
-            for raw in filter(None, database.query(f"SELECT {states} {source} {row}", watcher, which)[0]):
-                with contextlib.suppress(RecursionError, ValueError):
-                    text = hide_values(text, decode(raw))
-            database.many(
-                f"UPDATE watcher_{table} SET {column} = ? WHERE watcher = ? {row}", [(text, watcher, which)]
-            )
-
-
-def _has_secrets(database: Database, watcher: int, text: str | None) -> bool:
-    """Rows can outlast the scope that they were written for, and dead letters even its form of key."""
-    with contextlib.suppress(TypeError, ValueError):
-        progress = msgspec.json.decode(text or "", type=Progress)
-        if progress.subject.has_secrets or progress.bare_kind == "secrets":
-            return True
-    for table in ("objects", "events"):
-        sql = f"SELECT 1 FROM watcher_{table} WHERE watcher = ? AND key LIKE 'secrets//%' LIMIT 1"
-        if database.query(sql, watcher):
-            return True
-    beginnings = database.query("SELECT substr(body, 1, 64) FROM watcher_letters WHERE watcher = ?", watcher)
-    return any(b'"kind":"Secret"' in beginning for (beginning,) in beginnings)
-
-
-_STEPS: tuple[Callable[[Database], None], ...] = (_to_format_1, _to_format_2, _to_format_3)
+_STEPS: tuple[Callable[[Database], None], ...] = (_to_format_1, _to_format_2, migrate_to_format_3)
 FORMAT = len(_STEPS)
 
 
@@ -224,10 +160,6 @@ def refuse_if_older(database: Database) -> None:
         )
 
 
-def watcher_tables(format: int = FORMAT) -> list[str]:
-    return [table for table, since in _WATCHER_TABLES.items() if since <= format]
-
-
 def refuse_if_in_older_use(database: Database, found: int) -> None:
     if found == FORMAT:
         return
@@ -248,8 +180,3 @@ def _take_steps(database: Database, found: int) -> None:
     for step in _STEPS[found:]:
         step(database)
     database.query("UPDATE watcher_format SET version = ?", FORMAT)
-
-
-def _execute(database: Database, script: str) -> None:
-    for statement in script.format(**database.types).split(";"):
-        database.query(statement)

@@ -11,22 +11,21 @@ from typing import TypeVar
 import msgspec
 
 from watcher.journal.outbox import read_outbox
-from watcher.journal.records import Body, Commit, Entry, Finished, Letter, Progress, Saved, Subject
+from watcher.journal.records import Body, Commit, Entry, Finished, Letter, Position, Progress, Saved, Subject
 from watcher.journal.sql import schema
 from watcher.journal.sql.bodies import MOST_PREFETCHED, Bodies
 from watcher.journal.sql.database import Damaged
 from watcher.journal.sql.disk import DiskWait
-from watcher.journal.sql.fence import Fence
-from watcher.journal.sql.letters import CurrentLetters, bury_backlog, next_replays
+from watcher.journal.sql.fence import Fence, check_shard_count
+from watcher.journal.sql.letters import CurrentLetters, next_replays
 from watcher.journal.sql.rows import Rows
 from watcher.journal.sql.running import RunningSet
 from watcher.journal.sql.sealing import seal_rows
-from watcher.journal.sql.shard_fence import ShardFence, check_shard_count, decode_progress
 from watcher.journal.sql.shared_database import SharedDatabase
 from watcher.journal.waiting import PendingAction, take_asks
 from watcher.model.errors import Interrupted, JournalTaken, JournalUnavailable
 from watcher.model.outbox import Item
-from watcher.model.shards import EVERYTHING, Shards
+from watcher.model.shards import UNSPLIT, Shards
 from watcher.model.text import describe
 from watcher.runtime.backoff import retrying
 from watcher.runtime.clock import Clock
@@ -54,7 +53,7 @@ class SqlStore:
         stop: threading.Event,
         wake: Callable[[], None],
         clock: Clock,
-        shards: Shards | None = None,
+        shards: Shards = UNSPLIT,
         may_run: Callable[[], bool] = lambda: True,
     ) -> None:
         self.dead_letters = 0
@@ -63,15 +62,15 @@ class SqlStore:
         self._name = name
         self._shards = shards
         self._may_run = may_run
-        self._ours = shards.condition() if shards else EVERYTHING
+        self._ours = shards.condition()
         self._stop = stop
         self._wake = wake
         self._clock = clock
         self._lock = threading.Lock()
         self._put_off: list[Commit] = []
         self._open: Commit | None = None
-        self._moved: Progress | None = None
-        """From `move`, until it or a later position is written."""
+        self._moved: dict[str, Position | None] = {}
+        """From `move`, until they or later positions are written. It is replaced, and never changed."""
         self._lost: JournalTaken | None = None
         self._abandoned = False
         self._closed = False
@@ -91,7 +90,7 @@ class SqlStore:
             # Whoever holds a name in an older format is taken for an older release, so `load` claims it.
             with self._checked():
                 # Before the claim, which may end the sessions of those who are in the right.
-                check_shard_count(self._database, name, shards.count if shards else 0)
+                check_shard_count(self._database, name, shards.stored_count)
                 if schema.read_format(self._database) == schema.FORMAT:
                     self._claim()
         except BaseException:
@@ -105,7 +104,7 @@ class SqlStore:
         return self._outage or self._database.fault or self._disk.error
 
     def _claim(self) -> None:
-        self._database.claim(self._name, self._evict, shared=self._shards is not None)
+        self._database.claim(self._name, self._evict, shared=self._shards.is_shared)
         self._claimed = True
 
     def _release(self) -> None:
@@ -146,35 +145,18 @@ class SqlStore:
         return saved
 
     def _take_over(self) -> Saved:
-        if self._shards:
-            return self._take_shards_over(self._shards)
-        # One transaction, so that a journal whose rows are refused is not migrated either.
-        with self._checked(), self._database.transaction():
-            schema.migrate(self._database)
-            # Every write checks the epoch, so the last owner can commit nothing after this.
-            self._use(Fence(self._database, self._name))
-            check_shard_count(self._database, self._name, 0)
-            return self._read_saved()
-
-    def _take_shards_over(self, shards: Shards) -> Saved:
-        with self._checked(), self._database.exclusively():
-            # Other replicas' takeovers wait for this transaction, so the rows are read after it.
-            with self._database.transaction():
-                schema.migrate(self._database)
-                self._use(fence := ShardFence(self._database, self._name, shards))
-            progress = decode_progress(self._fence.read()[0])
-            if fresh := frozenset(progress.fresh) if progress else shards.held:
-                with self._transaction():
-                    self._fence.write("running = running")
-                    self._rows.erase(Shards(shards.count, fresh).condition())
-            saved = self._read_saved()
-        saved.adopted_from = fence.adopted_from
-        # Each holder has numbered its events in a range of its own.
-        by_shard: dict[int, list[Entry]] = {}
-        for entry in saved.entries:
-            by_shard.setdefault(shards.of(entry.key), []).append(entry)
-        saved.entries = list(heapq.merge(*by_shard.values(), key=lambda entry: entry.arrived))
-        return saved
+        database = self._database
+        with self._checked(), database.exclusively():
+            with database.transaction():
+                schema.migrate(database)
+                self._use(Fence(database, self._name, self._shards, self._evict))
+                if not self._shards.is_shared:
+                    # In the same transaction, so that a journal whose rows are refused is left as it was.
+                    return self._read_saved()
+            # Other replicas' takeovers have waited for that one, and must not wait for the rows too.
+            with self._transaction():
+                self._fence.write(self._fence.running, None)
+                return self._read_saved()
 
     def _use(self, fence: Fence) -> None:
         # The name's row is locked now, so whoever gets the Lease after this check also takes over after us.
@@ -183,7 +165,7 @@ class SqlStore:
         self._fence, self._id, self._reconnects = fence, fence.id, self._database.reconnects
         self._seal = seal = seal_rows(self._database, fence.id, self._has_secrets)
         self._bodies = Bodies(self._database, fence, self._shared.bodies, seal)
-        self._rows = Rows(self._database, fence.id, fence.holder, self._ours, self._clock, seal)
+        self._rows = Rows(self._database, fence.id, fence.epoch, self._ours, self._clock, seal)
 
     @contextlib.contextmanager
     def _checked(self) -> Iterator[None]:
@@ -193,14 +175,17 @@ class SqlStore:
             raise self._database.corrupt(self._name) from None
 
     def _read_saved(self) -> Saved:
+        fence, shards = self._fence, self._shards
+        progress = fence.positions.progress if fence.positions else None
+        if fresh := progress.fresh if progress else shards.held:
+            self._rows.erase(shards.only(fresh).condition())
         saved = self._rows.read()
-        progress, running = self._fence.read()
-        saved.progress, saved.first_seq = decode_progress(progress), self._fence.first_number
-        marked = msgspec.json.decode(running, type=set[int])
-        saved.suspects = marked.intersection(entry.seq for entry in saved.entries)
+        saved.progress, saved.positions = progress, fence.positions.by_stream if fence.positions else {}
+        saved.first_seq, saved.adopted_from = fence.first_number, fence.adopted_from
+        saved.entries = _in_order_of_arrival(saved.entries, shards)
+        saved.suspects = fence.running.intersection(entry.seq for entry in saved.entries)
         self._running = RunningSet(saved.suspects)
-        highest = 0 if self._shards else self._rows.select("max(id)", "bodies")[0][0] or 0
-        self._body_ids = itertools.count(highest + self._fence.first_number)
+        self._body_ids = itertools.count(fence.first_number)
         self.dead_letters = self._rows.select("count(*)", "letters")[0][0]
         self._letters = CurrentLetters(self._database, self._id, self._ours)
         self._used = saved.progress is not None and saved.progress.started
@@ -210,29 +195,18 @@ class SqlStore:
         rows = self._database.query("SELECT name FROM watcher_names WHERE progress IS NOT NULL ORDER BY name")
         return [name for (name,) in rows if name not in siblings and not self._database.in_use(name)]
 
-    def clear(self, reason: str | None = None) -> None:
-        with self._transaction():
-            self._fence.write("progress = NULL, running = '[]'")
-            if reason:
-                self.dead_letters += bury_backlog(self._database, self._id, self._name, reason)
-            self._database.erase(self._id, (table for table in schema.watcher_tables() if table != "letters"))
-            self._database.query("UPDATE watcher_letters SET superseded = NULL WHERE watcher = ?", self._id)
-            self._letters = CurrentLetters(self._database, self._id, self._ours)
-            with self._lock:
-                self._running = RunningSet()
-
     def wait_for_disk(self, size: int) -> None:
         self._disk.wait(size)
 
     def has_room_for_letter(self, size: int) -> bool:
         with self._lock:
-            unwritten = [each for batch in (self._open, *self._put_off) if batch for each in batch.letters]
+            unwritten = [each for commit in (self._open, *self._put_off) if commit for each in commit.letters]
         size += sum(len(letter.body) + len(letter.old or b"") for letter in unwritten)
         return self._disk.has_room(size, is_letter=True)
 
-    def keep(self, raw: bytes, batch: Commit) -> Body:
+    def keep(self, raw: bytes, commit: Commit) -> Body:
         body = next(self._body_ids)
-        batch.bodies.append((body, raw))
+        commit.bodies.append((body, raw))
         return body
 
     def read(self, body: Body) -> bytes | None:
@@ -243,43 +217,48 @@ class SqlStore:
             ahead = list(upcoming(MOST_PREFETCHED))
             self._retry(lambda: self._bodies.fetch(entry, ahead))
 
-    def commit(self, batch: Commit) -> None:
-        if self._abandoned and batch.progress:
-            # That commit may have gone through, and this position would then lag behind the index.
-            raise Interrupted("the watcher is stopping")
-        if batch.progress:
-            self._moved = None
-        if batch.entries:
+    def commit(self, commit: Commit) -> None:
+        if commit.positions:
+            self._check_not_abandoned()
+        if self._moved and commit.positions:
+            # Such a position must not be written after this one, even if the answer to this one is lost.
             with self._lock:
-                self._running.mark_new((entry.seq for entry in batch.entries), self._clock.now())
+                self._moved = {s: its for s, its in self._moved.items() if s not in commit.positions}
+        if commit.entries:
+            with self._lock:
+                self._running.mark_new((entry.seq for entry in commit.entries), self._clock.now())
         try:
-            self._retry(lambda: self._write(batch))
+            self._retry(lambda: self._write(commit))
         except Interrupted:
             self._abandoned = True
             raise
 
-    def move(self, progress: Progress) -> None:
-        if self._abandoned:
-            raise Interrupted("the watcher is stopping")
+    def move(self, stream: str, position: Position) -> None:
+        self._check_not_abandoned()
         with self._lock:
-            self._moved = progress
+            self._moved = self._moved | {stream: position}
         self._shared.write_position_soon(self)
 
+    def _check_not_abandoned(self) -> None:
+        # The commit that was given up may have gone through, and a position would then lag behind the index.
+        if self._abandoned:
+            raise Interrupted("the watcher is stopping")
+
     def write_position(self) -> Callable[[], None] | None:
-        if self._closed or self._lost or (moved := self._moved) is None:
+        if self._closed or self._lost or not (moved := self._moved):
             return None
-        self._write_rows([], self._running.last_stored)
+        self._write_rows([Commit(positions=moved)], self._running.last_stored)
 
         def committed() -> None:
             self._fence.committed()
-            self._position_written(moved)
+            self._moves_written(moved)
 
         return committed
 
-    def _position_written(self, progress: Progress | None) -> None:
-        with self._lock:
-            if self._moved is progress:
-                self._moved = None
+    def _moves_written(self, moved: dict[str, Position | None]) -> None:
+        if moved:
+            with self._lock:
+                self._moved = {s: its for s, its in self._moved.items() if its is not moved.get(s)}
 
     def begin(self, entries: Sequence[Entry], upcoming: Callable[[int], Iterable[Entry]]) -> None:
         seqs, now = [entry.seq for entry in entries], self._clock.now()
@@ -315,38 +294,38 @@ class SqlStore:
 
     def update(self, entry: Entry, absorbed: int | None = None, released: Sequence[Body] = ()) -> None:
         with self._lock:
-            batch = self._note(entry)
-            batch.released += released
+            commit = self._note(entry)
+            commit.released += released
             if absorbed is not None:
-                batch.finished.append(absorbed)
+                commit.finished.append(absorbed)
                 self._running.unmark(absorbed)
         self._shared.flush_soon(self)
 
     def _note(self, entry: Entry) -> Commit:
-        batch = self._open = self._open or Commit()
-        # A copy, so that a later change to the entry cannot be written ahead of its own batch.
-        batch.entries.append(msgspec.structs.replace(entry))
-        return batch
+        commit = self._open = self._open or Commit()
+        # A copy, so that a later change to the entry cannot be written ahead of its own commit.
+        commit.entries.append(msgspec.structs.replace(entry))
+        return commit
 
     def finish(self, finished: Sequence[Finished]) -> None:
         with self._lock:
-            batch = self._open = self._open or Commit()
+            commit = self._open = self._open or Commit()
             for done in finished:
                 entry = done.entry
-                batch.finished.append(entry.seq)
-                batch.released += entry.owned()
+                commit.finished.append(entry.seq)
+                commit.released += entry.owned()
                 self._running.unmark(entry.seq)
                 if done.marks:
-                    batch.marks.setdefault(entry.uid, {}).update(done.marks)
+                    commit.marks.setdefault(entry.uid, {}).update(done.marks)
                 elif done.marks is not None:
-                    batch.marks.pop(entry.uid, None)
-                    batch.cleared_marks.append(entry.uid)
+                    commit.marks.pop(entry.uid, None)
+                    commit.cleared_marks.append(entry.uid)
                 if done.remembered:
-                    batch.memos[entry.uid] = done.remembered
-                batch.outgoing += done.outgoing
-                self._letters.note(done, batch)
+                    commit.memos[entry.uid] = done.remembered
+                commit.outgoing += done.outgoing
+                self._letters.note(done, commit)
                 if done.letter:
-                    batch.letters.append(done.letter)
+                    commit.letters.append(done.letter)
                     self.dead_letters += 1
         self._shared.flush_soon(self)
 
@@ -409,7 +388,7 @@ class SqlStore:
             return
         count, replays = letters.get(self._id, (0, False))
         with self._lock:
-            if not any(batch and batch.letters for batch in (self._open, *self._put_off)):
+            if not any(commit and commit.letters for commit in (self._open, *self._put_off)):
                 self.dead_letters = count
         if replays:
             self._replays_wanted = True
@@ -436,7 +415,7 @@ class SqlStore:
         with self._database.transaction():
             self._closed = True
             if self._used or self.dead_letters:
-                self._write_rows(self._unwritten()[0], ())
+                self._write_rows([*self._unwritten()[0], Commit(positions=self._moved)], ())
             else:
                 self._fence.discard()
 
@@ -479,28 +458,28 @@ class SqlStore:
                 self._open = None
             return list(self._put_off), self._running.to_store()
 
-    def _write(self, batch: Commit) -> None:
+    def _write(self, commit: Commit) -> None:
         with self._database.exclusively():
             if self._closed:
                 return
             (earlier, running), moved = self._unwritten(), self._moved
             with self._transaction():
-                self._write_rows([*earlier, batch], running)
-            self._position_written(moved)
-            if batch.entries:
-                self._bodies.committed(batch.bodies)
-            for written in (*earlier, batch):
+                self._write_rows([*earlier, *([Commit(positions=moved)] if moved else ()), commit], running)
+            self._moves_written(moved)
+            if commit.entries:
+                self._bodies.committed(commit.bodies)
+            for written in (*earlier, commit):
                 self._bodies.release(written.released)
                 for to in written.outgoing:
                     to.outbox.ring()
             with self._lock:
                 marks_changed = self._running.stored(running)
                 del self._put_off[: len(earlier)]
-                self.dead_letters = max(0, self.dead_letters - len(batch.revived))
-        self._used |= batch.progress is not None and batch.progress.started
+                self.dead_letters = max(0, self.dead_letters - len(commit.revived))
+        self._used |= commit.progress is not None and commit.progress.started
         self._expire_soon()
         # A write that changes nothing may succeed on a full disk.
-        if earlier or batch.progress or moved or marks_changed:
+        if earlier or commit.positions or commit.entries or moved or marks_changed:
             self._recovered()
 
     @contextlib.contextmanager
@@ -511,7 +490,17 @@ class SqlStore:
             self._fence.committed()
             self._reconnects = self._database.reconnects
 
-    def _write_rows(self, batches: list[Commit], running: Collection[int]) -> None:
-        self._fence.record(running, (batches[-1].progress if batches else None) or self._moved)
-        for batch in batches:
-            self._rows.write(batch)
+    def _write_rows(self, commits: list[Commit], running: Collection[int]) -> None:
+        self._fence.write(running, commits[-1].progress if commits else None)
+        for commit in commits:
+            self._rows.write(commit)
+
+
+def _in_order_of_arrival(entries: list[Entry], shards: Shards) -> list[Entry]:
+    """Each holder numbers its events in a range of its own, so only one shard's numbers have an order."""
+    if shards.count == 1:
+        return entries
+    by_shard: dict[int, list[Entry]] = {}
+    for entry in entries:
+        by_shard.setdefault(shards.of(entry.key), []).append(entry)
+    return list(heapq.merge(*by_shard.values(), key=lambda entry: entry.arrived))

@@ -19,9 +19,8 @@ from watcher.model.options import option
 from watcher.model.outbox import Outbox
 from watcher.model.outcomes import SYNCED, HeldBack, Reject, Retry
 from watcher.rules.definitions import Destination
-from watcher.rules.notification import Notification, decode, notification_id
+from watcher.rules.notification import KIND, Notification, decode, notification_id
 from watcher.runtime.backoff import parse_retry_after
-from watcher.sources.outbox import OutboxReader
 
 # The outbox is trimmed only between waits, so no wait may be long.
 _LONGEST_RETRY_AFTER = 300.0
@@ -54,13 +53,11 @@ def is_for_people(note: Notification) -> bool:
 class Sink(Watcher[None]):
     """Its cache holds the alerts that are firing."""
 
-    kind = "Notification"
+    kind = KIND
     # A destination's order, pace and bound hold only if one replica sends to it.
     _watcher_shard_key = str
     retry_for = None
     max_pending = 100_000
-
-    _watcher_extension = OutboxReader
 
     def init(self, route: Route) -> None:
         self._route = route

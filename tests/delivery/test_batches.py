@@ -139,9 +139,9 @@ def test_while_nothing_succeeds_each_step_backs_off():
         (0, 100),
         (0, 50),
         (0.5, 25),
-        (1.5, 12),
-        (3.5, 6),
-        (7.5, 3),
+        (1.5, 13),
+        (3.5, 7),
+        (7.5, 4),
     ]
     sink.fault = lambda names: None
     harness.advance(30)

@@ -89,10 +89,12 @@ def test_events_of_a_failed_batch_obey_retry_and_skip(journal):
             (False, True)
         ] * 3
         command(journal, "pending", "retry", "a/y")
-        listed(journal, x=2, bad=2, y=2)
+        listed(journal, x=1, bad=1)
         command(journal, "pending", "skip", "a/bad")
+        listed(journal, x=1)
+        command(journal, "pending", "retry", "a/x")
         listed(journal)
-    assert sink.batches == [["x", "bad", "y"], ["x", "bad", "y"], ["x", "y"]]
+    assert sink.batches == [["x", "bad", "y"], ["y"], ["x"]]
     assert letters(journal) == [("bad", "skipped by request, after: no good")]
 
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.support.journal_commands import as_json, command
-from tests.support.journals import SUBJECT, bury, finish, seen, watch
+from tests.support.journals import SUBJECT, bury, finish, seen, short, watch
 from watcher.model.observations import Observation
 from watcher.model.secrets import LAST_APPLIED
 
@@ -104,7 +104,7 @@ def test_replay_skips_an_outdated_letter_unless_forced(durable, letters):
     assert states(durable) == ["replaying", "outdated", "current"]
     assert command(durable.location, "dead-letters", "replay", letters[1], "--force").status == 0
     assert command(durable.location, "dead-letters", "replay", "--all").status == 0
-    assert [entry.key for entry in durable.open("orders").replay()] == ["a/x", "a/y"]
+    assert short(entry.key for entry in durable.open("orders").replay()) == ["a/x", "a/y"]
 
 
 def test_drop_removes_only_the_letters_chosen(durable, letters):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.support.journals import brief, bury, finish, flush, relist, seen, watch
+from tests.support.journals import STREAM, brief, bury, finish, flush, position, relist, seen, short, watch
 from watcher.journal.records import Finished
 
 
@@ -12,8 +12,8 @@ from watcher.journal.records import Finished
 def test_first_list_fills_the_index_and_gives_events_only_with_existing(place, existing, events):
     journal = place.open(existing=existing)
     assert brief(relist(journal, 10, seen("x", 1))) == events
-    assert (journal.position("a"), list(journal.keys())) == ("10", ["a/x"])
-    assert (journal.newest("a/x"), journal.newest("a/y")) == (seen("x", 1).raw, None)
+    assert (position(journal), short(journal.keys())) == ("10", ["a/x"])
+    assert (journal.newest("configmaps//a/x"), journal.newest("configmaps//a/y")) == (seen("x", 1).raw, None)
 
 
 def test_each_change_is_an_event_with_the_state_before_it(place):
@@ -21,7 +21,7 @@ def test_each_change_is_an_event_with_the_state_before_it(place):
     created, modified, deleted = seen("x", 11), seen("x", 12, data={"é": "\0"}), seen("x", 13, gone=True)
     entries = watch(journal, created, modified, modified, deleted)
     assert brief(entries) == ["created a/x 11 watch", "modified a/x 12 watch", "deleted a/x 13 watch"]
-    assert (journal.position("a"), len(journal)) == ("13", 0)
+    assert (position(journal), len(journal)) == ("13", 0)
     bodies = [(created.raw, None), (modified.raw, created.raw), (deleted.raw, modified.raw)]
     for entry, expected in zip(entries, bodies, strict=True):
         assert journal.bodies(entry) == expected
@@ -46,12 +46,12 @@ def test_relist_gives_exactly_the_difference(place):
 
 def test_unfinished_list_proves_no_deletion_and_leaves_no_position(place):
     journal = place.start(seen("x", 1), seen("y", 2), seen("z", 3))
-    pending = journal.listed("a", [seen("x", 11)], True, None)
+    pending = journal.listed(STREAM, [seen("x", 11)], True, None)
     assert brief(pending) == ["modified a/x 11 relist"]
     journal = place.reopen(journal, pending)
-    assert journal.position("a") is None
-    assert journal.listed("a", [seen("y", 2)], True, None) == []
-    assert brief(journal.listed("a", [seen("z", 3)], False, "20")) == ["deleted a/x 11 relist"]
+    assert position(journal) is None
+    assert journal.listed(STREAM, [seen("y", 2)], True, None) == []
+    assert brief(journal.listed(STREAM, [seen("z", 3)], False, "20")) == ["deleted a/x 11 relist"]
 
 
 def test_each_namespace_has_its_own_position_and_repair(place):
@@ -60,7 +60,7 @@ def test_each_namespace_has_its_own_position_and_repair(place):
     relist(journal, 11, seen("b/y", 2), namespace="b")
     journal = place.reopen(journal, subject=both)
     assert brief(relist(journal, 20)) == ["deleted a/x 1 relist"]
-    assert (journal.position("a"), journal.position("b"), list(journal.keys())) == ("20", "11", ["b/y"])
+    assert (position(journal), position(journal, "b"), short(journal.keys())) == ("20", "11", ["b/y"])
 
 
 def test_next_run_finds_the_backlog_index_and_position(place):
@@ -69,13 +69,13 @@ def test_next_run_finds_the_backlog_index_and_position(place):
     journal.finish([Finished(done)])
     pending[0].attempts, pending[0].crashes, pending[0].held = 3, 2, 1.5
     journal.store.update(pending[0])
-    journal.watched("a", [], "15")
+    journal.watched(STREAM, [], "15")
     journal = place.reopen(journal, pending)
     first, second = journal.recovered
     assert [first.id_parts("w"), second.id_parts("w")] == [entry.id_parts("w") for entry in pending]
     assert (first.attempts, first.crashes, first.held) == (3, 2, 1.5)
     assert first.arrived == pytest.approx(pending[0].arrived, abs=5)
-    assert (journal.position("a"), journal.suspects) == ("15", set())
+    assert (position(journal), journal.suspects) == ("15", set())
     (later,) = watch(journal, seen("y", 16))
     assert later.seq > second.seq
     assert journal.bodies(first) == (seen("x", 12).raw, seen("x", 11).raw)
@@ -91,7 +91,7 @@ def test_existing_applies_only_to_the_first_start(place, existing):
 def test_first_start_that_failed_does_not_count(place):
     journal = place.open(existing=True)
     journal = place.reopen(journal, relist(journal, 10, seen("x", 1)), existing=True)
-    assert (journal.started, journal.recovered, journal.position("a")) == (False, [], None)
+    assert (journal.started, journal.recovered, position(journal)) == (False, [], None)
     assert brief(relist(journal, 11, seen("x", 1))) == ["created a/x 1 initial"]
 
 
@@ -109,17 +109,17 @@ def test_merged_event_spans_the_changes_that_it_stands_for(place):
 
 def test_resync_skips_busy_objects_and_has_ids_of_its_own(place):
     journal = place.start(seen("x", 1), seen("busy", 2))
-    rounds = [*journal.resync({"a/busy"}), *journal.resync({"a/busy"})]
+    rounds = [*journal.resync({"configmaps//a/busy"}), *journal.resync({"configmaps//a/busy"})]
     assert brief(rounds) == ["modified a/x 1 resync"] * 2
     assert rounds[0].id_parts("w") != rounds[1].id_parts("w")
     finish(journal, rounds)
-    assert place.reopen(journal).newest("a/x") == seen("x", 1).raw
+    assert place.reopen(journal).newest("configmaps//a/x") == seen("x", 1).raw
 
 
 def test_version_used_again_by_a_restored_server_has_another_id(place):
     journal = place.start(seen("x", 1))
     (before,) = watch(journal, seen("x", 11))
-    journal.rewound()
+    journal.positions.rewound()
     relist(journal, 5, seen("x", 1))
     (after,) = watch(place.reopen(journal), seen("x", 11))
     assert before.id_parts("w") != after.id_parts("w")
@@ -152,5 +152,5 @@ def test_version_used_again_by_a_restored_server_is_compared_by_content(place):
     respelt = seen("same", 2)
     respelt.raw += b" "
     journal = place.start(seen("x", 1, data={"n": "1"}), seen("same", 2))
-    journal.rewound()
+    journal.positions.rewound()
     assert brief(relist(journal, 5, seen("x", 1, data={"n": "2"}), respelt)) == ["modified a/x 1 relist"]

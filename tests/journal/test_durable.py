@@ -5,7 +5,19 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.journals import brief, bury, finish, flush, query, relist, rows, seen, watch
+from tests.support.journals import (
+    brief,
+    bury,
+    finish,
+    flush,
+    position,
+    query,
+    relist,
+    rows,
+    seen,
+    short,
+    watch,
+)
 from tests.support.waiting import wait_for
 from watcher.journal.admin.admin import Admin
 from watcher.journal.records import Finished
@@ -32,7 +44,11 @@ def test_events_index_and_position_commit_together_or_not_at_all(durable):
         watch(journal, seen("x", 11), seen("x", 12))
     assert isinstance(raised.value.__context__, JournalUnavailable)
     journal = durable.reopen(journal)
-    assert (journal.position("a"), journal.newest("a/x"), journal.recovered) == ("10", seen("x", 1).raw, [])
+    assert (position(journal), journal.newest("configmaps//a/x"), journal.recovered) == (
+        "10",
+        seen("x", 1).raw,
+        [],
+    )
 
 
 def test_finished_event_is_recorded_with_no_further_change(durable):
@@ -51,7 +67,7 @@ def test_former_owner_commits_nothing(durable):
         watch(former, seen("y", 12))
     durable.shut(former)
     owner = durable.reopen(owner)
-    assert (brief(owner.recovered), owner.position("a")) == (["created a/x 11 watch"], "11")
+    assert (brief(owner.recovered), position(owner)) == (["created a/x 11 watch"], "11")
 
 
 def test_nothing_is_left_of_objects_that_have_gone(durable):
@@ -67,7 +83,7 @@ def test_nothing_is_left_of_objects_that_have_gone(durable):
     journal.finish([Finished(replayed)], {"mark": None})
     finish(journal, relist(journal, 21))
     durable.shut(journal)
-    assert [table for table, content in rows(durable).items() if content] == ["names"]
+    assert [table for table, content in rows(durable).items() if content] == ["names", "holders", "positions"]
 
 
 def test_names_share_a_journal_and_nothing_else(durable):
@@ -81,7 +97,7 @@ def test_names_share_a_journal_and_nothing_else(durable):
     journals = [durable.open(name) for name in names]
     assert (journals[0].started, len(journals[0])) == (False, 0)
     for n, journal in enumerate(journals[1:], 1):
-        assert journal.position("a") == str(11 + n)
+        assert position(journal) == str(11 + n)
         assert [*map(journal.bodies, journal.recovered)] == [(seen("x", 11 + n).raw, seen("x", 1).raw)]
 
 
@@ -90,7 +106,7 @@ def test_name_is_refused_while_in_use_and_free_afterwards(durable):
     with pytest.raises(ConfigError, match=r"w is in use .*\nStop that one"):
         durable.open()
     watch(journal, seen("x", 11))
-    assert durable.reopen(journal).position("a") == "11"
+    assert position(durable.reopen(journal)) == "11"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +114,7 @@ def test_name_is_refused_while_in_use_and_free_afterwards(durable):
     [
         ("UPDATE watcher_format SET version = 99", r"has format 99.*\nUpgrade"),
         ("DELETE FROM watcher_format", r"corrupt.*\nRestore"),
-        ("UPDATE watcher_names SET running = '{'", r"corrupt.\nRestore"),
+        ("UPDATE watcher_holders SET running = '{'", r"corrupt.\nRestore"),
         ("ALTER TABLE watcher_events DROP COLUMN due", r"corrupt.\nRestore"),
         ("UPDATE watcher_names SET progress = '{'", r"corrupt.\nRestore"),
         ("UPDATE watcher_events SET type = 'mended'", r"corrupt.\nRestore"),
@@ -140,10 +156,13 @@ def test_adopted_journal_keeps_its_backlog_and_repairs_from_what_it_knew(durable
     watch(journal, seen("a/x", 11))
     moved = {"namespaces": ("b",)}
     journal = durable.reopen(journal, subject=moved, adopt_journal=True)
-    assert (brief(journal.recovered), journal.position("b")) == (["modified a/x 11 watch"], None)
+    assert (brief(journal.recovered), position(journal, "b")) == (["modified a/x 11 watch"], None)
     repair = relist(journal, 20, seen("b/y", 2), namespace="b")
-    assert brief(repair + journal.left(["a/x"])) == ["created b/y 2 scope", "deleted a/x 11 scope"]
-    assert durable.reopen(journal, subject=moved).position("b") == "20"
+    assert brief(repair + journal.left(["configmaps//a/x"])) == [
+        "created b/y 2 scope",
+        "deleted a/x 11 scope",
+    ]
+    assert position(durable.reopen(journal, subject=moved), "b") == "20"
 
 
 def test_adopted_journal_of_metadata_alone_gains_whole_objects(durable):
@@ -152,21 +171,25 @@ def test_adopted_journal_of_metadata_alone_gains_whole_objects(durable):
     whole = seen("x", 1, data={"key": "value"})
     assert brief(relist(journal, 20, whole)) == ["modified a/x 1 relist"]
     assert relist(journal, 21, whole) == []
-    assert journal.newest("a/x") == whole.raw
+    assert journal.newest("configmaps//a/x") == whole.raw
 
 
-def test_adopted_journal_of_another_kind_starts_afresh_and_keeps_its_backlog_as_dead_letters(durable, capsys):
-    journal = durable.start(seen("x", 1))
+def test_adopted_journal_of_another_kind_keeps_its_backlog_and_forgets_the_old_objects(durable):
+    journal = durable.start(seen("x", 1), seen("y", 2))
     bury(journal, seen("x", 11))
     watch(journal, seen("x", 12), seen("x", 13, gone=True))
     journal = durable.reopen(journal, subject={"kind": "pods"}, adopt_journal=True)
-    assert (journal.started, len(journal), journal.recovered, journal.store.dead_letters) == (False, 0, [], 3)
-    assert "dead_letters=2" in capsys.readouterr().err
-    with Admin(durable.location) as admin:
-        admin.replay(admin.letters(), force=True)
-    entries = journal.replay()
-    assert brief(entries) == ["modified a/x 11 replay", "modified a/x 12 replay", "deleted a/x 13 replay"]
-    assert journal.bodies(entries[1]) == (seen("x", 12).raw, seen("x", 11).raw)
+    assert brief(journal.recovered) == ["modified a/x 12 watch", "deleted a/x 13 watch"]
+    assert brief(journal.mark_started()) == ["deleted a/y 2 replaced"]
+    assert (len(journal), position(journal), journal.store.dead_letters) == (0, None, 1)
+    assert journal.bodies(journal.recovered[0]) == (seen("x", 12).raw, seen("x", 11).raw)
+
+
+def test_start_with_another_kind_that_fails_leaves_the_position_and_the_index(durable):
+    journal = durable.reopen(durable.start(seen("x", 1)), subject={"kind": "pods"}, adopt_journal=True)
+    journal.listed("pods//a", [], True, "20")
+    journal = durable.reopen(journal)
+    assert (journal.mark_started(), position(journal), short(journal.keys())) == ([], "10", ["a/x"])
 
 
 def test_retired_name_keeps_only_dead_letters_until_it_passes_them_on(durable):
@@ -199,7 +222,7 @@ def test_replayed_letter_is_an_event_with_its_old_id_until_it_is_done(durable):
     assert (journal.store.dead_letters, journal.replay()) == (0, [])
     journal.finish([Finished(entry)])
     flush(journal)
-    assert journal.newest("a/x") == letter.body
+    assert journal.newest("configmaps//a/x") == letter.body
 
 
 def test_letter_whose_object_changes_after_its_replay_is_asked_for_is_kept(durable):
@@ -228,7 +251,7 @@ def test_any_name_that_a_role_may_have_is_kept(durable, name):
     bury(journal, seen(name, 11, uid="first"))
     watch(journal, seen(twin, 12, uid="second", gone=True))
     with Admin(durable.location) as admin:
-        assert [(filed.letter.key, filed.outdated) for filed in admin.letters()] == [(f"a/{name}", False)]
+        assert [(each.letter.key, each.outdated) for each in admin.letters()] == [(seen(name, 1).key, False)]
     journal, replayed = replay(durable, journal)
-    assert list(journal.keys()) == [f"a/{name}"]
-    assert [entry.key for entry in journal.recovered + replayed] == [f"a/{twin}", f"a/{name}"]
+    assert short(journal.keys()) == [f"a/{name}"]
+    assert short(entry.key for entry in journal.recovered + replayed) == [f"a/{twin}", f"a/{name}"]

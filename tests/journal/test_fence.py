@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.journals import brief, query, relist, rows, seen, watch
+from tests.support.journals import brief, position, query, relist, rows, seen, watch
 from tests.support.waiting import TIMEOUT
 from watcher.journal.sql import postgres as driver
 from watcher.journal.sql.schema import WATCHER_TABLES
@@ -14,7 +14,7 @@ TABLES = [f"watcher_{table}" for table in WATCHER_TABLES]
 def back_up(place):
     """Return a function that puts the rows back as they are now."""
     query(place, *(f"CREATE TABLE old_{t} AS SELECT * FROM {t}" for t in [*TABLES, "watcher_names"]))
-    columns = "epoch, stamp, progress, running"
+    columns = "epoch, progress"
     return lambda: query(
         place,
         f"UPDATE watcher_names SET ({columns}) = (SELECT {columns} FROM old_watcher_names)",
@@ -35,7 +35,7 @@ def test_write_to_a_copy_that_lacks_a_commit_changes_nothing(durable, restarted)
         watch(journal, seen("y", 12))
     durable.shut(journal)
     assert rows(durable) == before
-    assert durable.open().position("a") == "10"
+    assert position(durable.open()) == "10"
 
 
 def test_owners_with_one_epoch_on_either_side_of_a_failover_are_told_apart(durable):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.journal_commands import as_json, command
-from tests.support.journals import brief, finish, query, relist, rows, seen
+from tests.support.journals import brief, finish, position, query, relist, rows, seen
 from tests.support.waiting import wait_for
 from watcher.journal.sql.shared_database import opener
 from watcher.model.errors import ConfigError, JournalUnavailable
@@ -77,7 +77,7 @@ def goes_on_where_it_was(durable):
 
     journal = durable.open("orders")
     known = seen("known", 11, data={"key": "crème"})
-    assert (journal.position("a"), journal.newest("a/known")) == ("15", known.raw)
+    assert (position(journal), journal.newest("configmaps//a/known")) == ("15", known.raw)
     assert journal.marks("uid-known") == {"greeted": None, "hourly": 4102444800.0}
     entries = journal.recovered + journal.replay()
     assert dict(zip(brief(entries), (event_id(e.id_parts("orders")) for e in entries), strict=True)) == {
@@ -92,7 +92,7 @@ def goes_on_where_it_was(durable):
     finish(journal, entries)
     repair = relist(journal, 20, seen("bad", 12), seen("busy", 16), known)
     assert brief(repair) == ["deleted a/new 14 relist", "modified a/busy 16 relist"]
-    assert durable.start(name="another").position("a") == "10"
+    assert position(durable.start(name="another")) == "10"
 
 
 @pytest.mark.parametrize(

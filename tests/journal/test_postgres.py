@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.support.journals import Place, brief, seen, watch
+from tests.support.journals import Place, brief, position, seen, short, watch
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher.journal.admin.admin import Admin
 from watcher.journal.sql import postgres as driver
@@ -53,7 +53,7 @@ def test_owner_paused_in_a_transaction_neither_blocks_a_takeover_nor_commits(pos
     with pytest.raises(ConfigError, match="w is in use"):
         place.open()
     owner = place.open(evict=True)
-    assert (brief(owner.recovered), owner.position("a")) == (["created a/x 11 watch"], "11")
+    assert (brief(owner.recovered), position(owner)) == (["created a/x 11 watch"], "11")
     watch(owner, seen("y", 13))
     wait_for(lambda: former.send_signal(signal.SIGCONT) or not former.running)
     assert former.wait() == 1
@@ -76,7 +76,7 @@ def test_deployments_that_start_together_share_an_empty_database(postgres, place
     places = {f"w{n}": place_at(apart(postgres, f"w{n}")) for n in range(8)}
     with ThreadPoolExecutor(len(places)) as pool:
         journals = list(pool.map(lambda name: places[name].start(seen(name, 1), name=name), places))
-    assert [list(journal.keys()) for journal in journals] == [[f"a/{name}"] for name in places]
+    assert [short(journal.keys()) for journal in journals] == [[f"a/{name}"] for name in places]
     assert running(postgres) == list(places)
 
 
@@ -176,7 +176,7 @@ def encoded_as(postgres):
 def test_database_made_in_the_c_locale_keeps_text_as_text(encoded_as):
     with closing(encoded_as("SQL_ASCII")) as place:
         journal = place.reopen(place.start(seen("café", 1)))
-        assert list(journal.keys()) == ["a/café"]
+        assert short(journal.keys()) == ["a/café"]
 
 
 def test_database_that_cannot_hold_all_text_is_refused(encoded_as):

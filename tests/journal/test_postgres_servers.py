@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import psycopg
 import pytest
 
-from tests.support.journals import brief, finish, seen, watch
+from tests.support.journals import brief, finish, position, seen, watch
 from tests.support.pgbouncer import find_pgbouncer, pgbouncer
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
@@ -130,7 +130,7 @@ def test_url_may_name_several_hosts(postgres, place_at, monkeypatch, hosts):
     up = f"{LOOPBACK}:{postgres.server.port}"
     hosts = hosts.format(down=f"{LOOPBACK}:{free_port()}", up=up, host=LOOPBACK)
     url = postgres.url.replace(up, hosts) + ("" if ":" in hosts else f"?port={postgres.server.port}")
-    assert place_at(url).start().position("a") == "10"
+    assert position(place_at(url).start()) == "10"
 
 
 def test_search_path_without_a_schema_is_refused_with_the_cure(postgres, place_at):

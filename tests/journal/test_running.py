@@ -37,7 +37,7 @@ def begin(journal, entries, index):
 
 
 def marked(place):
-    return set(json.loads(query(place, "SELECT running FROM watcher_names")[0][0][0]))
+    return set(json.loads(query(place, "SELECT running FROM watcher_holders")[0][0][0]))
 
 
 def test_backlog_that_only_waited_has_no_suspects_beside_the_call_that_hangs(durable, journal):

@@ -8,7 +8,15 @@ import pytest
 from structlog.testing import capture_logs
 
 from tests.support.journal_commands import as_json, command
-from tests.support.journals import bury, new_key, query, rows, seen, stored_bytes, watch
+from tests.support.journals import (
+    bury,
+    new_key,
+    query,
+    rows,
+    seen,
+    stored_bytes,
+    watch,
+)
 from watcher import ConfigError
 from watcher.journal.records import Finished
 from watcher.model.notes import Notes
@@ -70,7 +78,7 @@ def test_other_kinds_need_no_key_and_are_sealed_once_secrets_join_them(durable, 
     assert has_value(durable) and not (home / ".config").exists()
     use_keys(NEW)
     journal = durable.open(subject={"kind": "configmaps,secrets"}, adopt_journal=True)
-    assert not has_value(durable) and VALUE.encode() in journal.newest("a/x")
+    assert not has_value(durable) and VALUE.encode() in journal.newest("configmaps//a/x")
 
 
 def test_old_key_can_go_after_one_start_with_both(durable):

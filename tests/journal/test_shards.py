@@ -8,14 +8,26 @@ import psycopg
 import pytest
 
 from tests.support.journal_commands import as_json, command
-from tests.support.journals import brief, bury, finish, query, relist, rows, seen, watch
+from tests.support.journals import (
+    STREAM,
+    brief,
+    bury,
+    finish,
+    position,
+    query,
+    relist,
+    rows,
+    seen,
+    short,
+    watch,
+)
 from tests.support.waiting import wait_for
 from watcher.journal.records import Finished
 from watcher.journal.sql.database import escape
 from watcher.model.errors import ConfigError, Interrupted, JournalRolledBack, JournalTaken
 from watcher.model.events import event_id
 from watcher.model.notes import Notes
-from watcher.model.shards import Shards, shard_of
+from watcher.model.shards import UNSPLIT, Shards, shard_of
 
 KILLED_BEFORE_THE_COMMIT = """
 import os, signal, sys
@@ -57,6 +69,10 @@ def start(place, *held, objects=(), version=10):
     return journal
 
 
+def by_shard(journal):
+    return {shard: version for (shard, _), version in journal.positions.parts(STREAM).items()}
+
+
 def remember(journal, observation):
     """Handle a change, and leave a memo, a revisit and a `once` key."""
     (entry,) = watch(journal, observation)
@@ -91,7 +107,7 @@ def test_a_shard_moves_with_all_that_belongs_to_its_objects_and_no_more(place):
     assert command(place.location, "dead-letters", "replay", "--all").status == 0
 
     odd = take(place, 1, 3)
-    assert (list(odd.keys()), odd.position("a")) == ([f"a/{D}"], "16")
+    assert (short(odd.keys()), position(odd)) == ([f"a/{D}"], "16")
     assert (brief(odd.recovered), odd.suspects) == ([f"deleted a/{B} 16 watch"], {running[1].seq})
     assert list(contents(odd)["memos"]) == list(contents(odd)["marks"]) == [f"uid-{B}"]
     assert [event_id(entry.id_parts("w")) for entry in odd.replay()] == [letters[1].id]
@@ -99,7 +115,7 @@ def test_a_shard_moves_with_all_that_belongs_to_its_objects_and_no_more(place):
     even = take(place, 0, 2)
     assert (brief(even.recovered), even.suspects) == ([f"modified a/{A} 15 watch"], {running[0].seq})
     assert [event_id(entry.id_parts("w")) for entry in even.replay()] == [letters[0].id]
-    assert len(rows(place)["shards"]) == 2
+    assert len(rows(place)["holders"]) == 2
     assert {each["name"] for each in as_json(place.location, "pending", "list")} == {A, B, C, D}
 
 
@@ -116,7 +132,7 @@ def test_a_replica_that_has_lost_a_shard_changes_nothing_and_the_others_go_on(pl
     assert brief(watch(other, seen(C, 12))) == [f"created a/{C} 12 watch"]
 
 
-@pytest.mark.parametrize("shards", [Shards(4, frozenset({0})), None])
+@pytest.mark.parametrize("shards", [Shards(4, frozenset({0})), UNSPLIT])
 def test_a_replica_that_wakes_on_its_way_to_a_takeover_takes_nothing_back(place, shards):
     holder = place.start(shards=shards)
     before = rows(place)
@@ -129,15 +145,15 @@ def test_a_replica_that_wakes_on_its_way_to_a_takeover_takes_nothing_back(place,
 def test_a_replica_that_froze_in_mid_commit_does_not_hold_the_takeover_up(place, postgres):
     start(place, 0, 1)
     with closing(psycopg.connect(postgres.url)) as frozen:
-        frozen.execute("UPDATE watcher_shards SET progress = NULL")
-        assert take(place, 1).position("a") == "10"
+        frozen.execute("UPDATE watcher_holders SET progress = NULL")
+        assert position(take(place, 1)) == "10"
         with pytest.raises(psycopg.OperationalError):
             frozen.commit()
 
 
 def test_a_database_that_has_lost_a_shards_commits_is_noticed(place):
     journal = start(place, 0)
-    query(place, "UPDATE watcher_shards SET stamp = stamp - 1")
+    query(place, "UPDATE watcher_holders SET stamp = stamp - 1")
     with pytest.raises(JournalRolledBack):
         watch(journal, seen(A, 11))
 
@@ -159,34 +175,34 @@ def test_shards_resume_from_the_lowest_position_and_each_skips_what_it_has_passe
     start(place, 1, version=20)
     stream = [seen(A, 11), seen(B, 12), seen(C, 13), seen(B, 20), seen(B, 21)]
     both = take(place, 0, 1)
-    assert both.position("a") == "9"
-    assert both.shard_positions.news("a", stream) == [stream[0], stream[4]]
+    assert position(both) == "9"
+    assert both.positions.news(STREAM, stream) == [stream[0], stream[4]]
 
     watch(both, stream[0])
-    assert [take(place, shard).position("a") for shard in (0, 1)] == ["11", "20"]
+    assert [position(take(place, shard)) for shard in (0, 1)] == ["11", "20"]
     both = take(place, 0, 1)
     watch(both, stream[4])
-    assert both.snapshot(()).progress.apart == {}
+    assert both.positions.by_stream[STREAM].apart == ()
 
 
 def test_a_shard_whose_first_start_was_killed_is_listed_afresh_beside_one_that_resumes(place):
     watch(start(place, 0), seen(A, 11))
     relist(take(place, 1, existing=True), 12, seen(B, 5))
     both = take(place, 0, 1, existing=True)
-    unlisted = both.shard_positions.next_unlisted("a")
-    assert (list(both.keys()), unlisted.shards.held, len(rows(place)["bodies"])) == ([f"a/{A}"], {1}, 1)
-    assert brief(both.listed("a", [seen(B, 5)], True, "30", unlisted)) == [f"created a/{B} 5 initial"]
+    unlisted = both.positions.next_unlisted(STREAM)
+    assert (short(both.keys()), unlisted.shards.held, len(rows(place)["bodies"])) == ([f"a/{A}"], {1}, 1)
+    assert brief(both.listed(STREAM, [seen(B, 5)], True, "30", unlisted)) == [f"created a/{B} 5 initial"]
     both.mark_started()
-    assert [take(place, shard).position("a") for shard in (0, 1)] == ["11", "30"]
+    assert [position(take(place, shard)) for shard in (0, 1)] == ["11", "30"]
 
 
 def test_a_shard_whose_holder_never_saw_a_restore_is_listed_again(place):
     start(place, 0, version=5000)
     noticed = start(place, 1, version=5000)
-    noticed.rewound()
+    noticed.positions.rewound()
     relist(noticed, 300)
     both = take(place, 0, 1)
-    assert both.shard_positions.by_shard("a") == {0: None, 1: "300"}
+    assert by_shard(both) == {0: None, 1: "300"}
 
 
 def test_a_rolling_update_adopts_each_shard_as_it_arrives(place):
@@ -196,9 +212,8 @@ def test_a_rolling_update_adopts_each_shard_as_it_arrives(place):
     updated = take(place, 0, **new)
     relist(updated, 20)
     both = take(place, 0, 1, **new)
-    assert (both.shard_positions.by_shard("a"), both.adopted_from.label_selector) == ({0: "20", 1: None}, "")
-    with pytest.raises(ConfigError, match="cannot start afresh for pods"):
-        take(place, 0, subject={"kind": "pods"}, adopt_journal=True)
+    assert (by_shard(both), both.adopted_from.label_selector) == ({0: "20", 1: "10"}, "")
+    assert both.positions.is_rescoped(STREAM)
 
 
 def test_a_first_start_that_fails_leaves_nothing_behind(place):
@@ -246,9 +261,7 @@ def test_reshard_to_4_and_16_keeps_everything_and_a_kill_in_the_middle_changes_n
         replicas = [take(place, *range(first, count, 3), count=count) for first in range(3)]
         assert contents(*replicas) == kept
         assert sum(len(replica.recovered) for replica in replicas) == 24
-        assert {(replica.position("a"), replica.position("pods//a")) for replica in replicas} == {
-            ("93", "77")
-        }
+        assert {(position(replica), position(replica, "pods//a")) for replica in replicas} == {("93", "77")}
         assert as_json(place.location, "dead-letters", "list") == letters
 
 
@@ -256,7 +269,7 @@ def test_reshard_keeps_the_position_of_a_shard_that_was_ahead(place):
     for replica in (start(place, 0), start(place, 1, version=20), take(place, 0, 1)):
         place.shut(replica)
     assert command(place.location, "journal", "reshard", "w", "8").status == 0
-    assert take(place, 0, 4, 5, count=8).shard_positions.by_shard("a") == {0: "10", 4: "10", 5: "20"}
+    assert by_shard(take(place, 0, 4, 5, count=8)) == {0: "10", 4: "10", 5: "20"}
 
 
 def test_reshard_takes_a_migrated_journal_of_format_1(place, postgres):

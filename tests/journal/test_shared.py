@@ -1,6 +1,5 @@
 """The connection and the thread that a process's watchers share: their failures, and fork()."""
 
-import json
 import os
 import signal
 import threading
@@ -9,8 +8,9 @@ import time
 import pytest
 
 from tests.support.journal_commands import as_json
-from tests.support.journals import brief, finish, seen, watch
+from tests.support.journals import STREAM, brief, finish, seen, watch
 from tests.support.waiting import TIMEOUT, wait_for
+from watcher.journal.sql.fence import depose
 from watcher.journal.sql.shared_database import SharedDatabase
 from watcher.model.errors import JournalTaken
 
@@ -137,14 +137,14 @@ def test_forked_child_loses_nothing_when_the_parent_ends_and_keeps_none_of_its_n
 
 
 def stored_positions(journal):
-    rows = journal.store._database.query("SELECT name, progress FROM watcher_names")
-    return {name: json.loads(progress)["positions"]["a"] for name, progress in rows}
+    ask = journal.store._database.query
+    return dict(ask("SELECT name, version FROM watcher_names JOIN watcher_positions ON watcher = id"))
 
 
 def test_bookmarks_are_stored_soon_or_at_a_stop_and_never_over_a_later_position(durable):
     idle, busy, stopped = (durable.start(name=name) for name in ("idle", "busy", "stopped"))
     for journal in (busy, idle, stopped):
-        journal.watched("a", [], "20")
+        journal.watched(STREAM, [], "20")
     watch(busy, seen("x", 21))
     durable.shut(stopped)
     wait_for(lambda: stored_positions(idle)["idle"] == "20")
@@ -153,9 +153,9 @@ def test_bookmarks_are_stored_soon_or_at_a_stop_and_never_over_a_later_position(
 
 def test_bookmark_of_a_watcher_that_was_taken_over_fails_it_and_no_other(durable):
     taken, sound = durable.start(name="taken"), durable.start(name="sound")
-    sound.store._database.query("UPDATE watcher_names SET epoch = epoch + 1 WHERE name = 'taken'")
+    depose(sound.store._database, "taken")
     for journal in (taken, sound):
-        journal.watched("a", [], "20")
+        journal.watched(STREAM, [], "20")
     assert durable.woken.wait(TIMEOUT)
     with pytest.raises(JournalTaken):
         taken.replay()

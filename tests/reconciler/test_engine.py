@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from watcher import Reconciler, Reject, Related, Retry
+from watcher.delivery.revisits import AlwaysFresh
 from watcher.journal.journal import Journal
 from watcher.journal.records import Subject
 from watcher.journal.store import MemoryStore
@@ -42,24 +43,24 @@ class World(Clock):
     def __init__(self, script):
         self.time, self.passes, self.script = 0.0, [], script
         spec = Pods.child_spec(self)
-        self.group = group = WorkerGroup(spec, RunPolicy(3), None, self, lambda: None, lambda: None)
-        engine = Engine(group, self, self.covers, lambda: None)
+        self.group = group = WorkerGroup(spec, RunPolicy(3), None, self, *[lambda: None] * 3)
+        engine = Engine(group.delivery(self.covers), self, lambda: None)
         subject = Subject("", "pods", ("",), "", "", False)
-        group.attach(Journal(MemoryStore(), spec.settings, subject, self), "Pod")
-        pod = Observation("default/a", "a", "1", msgspec.json.encode(stored("Pod", "a", 1)))
-        group.dispatcher.consume([Listed("", [pod], True, "1")])
+        group.attach(Journal(MemoryStore(), spec.settings, subject, self), AlwaysFresh())
+        pod = Observation("pods//default/a", "a", "1", msgspec.json.encode(stored("Pod", "a", 1)))
+        group.intake.listed(Listed("pods//", [pod], True, "1"))
         self.maps = engine.runtime.caches["maps"]
         engine.attach(self.maps, self)
-        engine.begin()
+        engine.begin(group.intake)
         group.begin()
-        group.dispatcher.deliver()
+        group.lender.deliver()
 
     def advance(self, seconds):
         end = self.time + seconds
         while True:
-            self.group.dispatcher.tick()
+            self.group.timers.tick()
             if not any(worker.step() for worker in list(self.group.workers.values())):
-                self.time = min(self.group.dispatcher.tick() or end, end)
+                self.time = min(self.group.timers.tick(), end)
                 if self.time == end:
                     return
 

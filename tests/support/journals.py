@@ -44,6 +44,14 @@ def brief(entries):
     ]
 
 
+def position(journal, namespace="a"):
+    return journal.positions.get(namespace if "//" in namespace else f"configmaps//{namespace}")
+
+
+def short(keys):
+    return [shown_key(key, SUBJECT.kind) for key in keys]
+
+
 def watch(journal, *observations):
     return journal.watched(STREAM, observations, observations[-1].version)
 

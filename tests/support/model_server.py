@@ -34,6 +34,18 @@ class FakeTime:
         return False
 
 
+class _Body:
+    """A body with no socket, whose reads do the waiting."""
+
+    socket, has_begun = None, True
+
+    def __init__(self, arrivals: Iterator[bytes]) -> None:
+        self._arrivals = arrivals
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self._arrivals
+
+
 class ModelServer:
     """After so many requests it calms down, and it raises Interrupted once a watch has caught up.
 
@@ -92,7 +104,7 @@ class ModelServer:
     @contextmanager
     def stream(self, path: str, *limits: Any, params: dict[str, Any], **request: Any) -> Iterator[Any]:
         self._admit()
-        yield self._watch(params)
+        yield _Body(self._watch(params))
 
     def close(self) -> None:
         pass

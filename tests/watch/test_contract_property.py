@@ -11,41 +11,47 @@ from watcher.journal.journal import Journal
 from watcher.journal.records import Subject
 from watcher.journal.store import MemoryStore
 from watcher.model.observations import Listed, Resource, Rewound, Watched
+from watcher.runtime.loop import Wait
 from watcher.watch.list_watch import ListWatch
 from watcher.watch.machine import first_state
 from watcher.watch.reader import Reader
 
 SETTINGS = Recorder.child_spec(existing=True).settings
 TYPES = {"ADDED": "created", "MODIFIED": "modified", "DELETED": "deleted"}
+STREAM = "things//"
 
 
 class Consumer:
     """Applies the journal's events to a view, and checks each against the server's history."""
 
     def __init__(self, seed):
-        self.server = ModelServer(seed, requests=40, position=lambda: self.journal.position(""))
+        self.server = ModelServer(seed, requests=40, position=lambda: self.journal.positions.get(STREAM))
         subject = Subject("model", "things", ("",), "", "", False)
         self.journal = Journal(MemoryStore(), SETTINGS, subject, self.server.time)
         self.view, self.ids, self.position = {}, set(), 0
 
     def take(self, item):
+        for seen in getattr(item, "observations", ()):
+            seen.key = STREAM + seen.key
         match item:
-            case Listed(namespace, page, first, version):
-                self.listed(namespace, page, first, version)
-            case Watched(namespace, batch, position):
-                self.watched(namespace, batch, position)
+            case Listed(_, page, first, version):
+                self.listed(page, first, version)
+            case Watched(_, batch, position):
+                self.watched(batch, position)
             case Rewound():
-                self.journal.rewound()
+                self.journal.positions.rewound()
+            case Wait(until):
+                self.server.time.wait(until - self.server.time.now())
 
-    def listed(self, namespace, page, first, version):
-        self.apply(self.journal.listed(namespace, page, first, version))
+    def listed(self, page, first, version):
+        self.apply(self.journal.listed(STREAM, page, first, version))
         if version is not None:
             self.position = int(version)
             check(self.view == self.server.shown(self.position), "repair: the view is not the list")
 
-    def watched(self, namespace, batch, position):
+    def watched(self, batch, position):
         changes = filter(None, map(self.server.change, range(self.position + 1, int(position) + 1)))
-        entries = self.journal.watched(namespace, batch, position)
+        entries = self.journal.watched(STREAM, batch, position)
         delivered = [(entry.type, json.loads(entry.body)) for entry in entries]
         check(delivered == [(TYPES[type], obj) for type, obj in changes], "no gaps: a change is missing")
         check(int(position) >= self.position, "no gaps: the position went back")
@@ -54,7 +60,7 @@ class Consumer:
 
     def apply(self, entries):
         for entry in entries:
-            obj, known = json.loads(entry.body), self.view.pop(entry.key, None)
+            obj, known = json.loads(entry.body), self.view.pop(key := entry.key.removeprefix(STREAM), None)
             check(entry.id_parts("") not in self.ids, "no duplicates: an id came twice")
             self.ids.add(entry.id_parts(""))
             check((known is None) == (entry.type == "created"), f"order: {entry.type} is out of place")
@@ -62,7 +68,7 @@ class Consumer:
             check(known is None or known["metadata"]["uid"] == entry.uid, "order: another object's event")
             check(entry.type != "modified" or obj != known, "repair: an event for what did not change")
             if entry.type != "deleted":
-                self.view[entry.key] = obj
+                self.view[key] = obj
             elif entry.origin == "relist":
                 check(obj == known, "repair: a deletion lacks the last known object")
 
@@ -80,7 +86,7 @@ def run(seed):
     )
     source.session = server
     reader = Reader("model", source, first_state(None, None), server.time, server.time)
-    for item in reader.batches(strict=False):
+    for item in reader.items(strict=False):
         consumer.take(item)
     check(server.caught_up, "the reader never caught up")
     check(consumer.view == server.shown(server.version), "the events do not add up to the server's state")

@@ -7,7 +7,7 @@ def pauses(arrivals, gap):
     """Return the pause after each read, given how many events each brought."""
     pace, now, taken = Pace(), 100.0, []
     for events in arrivals:
-        pace.arrived(events)
+        pace.arrived(events, now)
         taken.append(pace.pause(now))
         now += gap + taken[-1]
     return taken

@@ -10,8 +10,9 @@ from tests.support.logins import serving
 from tests.support.model_server import FakeTime
 from tests.support.receiver import Reply
 from tests.support.recorder import Recorder
+from tests.support.tasks import Driver
 from tests.support.waiting import TIMEOUT
-from watcher.cluster.client import ClusterInfo
+from watcher.cluster.info import ClusterInfo
 from watcher.model.observations import Listed, Opened, Relisting, Resource, Rewound, Watched
 from watcher.watch.list_watch import ListWatch
 from watcher.watch.machine import STRIKES, Checking, Listing, Watching
@@ -37,7 +38,7 @@ def changes(*versions):
 
 def test_pages_come_first_and_then_all_that_has_arrived_as_one_batch(receiver):
     receiver.reply_next(page("1", "more"), page("1"), Reply(body=changes("2", "3")))
-    with closing(reader_of(receiver.url, Listing()).batches(strict=True)) as items:
+    with closing(Driver().items(reader_of(receiver.url, Listing()).items(strict=True))) as items:
         assert [next(items) for _ in range(3)] == [
             Listed("", [], True, None),
             Listed("", [], False, "1"),
@@ -52,7 +53,7 @@ def test_restore_is_announced_and_the_relist_waits_for_the_consumer(receiver):
     receiver.reply_next(
         page("8"), Reply(body=changes("9")), Reply(504, json.dumps(status).encode()), page("4"), page("4")
     )
-    with closing(reader_of(receiver.url, Checking("8")).batches(strict=True)) as items:
+    with closing(Driver().items(reader_of(receiver.url, Checking("8")).items(strict=True))) as items:
         assert [type(next(items)) for _ in range(4)] == [Opened, Watched, Rewound, Relisting]
         assert len(receiver.requests) == 4
         assert next(items) == Listed("", [], True, "4")
@@ -62,7 +63,7 @@ def test_position_moves_only_when_the_consumer_comes_back(receiver):
     receiver.default = lambda request: Reply(body=changes("2")) if "watch" in request.path else page("1")
     reader = reader_of(receiver.url, Watching("1"))
     for _ in range(2):
-        with closing(reader.batches(strict=True)) as items:
+        with closing(Driver().items(reader.items(strict=True))) as items:
             next(item for item in items if isinstance(item, Watched))
     assert ["resourceVersion=1&" in request.path for request in receiver.requests] == [True, True]
 
@@ -71,7 +72,7 @@ def test_progress_forgives_unreadable_lines(receiver):
     versions = [str(version) for version in range(2, 4 + STRIKES)]
     bodies = (changes(version) + b"nonsense\n" for version in versions)
     receiver.default = lambda request: Reply(body=next(bodies)) if "watch" in request.path else page("1")
-    with closing(reader_of(receiver.url, Watching("1")).batches(strict=True)) as items:
+    with closing(Driver().items(reader_of(receiver.url, Watching("1")).items(strict=True))) as items:
         assert next(items) == Opened()
         assert [next(items).position for _ in versions] == versions
 
@@ -86,7 +87,10 @@ def test_ending_the_reader_closes_its_connection(how):
         request.rfile.read(1)
         closed.set()
 
-    with serving(handle) as url, closing(reader_of(url, Watching("1"), stop).batches(strict=True)) as items:
+    with (
+        serving(handle) as url,
+        closing(Driver().items(reader_of(url, Watching("1"), stop).items(strict=True))) as items,
+    ):
         assert next(items) == Opened()
         if how == "close":
             items.close()
@@ -103,13 +107,13 @@ def test_thread_that_cannot_start_is_raised_and_not_taken_for_a_network_fault(re
     reader = reader_of(f"http://localhost:{receiver.port}", Listing())
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="can't start new thread"):
         patch.setattr(threading.Thread, "start", refuse)
-        next(reader.batches(strict=False))
+        next(Driver().items(reader.items(strict=False)))
     assert (reader.error, reader.reconnects) == (None, 0)
 
 
 def test_faults_of_the_server_and_the_network_are_retried(receiver):
     receiver.reply_next(Reply(drop=True), 500, Reply(body=b"<html>"), page("1"))
     reader = reader_of(receiver.url, Listing())
-    with closing(reader.batches(strict=True)) as items:
+    with closing(Driver().items(reader.items(strict=True))) as items:
         assert next(items) == Listed("", [], True, "1")
     assert reader.reconnects == 3

@@ -293,6 +293,7 @@ class Lender:
         self._acquit(entries[0])
         with self._lock:
             self._put_back(entries, SCHEDULED)
+            self._queue.put_first(list(dict.fromkeys(entry.key for entry in entries)))
             self._released(worker)
 
     def hurry(self, attempts: Iterable[Attempt]) -> None:

@@ -120,8 +120,9 @@ class Queue:
         if self._settings.batch_wait and now < self._filled_at(partition):
             return None
         # In turns, so that neither a flood nor a Retry(0) starves the other side.
-        if partition.ready and (partition.lanes_first or not partition.arrivals):
-            lane = partition.ready.popleft()
+        ready = partition.ready
+        if ready and (partition.lanes_first or not partition.arrivals or ready[0].entries[0].batch_limit):
+            lane = ready.popleft()
             lane.state, lane.lent, lane.lent_at, lane.ticket = LENT, 1, now, None
             partition.lanes_first = False
             entry = lane.entries[0]
@@ -231,6 +232,13 @@ class Queue:
         if hurried := lane.hurried:
             lane.hurried = None
             self.hurry_after(hurried, entry.retried_at or entry.arrived)
+
+    def put_first(self, keys: Sequence[str]) -> None:
+        """Let keys that have just been put back go before all others, in this order."""
+        for key in reversed(keys):
+            lane, partition = self._lanes[key], self._partitions[self.partition_of(key)]
+            lane.ticket = _IN_READY
+            partition.ready.appendleft(lane)
 
     def hurry_after(self, attempt: Attempt, now: float) -> None:
         """End the wait on Retry that follows this attempt, and no other."""

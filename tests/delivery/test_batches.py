@@ -195,3 +195,13 @@ def test_there_is_no_event_in_hand():
 def test_a_wrong_class_is_refused_with_the_cure(body, message):
     with pytest.raises(ConfigError, match=message):
         type("Wrong", (BatchWatcher,), {"kind": "Pod", **body}).child_spec()
+
+
+def test_batch_that_waits_on_retry_holds_back_neither_synced_nor_other_objects():
+    sink = Sink(lambda names: "a" in names and Retry(3600))
+    harness = Harness(Feed, sink, objects="ab", max_pending=4)
+    assert harness.status.synced
+    for version in range(20):
+        harness.modify("a", data={"v": str(version)})
+    harness.create("c")
+    assert [event.obj["metadata"]["name"] for event in sink.kept] == ["c"]

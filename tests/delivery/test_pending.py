@@ -103,7 +103,7 @@ def test_secret_values_are_in_nothing_that_pending_prints(tmp_path):
     with Offline(Scripted, script, journal=journal, kind="Secret") as watcher:
         watcher.feed([seen("x", 11, kind="Secret", data={"password": "aHVudGVyMjI="})])
         assert listed(journal, x=1)[0]["error"] == watcher.lender.waiting()[0].error == "refused: [hidden]"
-        assert as_json(journal, "pending", "show", "a/x")["object"]["data"] == {"password": ""}
+        assert as_json(journal, "pending", "show", "a/x")["object"]["data"] == {"password": "[hidden]"}
 
 
 def test_failing_events_stay_pending_at_the_limit_on_dead_letters(tmp_path, monkeypatch, logs):

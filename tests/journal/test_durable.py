@@ -1,11 +1,13 @@
 """What SQLite and PostgreSQL both add to the contract."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from tests.support.journals import (
+    STREAM,
     brief,
     bury,
     finish,
@@ -255,3 +257,17 @@ def test_any_name_that_a_role_may_have_is_kept(durable, name):
     journal, replayed = replay(durable, journal)
     assert short(journal.keys()) == [f"a/{name}"]
     assert short(entry.key for entry in journal.recovered + replayed) == [f"a/{twin}", f"a/{name}"]
+
+
+def test_reading_an_object_while_its_first_list_begins_anew_is_no_sign_of_another_process(durable):
+    journal, key = durable.open(), seen("x", 1).key
+
+    def begin(version):
+        return journal.listed(STREAM, [seen("x", version)], True, None)
+
+    begin(1)
+    with ThreadPoolExecutor(1) as pool:
+        lists = pool.submit(lambda: [begin(version) for version in range(2, 150)])
+        while not lists.done():
+            assert journal.newest(key)
+    assert len(lists.result()) == 148

@@ -172,3 +172,17 @@ def test_key_file_that_cannot_be_made_is_refused(place_at, path, home):
     (home / ".config").write_text("in the way")
     with pytest.raises(ConfigError, match=r"journal\.key.*\nSet XDG_CONFIG_HOME"):
         place_at(path).open(**SECRETS)
+
+
+def test_sealing_leaves_no_old_row_in_postgresqls_table_files(postgres, place_at):
+    def files():
+        postgres.execute("CHECKPOINT")
+        ((content,),) = postgres.execute("SELECT pg_read_binary_file(pg_relation_filepath('watcher_bodies'))")
+        return content
+
+    use_keys(OLD)
+    place = place_at(postgres.url)
+    place.shut(place.start(seen("x", 1, data={"key": VALUE})))
+    assert VALUE.encode() in files()
+    place.open(subject={"kind": "configmaps,secrets"}, adopt_journal=True)
+    assert VALUE.encode() not in files()

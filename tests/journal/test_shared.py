@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.support.journal_commands import as_json
-from tests.support.journals import STREAM, brief, finish, seen, watch
+from tests.support.journals import STREAM, brief, finish, position, seen, watch
 from tests.support.waiting import TIMEOUT, wait_for
 from watcher.journal.sql.fence import depose
 from watcher.journal.sql.shared_database import SharedDatabase
@@ -160,3 +160,15 @@ def test_bookmark_of_a_watcher_that_was_taken_over_fails_it_and_no_other(durable
     with pytest.raises(JournalTaken):
         taken.replay()
     wait_for(lambda: stored_positions(sound) == {"taken": "10", "sound": "20"})
+
+
+def test_bookmarks_of_several_kinds_take_no_commit_each(durable, monkeypatch):
+    journal, commits = durable.start(subject={"kind": "configmaps,pods"}), []
+    journal.listed("pods//a", [], True, "10")
+    monkeypatch.setattr(journal.store, "commit", commits.append)
+    for version in range(11, 111):
+        journal.watched((STREAM, "pods//a")[version % 2], [], str(version))
+    assert commits == []
+    monkeypatch.undo()
+    journal = durable.reopen(journal, subject={"kind": "configmaps,pods"})
+    assert (position(journal), position(journal, "pods//a")) == ("110", "109")

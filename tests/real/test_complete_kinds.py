@@ -28,3 +28,20 @@ def test_forbidden_kind_is_not_complete_and_synced_comes_again_when_it_is(api, n
         api.patch(role, {"rules": [rule("configmaps"), rule("services")]})
         wait_for(lambda: rounds[1:] == [(SYNCED, ["configmaps", "services"])])
     assert table == {("ConfigMap", "live"), ("Service", "live")}
+
+
+def test_after_a_restart_synced_waits_for_what_was_created_meanwhile(cluster, api, namespace):
+    rounds = []
+
+    class Sweeper(Watcher):
+        kind = "ConfigMap"
+
+        def handle_info(self, message, state):
+            rounds.append((list(self.cache.kinds), len(self.cache)))
+
+    for count in (1, 2):
+        with Sweeper.start_link(cluster=cluster, namespace=namespace):
+            wait_for(lambda count=count: len(rounds) == count)
+        for n in range(30):
+            api.create_configmap(namespace, f"c{count}-{n}")
+    assert rounds == [(["configmaps"], 0), (["configmaps"], 30)]

@@ -13,15 +13,14 @@ from tests.support.objects import crd, custom, manifest, rule
 from tests.support.recorder import Record, Recorder
 from tests.support.waiting import wait_for
 from watcher import Cluster, ConfigError, FunctionInvoker, Metrics, Namespaces, Retry, WatcherError, connect
-from watcher.model.observations import Opened
-from watcher.sources import kind_watch as follower
+from watcher.sources import kind_watch
 from watcher.supervision.group import WorkerGroup
 from watcher.testing import local_cluster
 
 
 @pytest.fixture(autouse=True)
 def _quick_discovery(monkeypatch):
-    monkeypatch.setattr(follower, "POLL", 0.1)
+    monkeypatch.setattr(kind_watch, "POLL", 0.1)
 
 
 @pytest.fixture
@@ -243,7 +242,7 @@ def test_the_commands_and_the_metrics_tell_kinds_apart(api, namespace, start, tm
         (objects,) = (each for each in Metrics(ref).collect() if each.name == "watcher_kind_objects")
         assert {each.labels["kind"]: each.value for each in objects.samples} == {"configmaps": 1, "pods": 2}
     assert kinds("pending", "list") == [("configmaps", "a"), ("pods", "a"), ("pods", "b")]
-    skipped = kinds("pending", "skip", f"{namespace}/a", f"{namespace}/b")
+    skipped = kinds("pending", "skip", f"configmaps//{namespace}/a", f"{namespace}/b")
     assert skipped == kinds("dead-letters", "list") == [("configmaps", "a"), ("pods", "b")]
 
 
@@ -252,7 +251,7 @@ def test_a_start_fails_however_slowly_a_forbidden_kinds_error_arrives(api, names
     fail = WorkerGroup.fail
 
     def fail_late(group, error):
-        group.dispatcher.consume([Opened()])
+        group._notify()
         time.sleep(0.3)
         fail(group, error)
 

@@ -15,7 +15,9 @@ NAMES = {f"o{number}" for number in range(400)}
 
 def pending_and_suspects(journal):
     with closing(sqlite3.connect(journal)) as database:
-        query = "SELECT (SELECT count(*) FROM watcher_events), json_array_length(running) FROM watcher_names"
+        query = (
+            "SELECT (SELECT count(*) FROM watcher_events), json_array_length(running) FROM watcher_holders"
+        )
         return database.execute(query).fetchone()
 
 

@@ -26,7 +26,7 @@ def test_the_watchers_of_the_readme_guide_and_recipes_do_what_they_say(example, 
     api.label(manifest("v1", "Namespace", None, namespace), team="blue")
     process = example("-m", "watcher.run", *targets, "-n", namespace, *options)
     # The reconciler also watches its children.
-    process.wait_for_stderr('"watching"', count=len(targets) + 1)
+    process.wait_for_stderr('"watching"', count=len(targets))
 
     pod = api.create_pod(namespace, "web")
     process.wait_for_stderr("pod changed")

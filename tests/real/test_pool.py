@@ -222,26 +222,20 @@ def test_triggers_invoker_gives_up_its_idle_threads_and_takes_new_ones_for_later
     assert sorted(calls(receiver.requests)) == [(t, n) for t in ("ADDED", "DELETED") for n in NAMES[:8]]
 
 
-def roles(ref):
-    """What each of a watcher's threads is for. The run's own has no role."""
-    names = (thread.name.partition(f"watcher {ref.name}") for thread in threading.enumerate())
-    return [role.split()[0] if role else "run" for _, ours, role in names if ours]
-
-
-def test_idle_invoker_keeps_only_its_reader_and_wakes_for_an_event_a_retry_a_message_and_a_stop(
+def test_idle_invoker_has_no_thread_and_wakes_for_an_event_a_retry_a_message_and_a_stop(
     start, api, namespace, receiver, short_idle
 ):
     answers = iter([503])
     receiver.default = lambda request: next(answers, 200)
     with start(Resting, url=receiver.url) as ref:
-        wait_for(lambda: roles(ref) == ["reader"], lambda: roles(ref))
+        wait_for(lambda: not worker_threads(ref))
         api.create_configmap(namespace, "a")
         assert calls(receiver.wait_for(2)) == [("ADDED", "a")] * 2
-        wait_for(lambda: roles(ref) == ["reader"], lambda: roles(ref))
+        wait_for(lambda: not worker_threads(ref))
         ref.send("to every worker")
         wait_for(lambda: len(ref._child.run.group._instances) == 8)
-        wait_for(lambda: roles(ref) == ["reader"], lambda: roles(ref))
-    assert (ref.status.phase, roles(ref)) == ("stopped", [])
+        wait_for(lambda: not worker_threads(ref))
+    assert (ref.status.phase, worker_threads(ref)) == ("stopped", [])
 
 
 @pytest.mark.parametrize("ending", ["recovers", "fails", "is stopped"])
@@ -252,13 +246,13 @@ def test_idle_invoker_that_gets_no_thread_says_so_and_can_still_end(
         raise RuntimeError("can't start new thread")
 
     with start(Resting, url=receiver.url) as ref:
-        wait_for(lambda: roles(ref) == ["reader"])
+        wait_for(lambda: not worker_threads(ref))
         with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
             api.create_configmap(namespace, "a")
             wait_for(lambda: "can't start new thread" in (ref.status.error or ""))
             if ending == "fails":
-                patch.setattr("watcher.supervision.run.THREAD_PATIENCE", 0)
+                patch.setattr("watcher.supervision.worker_threads.THREAD_PATIENCE", 0)
                 with pytest.raises(WatcherError, match="Raise the limit"):
                     ref.wait(TIMEOUT)
             elif ending == "is stopped":

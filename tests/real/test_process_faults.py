@@ -56,8 +56,8 @@ def test_whichever_thread_cannot_start_it_recovers_or_fails_loudly_and_repeats_n
         wait_for(lambda: set(threading.enumerate()) <= others, lambda: (refused, threading.enumerate()))
         if len(refused) == turn:
             break
-    assert sum("worker" in name for name in refused) >= 2
-    assert any("reader" in name for name in refused)
+    assert sum("worker" in name for name in refused) >= 2, refused
+    assert any("loop" in name for name in refused)
 
 
 @pytest.mark.parametrize("ending", ["recovers", "fails"])
@@ -73,7 +73,7 @@ def test_worker_that_gets_no_thread_shows_in_the_status_until_it_has_one_or_the_
             ref.send("x")
             wait_for(lambda: NO_THREAD in (ref.status.error or ""))
             if ending == "fails":
-                patch.setattr("watcher.supervision.run.THREAD_PATIENCE", 0)
+                patch.setattr("watcher.supervision.worker_threads.THREAD_PATIENCE", 0)
                 with pytest.raises(WatcherError, match=f"{NO_THREAD}. Raise the limit"):
                     ref.wait(TIMEOUT)
                 return

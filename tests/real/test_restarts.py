@@ -1,6 +1,7 @@
 """Clause 5 of the delivery contract: with a durable journal, a restart loses nothing."""
 
 import threading
+import time
 from contextlib import ExitStack
 from functools import partial
 
@@ -9,7 +10,7 @@ import pytest
 from tests.support.journal_commands import as_json, command
 from tests.support.recorder import Record, Recorder
 from tests.support.waiting import wait_for
-from watcher import ConfigError, Supervisor
+from watcher import ConfigError, Retry, Supervisor
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -111,7 +112,7 @@ def test_other_selector_is_refused_until_the_journal_is_adopted(api, namespace, 
     with pytest.raises(ConfigError, match=r"written for label_selector a, not b.\n.*adopt_journal"):
         start(label_selector="b")
     record, ref = start(label_selector="b", adopt_journal=True)
-    repair = [("deleted", "leaves", "relist"), ("created", "enters", "relist")]
+    repair = [("created", "enters", "scope"), ("deleted", "leaves", "scope")]
     assert all_seen(record, labels={"b": "1"}) == repair
     ref.stop()
     for adopt in (True, False):
@@ -145,3 +146,40 @@ def test_first_start_warns_of_names_that_nobody_uses(cluster, namespace, journal
     (warning,) = warnings("renamed", "sibling")
     assert "unused=['former']" in warning
     assert warnings("renamed") == []
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lambda home: {"label_selector": "a"}, lambda home: {}),
+        (lambda home: {}, lambda home: {"label_selector": "a"}),
+        (lambda home: {}, lambda home: {"namespace": f"{home}*"}),
+        (lambda home: {"namespace": f"{home}*"}, lambda home: {}),
+        (lambda home: {}, lambda home: {"kind": ["cm", "pods"]}),
+    ],
+    ids=["wider selector", "narrower selector", "to a pattern", "to a name", "more kinds"],
+)
+def test_changed_scope_keeps_every_step_of_what_stays_in_it(api, namespace, start, all_seen, before, after):
+    start(**before(namespace))[1].stop()
+    api.delete(api.label(api.create_configmap(namespace, "brief", labels={"a": "1"}), a="2"))
+    record, ref = start(**after(namespace), adopt_journal=True)
+    steps = [(step, "brief", "watch") for step in ("created", "modified", "deleted")]
+    assert (all_seen(record, labels={"a": "1"}), ref.status.repairs) == (steps, 0)
+
+
+def test_time_of_an_event_is_when_it_was_read_through_a_restart(api, namespace, start):
+    class Refusing(Recorder):
+        def handle_event(self, event_type, obj, record):
+            super().handle_event(event_type, obj, record)
+            raise Retry(0.01)
+
+    first, ref = start(Refusing)
+    began = time.time()
+    api.create_configmap(namespace, "a")
+    first.wait_for(2)
+    ref.stop()
+    stopped = time.time()
+    second = start()[0]
+    second.wait_for(1)
+    (read_at,) = {event.time for event in first.events + second.events}
+    assert began <= read_at.timestamp() <= stopped

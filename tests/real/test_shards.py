@@ -149,6 +149,25 @@ def test_a_shard_whose_history_is_gone_is_listed_alone(replica, apart, expire_hi
     ]
 
 
+def test_shards_at_different_positions_lose_no_step_when_a_name_becomes_a_pattern(
+    replica, apart, api, namespace
+):
+    ahead, _, behind, _ = (api.create_configmap(namespace, name) for name in names_in(namespace, range(4)))
+    half, record = apart()
+    for obj, n in ((behind, "1"), (behind, "2"), (ahead, "3")):
+        api.patch(obj, {"data": {"n": n}})
+    record.wait_for(1)
+    half.stop()
+    apart.end()
+    for obj, n in ((ahead, "4"), (behind, "5"), (ahead, "6")):
+        api.patch(obj, {"data": {"n": n}})
+
+    whole = replica(arg=(record := Record()), namespace=f"{namespace}*", adopt_journal=True)
+    record.wait_for(5)
+    assert [(e.origin, e.obj["data"]["n"]) for e in record.events] == [("watch", n) for n in "12456"]
+    assert whole.status.watchers[0].repairs == 0
+
+
 def test_a_namespace_that_entered_is_listed_at_each_shards_own_position(replica, apart, api, namespace):
     team = unique("team")
     inside, outside = (api.create(manifest("v1", "Namespace", None, f"{team}-{n}")) for n in "ab")

@@ -3,6 +3,7 @@
 etcd has its default progress interval here, so the cache of a quiet kind is always behind.
 """
 
+import json
 import math
 import shutil
 from contextlib import closing
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.api import Api
+from tests.support.gateway import Canned, gateway_to
 from tests.support.lag import lagging_server
 from tests.support.streams import watching
 from tests.support.waiting import wait_for
@@ -104,3 +106,28 @@ def test_repair_follows_a_restore_from_a_backup(cluster, parts, tmp_path):
             assert len({event.id for event in before + after}) == 9
             api.delete(same)
             watch.expect("deleted same")
+
+
+def test_restore_that_one_stream_notices_has_every_stream_of_the_cluster_list_again(cluster, api, namespace):
+    """A real restore is seen by only one stream if the server has passed the other's position by then."""
+    details = {"causes": [{"reason": "ResourceVersionTooLarge"}]}
+    too_large = Canned(504, json.dumps({"kind": "Status", "code": 504, "details": details}).encode())
+    behind = Canned(200, b'{"metadata": {"resourceVersion": "1"}, "items": []}')
+
+    def intercept(asked):
+        is_check = asked.path.endswith("/pods") and asked.query.get("limit") == "1"
+        return replies.pop(0) if is_check and replies else None
+
+    def listed():
+        return {asked.path.split("/")[-1] for asked in gateway.asked if asked.query.get("limit") == "500"}
+
+    with (
+        gateway_to(cluster) as gateway,
+        watching(gateway.cluster, namespace=namespace, kind=["cm", "pods"]) as both,
+        watching(gateway.cluster, namespace=namespace, kind="Service", name="other") as other,
+    ):
+        replies, gateway.intercept = [too_large, behind], intercept
+        gateway.asked.clear()
+        gateway.cut()
+        wait_for(lambda: (both.ref.status.repairs, other.ref.status.repairs) == (2, 1), lambda: gateway.asked)
+        wait_for(lambda: listed() == {"pods", "configmaps", "services"})

@@ -33,13 +33,32 @@ def test_a_reader_that_waits_for_the_journal_holds_up_no_message(cluster, api, n
     ):
         other.execute("BEGIN IMMEDIATE")
         api.create_configmap(namespace, "a")
-        wait_for(ref._child.run.group.dispatcher._commit_lock.locked)
+        wait_for(ref._child.run.group.intake._lock.locked)
         for message in ("first", "second"):
             ref.send(message)
             script.wait_for(f"info {message}", 3)
         assert (script.events, ref.status.stream_error) == ([], None)
         other.execute("ROLLBACK")
         script.wait_for("created a")
+
+
+def test_a_resync_that_waits_for_the_journal_does_not_silence_the_log_of_a_stuck_hook(
+    cluster, api, namespace, tmp_path
+):
+    api.create_configmap(namespace, "a")
+    script, path = Script({"info hang": (gate := Gate())}), tmp_path / "journal.db"
+    options = {"namespace": namespace, "journal": path, "resync": 1, "stuck_after": 0.2}
+    with (
+        captured_logs() as logs,
+        Scripted.start_link(script, cluster=cluster, **options) as ref,
+        contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other,
+        gate,
+    ):
+        other.execute("BEGIN IMMEDIATE")
+        wait_for(ref._child.run.group.intake._lock.locked)
+        ref.send("hang")
+        wait_for(lambda: any("stuck" in line["event"] for line in logs), lambda: logs)
+        other.execute("ROLLBACK")
 
 
 def test_terminate_that_waits_for_the_block_is_cancelled(cluster, namespace, monkeypatch):

@@ -13,7 +13,6 @@ from tests.support.service import lease
 from tests.support.triggers import Triggers
 from tests.support.waiting import wait_for
 from watcher import ApiError, Lease, Stop, Supervisor
-from watcher.supervision import parking
 from watcher.triggers import controller, runner
 from watcher.triggers.controller import Controller, Fleet
 from watcher.triggers.plan import FISSION_TYPES, Plan
@@ -109,7 +108,7 @@ def test_idle_trigger_keeps_no_thread_and_a_restart_lists_once_for_each(
         lists.clear()
         with in_process(Controller, cluster, triggers, receiver, journal=str(tmp_path / "journal.db")):
             assert [triggers.calls(name, count)[count - 1 :] for name in names] == [[("ADDED", pod)]] * 3
-            wait_for(lambda: len(threads()) == (0 if parking.IS_POSSIBLE else 3), threads)
+            wait_for(lambda: not threads(), threads)
         assert len(lists) == 3
 
 

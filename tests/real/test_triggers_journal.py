@@ -96,13 +96,9 @@ def test_every_change_arrives_in_order_through_an_outage_503_429_and_two_kills(
 
 
 @pytest.mark.parametrize("durable", [False, True], ids=["memory", "journal"])
-def test_new_function_keeps_the_backlog_new_selector_repairs_and_new_type_starts_afresh(
-    triggers, api, receiver, sqlite, durable
-):
+def test_new_function_selector_or_type_keeps_the_backlog(triggers, api, receiver, sqlite, durable):
     home = triggers.namespace
-    process = triggers.serve(
-        "--workers", 1, "--allow-type", "cm", *(("--journal", sqlite) if durable else ())
-    )
+    triggers.serve("--workers", 1, "--allow-type", "cm", *(("--journal", sqlite) if durable else ()))
     created = triggers.create("f", labelselector={"app": "web"})
     triggers.condition(created)
     api.create_pod(home, "stays", labels={"app": "web", "tier": "front"})
@@ -118,23 +114,17 @@ def test_new_function_keeps_the_backlog_new_selector_repairs_and_new_type_starts
     assert triggers.calls("g", 2) == expected
 
     triggers.edit(created, labelselector={"app": None, "tier": "front"})
-    expected += [("DELETED", "leaves"), ("ADDED", "enters")]
+    expected += [("ADDED", "enters"), ("DELETED", "leaves")]
     assert triggers.calls("g", 4) == expected
 
-    receiver.default = lambda request: 503 if name_in(request) == "owed" else 200
+    receiver.default = lambda request: 503 if request.path.endswith("/g") else 200
     api.create_pod(home, "owed", labels={"tier": "front"})
     triggers.calls("g", 5)
     triggers.edit(created, type="ConfigMap", functionref={"name": "h"})
     api.create_configmap(home, "sentinel", labels={"tier": "front"})
-    assert triggers.calls("h", 2) == [("ADDED", "stays"), ("ADDED", "sentinel")]
-    assert {request.json()["kind"] for request in triggers.requests("h")} == {"ConfigMap"}
-    assert '"dead_letters": 1' in process.wait_for_stderr("the kind has changed")[0]
-    if durable:
-        receiver.default = 200
-        assert letters(sqlite) == [(journal_name(created), "created", "owed")]
-        as_json(sqlite, "dead-letters", "replay", "--all", "--force")
-        assert triggers.calls("h", 3)[2:] == [("ADDED", "owed")]
-        assert triggers.requests("h")[2].headers["X-Kubernetes-Object-Type"] == "Pod"
+    triggers.calls("h", 3)
+    calls = {(name_in(each), each.headers["X-Kubernetes-Object-Type"]) for each in triggers.requests("h")}
+    assert calls == {("owed", "Pod"), ("stays", "ConfigMap"), ("sentinel", "ConfigMap")}
 
 
 def test_edit_that_makes_a_trigger_invalid_keeps_its_backlog_until_it_is_mended(

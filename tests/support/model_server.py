@@ -26,6 +26,8 @@ class FakeTime:
     def now(self) -> float:
         return self.seconds
 
+    wall = now
+
     def is_set(self) -> bool:
         return False
 

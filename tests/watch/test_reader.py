@@ -1,6 +1,7 @@
 """What the reader yields, and which errors it retries."""
 
 import json
+import select
 import threading
 from contextlib import closing
 
@@ -14,6 +15,7 @@ from tests.support.tasks import Driver
 from tests.support.waiting import TIMEOUT
 from watcher.cluster.info import ClusterInfo
 from watcher.model.observations import Listed, Opened, Relisting, Resource, Rewound, Watched
+from watcher.runtime.loop import Wait
 from watcher.watch.list_watch import ListWatch
 from watcher.watch.machine import STRIKES, Checking, Listing, Watching
 from watcher.watch.reader import Reader
@@ -24,6 +26,18 @@ def reader_of(url, state, stop=None):
     source = ListWatch(ClusterInfo(None, None, url), Recorder.child_spec().settings, nodes, "")
     time = FakeTime()
     return Reader("nodes", source, state, stop or time, time)
+
+
+def items_of(reader, strict):
+    """Time passes at once, unless there is a socket to wait on."""
+    with closing(reader.items(strict)) as items:
+        for item in items:
+            if not isinstance(item, Wait):
+                yield item
+            elif item.socket is None:
+                reader._clock.wait(item.until - reader._clock.now())
+            else:
+                select.select([item.socket], [], [], 0.01)
 
 
 def page(version, token=None):
@@ -38,7 +52,7 @@ def changes(*versions):
 
 def test_pages_come_first_and_then_all_that_has_arrived_as_one_batch(receiver):
     receiver.reply_next(page("1", "more"), page("1"), Reply(body=changes("2", "3")))
-    with closing(Driver().items(reader_of(receiver.url, Listing()).items(strict=True))) as items:
+    with closing(items_of(reader_of(receiver.url, Listing()), strict=True)) as items:
         assert [next(items) for _ in range(3)] == [
             Listed("", [], True, None),
             Listed("", [], False, "1"),
@@ -53,7 +67,7 @@ def test_restore_is_announced_and_the_relist_waits_for_the_consumer(receiver):
     receiver.reply_next(
         page("8"), Reply(body=changes("9")), Reply(504, json.dumps(status).encode()), page("4"), page("4")
     )
-    with closing(Driver().items(reader_of(receiver.url, Checking("8")).items(strict=True))) as items:
+    with closing(items_of(reader_of(receiver.url, Checking("8")), strict=True)) as items:
         assert [type(next(items)) for _ in range(4)] == [Opened, Watched, Rewound, Relisting]
         assert len(receiver.requests) == 4
         assert next(items) == Listed("", [], True, "4")
@@ -63,7 +77,7 @@ def test_position_moves_only_when_the_consumer_comes_back(receiver):
     receiver.default = lambda request: Reply(body=changes("2")) if "watch" in request.path else page("1")
     reader = reader_of(receiver.url, Watching("1"))
     for _ in range(2):
-        with closing(Driver().items(reader.items(strict=True))) as items:
+        with closing(items_of(reader, strict=True)) as items:
             next(item for item in items if isinstance(item, Watched))
     assert ["resourceVersion=1&" in request.path for request in receiver.requests] == [True, True]
 
@@ -72,7 +86,7 @@ def test_progress_forgives_unreadable_lines(receiver):
     versions = [str(version) for version in range(2, 4 + STRIKES)]
     bodies = (changes(version) + b"nonsense\n" for version in versions)
     receiver.default = lambda request: Reply(body=next(bodies)) if "watch" in request.path else page("1")
-    with closing(Driver().items(reader_of(receiver.url, Watching("1")).items(strict=True))) as items:
+    with closing(items_of(reader_of(receiver.url, Watching("1")), strict=True)) as items:
         assert next(items) == Opened()
         assert [next(items).position for _ in versions] == versions
 
@@ -89,7 +103,7 @@ def test_ending_the_reader_closes_its_connection(how):
 
     with (
         serving(handle) as url,
-        closing(Driver().items(reader_of(url, Watching("1"), stop).items(strict=True))) as items,
+        closing(items_of(reader_of(url, Watching("1"), stop), strict=True)) as items,
     ):
         assert next(items) == Opened()
         if how == "close":
@@ -107,13 +121,13 @@ def test_thread_that_cannot_start_is_raised_and_not_taken_for_a_network_fault(re
     reader = reader_of(f"http://localhost:{receiver.port}", Listing())
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="can't start new thread"):
         patch.setattr(threading.Thread, "start", refuse)
-        next(Driver().items(reader.items(strict=False)))
+        next(items_of(reader, strict=False))
     assert (reader.error, reader.reconnects) == (None, 0)
 
 
 def test_faults_of_the_server_and_the_network_are_retried(receiver):
     receiver.reply_next(Reply(drop=True), 500, Reply(body=b"<html>"), page("1"))
     reader = reader_of(receiver.url, Listing())
-    with closing(Driver().items(reader.items(strict=True))) as items:
+    with closing(items_of(reader, strict=True)) as items:
         assert next(items) == Listed("", [], True, "1")
     assert reader.reconnects == 3

@@ -160,7 +160,7 @@ class Journal:
             self._lists[stream] = _List(only.origin, set(filter(only.shards.has, self.keys_of(stream))), None)
         elif first:
             origin: Origin = "relist" if stream in positions else positions.first_origin()
-            since = self._lists[stream].since if stream in self._lists else None
+            since = self._lists[stream].since if stream in self._lists else positions.given_up.get(stream)
             self._lists[stream] = _List(origin, self.keys_of(stream), positions.get(stream) or since)
         under_way = self._lists[stream]
         origin = "initial" if under_way.origin == "initial" else "relist"

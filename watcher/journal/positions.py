@@ -38,6 +38,8 @@ class Positions:
         self.progress = progress
         self.by_stream = by_stream
         self.shards = shards
+        self.given_up: dict[str, str | None] = {}
+        """By stream, the last version that the server could not go on from."""
         self._committed_progress: Progress | None = progress if progress.started else None
         self._unwritten: set[str] = set()
 
@@ -147,6 +149,7 @@ class Positions:
     def give_up_lowest(self, stream: str) -> None:
         """The server cannot go on from the stream's version. Shards that are ahead may still resume."""
         parts, lowest = self.parts(stream), self.get(stream)
+        self.given_up[stream] = lowest
         lost = {shard for (shard, _), at in parts.items() if at and at == lowest}
         self._put(stream, _position(_with(parts, lost, None), self.is_rescoped(stream)))
 

@@ -147,7 +147,10 @@ class Stream:
 
     @property
     def is_complete(self) -> bool:
-        return self._has_caught_up
+        if self._has_caught_up:
+            return True
+        position, goal = self._positions.get(self.id), self._complete_at
+        return bool(self.opened and position and goal is not None and not is_before(position, goal))
 
     @property
     def opened(self) -> bool:
@@ -347,8 +350,9 @@ class Stream:
                 return
             else:
                 self._context.wake()
-            if not self._has_caught_up:
-                self._see_if_caught_up()
+            if not self._has_caught_up and self.is_complete:
+                self._has_caught_up = True
+                self._context.wake()
             if self._namespaces and self._is_watching and self._is_stale():
                 return
             # Or a page of a list would stay in memory while the next is read.
@@ -378,13 +382,6 @@ class Stream:
             self._position_due = now + _POSITION_INTERVAL
         self._prepare(news)
         return news
-
-    def _see_if_caught_up(self) -> None:
-        position = self._positions.get(self.id)
-        if self.opened and position and self._complete_at is not None:
-            self._has_caught_up = not is_before(position, self._complete_at)
-            if self._has_caught_up:
-                self._context.wake()
 
     def _prepare(self, observations: list[Observation]) -> None:
         for seen in observations:

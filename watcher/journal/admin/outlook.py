@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from watcher.journal.records import Subject
+from watcher.journal.sql.fence import check_shard_count
 from watcher.journal.sql.schema import FORMAT, in_older_use, read_format
 from watcher.journal.sql.sealing import check_keys_of
-from watcher.journal.sql.shard_fence import check_shard_count
 from watcher.model.errors import ConfigError
 
 if TYPE_CHECKING:

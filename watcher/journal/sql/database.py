@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from watcher.runtime.logs import logger
 from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
 
 T = TypeVar("T")
@@ -109,8 +110,22 @@ class Database(ABC):
     def end_writer(self, rows: str, *values: Any, after: float = 0.0) -> None:  # noqa: B027
         """End another process's transaction that has locked these rows, if it is `after` seconds old."""
 
-    def erase_old_pages(self) -> None:  # noqa: B027
+    def erase_old_pages(self) -> None:
         """After rows have been sealed, leave nothing in the files of what they held before."""
+        try:
+            for (count,) in self.query("SELECT has_old_pages FROM watcher_format WHERE has_old_pages <> 0"):
+                self._rewrite_files()
+                with self.transaction():
+                    # Another process may have sealed more since.
+                    self.query("UPDATE watcher_format SET has_old_pages = 0 WHERE has_old_pages = ?", count)
+        except JournalUnavailable as error:
+            logger(journal=self.label).warning(
+                "the journal's unused pages may still hold Secrets; the next start tries again to erase them",
+                error=str(error),
+            )
+
+    @abstractmethod
+    def _rewrite_files(self) -> None: ...
 
     def has_room(self, size: int, is_letter: bool = False) -> bool:
         """Whether so many bytes of new events, or of dead letters, leave room for finishing other events."""

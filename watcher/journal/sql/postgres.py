@@ -141,13 +141,19 @@ class Postgres(Database):
                 self._unlock_name("")
 
     def check_rights(self, to_migrate: bool) -> None:
-        tables = [f"watcher_{table}" for table in ("format", "names", "outbox", *schema.watcher_tables())]
+        tables = [f"watcher_{table}" for table in ("format", "names", "outbox", *schema.WATCHER_TABLES)]
         ((may_write, owns),) = self.query(_RIGHTS, tables)
         if not may_write or (to_migrate and not owns):
             raise ConfigError(
                 f"this user may not {'migrate' if may_write else 'write to'} the journal {self.label}.\n"
                 "Connect as the user that owns its tables."
             )
+
+    def _rewrite_files(self) -> None:
+        # It locks the tables for as long as it takes, so a journal without Secrets is spared.
+        if self.query("SELECT 1 FROM watcher_names WHERE sealed <> 0 LIMIT 1"):
+            for table in ("bodies", "letters", "memos", "marks", "events", "outbox"):
+                self.query(f"VACUUM FULL watcher_{table}")
 
     def keep_alive(self) -> None:
         if time.monotonic() - self.answered_at > _HEARTBEAT:

@@ -119,7 +119,7 @@ def seal_rows(database: Database, watcher: int, has_secrets: bool) -> Seal:
     if is_on:
         head = seal.turn_on(may_create_key=not is_sealed)
         if rows := sum(_reseal(database, watcher, table, seal, head) for table in _TABLES):
-            database.query("UPDATE watcher_format SET has_old_pages = 1")
+            database.query("UPDATE watcher_format SET has_old_pages = has_old_pages + 1")
             logger(watcher=name).info("sealing rows anew with the newest key", rows=rows)
     return seal
 

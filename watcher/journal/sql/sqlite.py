@@ -267,22 +267,11 @@ class Sqlite(Database):
         if fault:
             raise Damaged(fault)
 
-    def erase_old_pages(self) -> None:
-        try:
-            with self._lock:
-                if self.query("SELECT has_old_pages FROM watcher_format") == [(0,)]:
-                    return
-                with self._writing():
-                    self.query("VACUUM")
-                    if self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                        raise JournalUnavailable("another process is reading it")
-                with self.transaction():
-                    self.query("UPDATE watcher_format SET has_old_pages = 0")
-        except JournalUnavailable as error:
-            logger(journal=self.label).warning(
-                "the journal's unused pages may still hold Secrets; the next start tries again to erase them",
-                error=str(error),
-            )
+    def _rewrite_files(self) -> None:
+        with self._lock, self._writing():
+            self.query("VACUUM")
+            if self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                raise JournalUnavailable("another process is reading it")
 
     def has_room(self, size: int, is_letter: bool = False) -> bool:
         # With the pages that rows only partly fill, and the rows of the index and the backlog.

@@ -1,11 +1,12 @@
 """One run of the real delivery code, on simulated threads. No other file here touches its internals.
 
-`Run` does what `supervision/run.py` and `streams.py` do. Readers and workers run their own loops, with the
+`Run` does what `supervision/run.py` and `sources/` do. Readers and workers run their own loops, with the
 scheduler's stand-ins for whatever blocks.
 """
 
 import contextlib
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,9 +17,10 @@ import structlog
 
 from tests.simulation.contract import Contract, Mark, Seen, Waiting
 from tests.simulation.scenario import Scenario
-from tests.simulation.scheduler import Bell, Condition, Flag, Lock, Scheduler, Task
+from tests.simulation.scheduler import Bell, Flag, Lock, Scheduler, Task
 from tests.simulation.server import Connection
 from watcher import Pool, Watcher
+from watcher.delivery.revisits import AlwaysFresh
 from watcher.journal.admin.admin import Admin
 from watcher.journal.journal import Journal
 from watcher.journal.records import Subject
@@ -27,11 +29,15 @@ from watcher.journal.sql import sqlite
 from watcher.journal.sql.store import SqlStore
 from watcher.journal.store import MemoryStore
 from watcher.model.errors import Interrupted
+from watcher.model.observations import Listed, Relisting, Watched
+from watcher.runtime.loop import Steps, Wait
 from watcher.supervision.group import WorkerGroup
 from watcher.supervision.lifecycle import Ending
 from watcher.supervision.run_policy import RunPolicy
 from watcher.watch.machine import first_state
 from watcher.watch.reader import Reader
+
+PREFIX = "things//"
 
 
 @contextlib.contextmanager
@@ -111,11 +117,11 @@ class Run:
         self._contract = contract
         self._bell, self._stop = Bell(scheduler), Flag(scheduler)
         self._connections = [connect(namespace) for namespace in spec.settings.namespaces]
+        ring = self._bell.ring
         policy = RunPolicy(max_restarts=10**6, may_run=may_run)
-        self._group = WorkerGroup(spec, policy, None, scheduler, self._bell.ring, self._abort)
-        self._dispatcher = dispatcher = self._group.dispatcher
-        dispatcher._room = Condition(scheduler, dispatcher._lock)
-        dispatcher._commit_lock = Lock(scheduler)
+        self._group = WorkerGroup(spec, policy, None, scheduler, ring, ring, self._abort)
+        self._lender = self._group.lender
+        self._reader_bells: list[Bell] = []
         self._store: Any = None
         self._tasks: list[Task] = []
         self._owner = scheduler.spawn("run", self._run)
@@ -125,13 +131,13 @@ class Run:
         return self.started and not self._group.ended
 
     def backlog(self) -> list[Waiting]:
-        return [Waiting(entry.key, entry.origin, entry.arrived) for entry in self._dispatcher.pending()]
+        return [Waiting(e.key.removeprefix(PREFIX), e.origin, e.arrived) for e in self._lender.pending()]
 
     def room_unused(self) -> bool:
-        return bool(self._dispatcher._room.waiting and self._dispatcher.room())
+        return bool(self._lender.has_waiting_readers and self._lender.room())
 
     def count(self, outcome: str) -> int:
-        return sum(n for (_, its), n in self._dispatcher._counters.events.items() if its == outcome)
+        return sum(n for (_, its), n in self._lender._counters.events.items() if its == outcome)
 
     def stop(self) -> None:
         self._group.stop()
@@ -154,6 +160,8 @@ class Run:
 
     def _abort(self) -> None:
         self._stop.set()
+        for bell in self._reader_bells:
+            bell.ring()
         for connection in self._connections:
             connection.aborted = True
 
@@ -163,7 +171,6 @@ class Run:
     def _run(self) -> None:
         with contextlib.suppress(Interrupted):
             self._serve()
-        self._dispatcher.close()
         self._scheduler.wait(self._work_has_ended)
         self.close()
         self._scheduler.wait(lambda: all(task.ended for task in self._tasks))
@@ -173,23 +180,25 @@ class Run:
         return all(task.ended or task.name == "journal" for task in self._tasks)
 
     def _serve(self) -> None:
-        group, dispatcher = self._group, self._dispatcher
+        group = self._group
         group.begin()
         self._until(lambda: group.initialised)
         journal = self._open_journal()
-        group.attach(journal, "Thing")
+        group.attach(journal, AlwaysFresh())
+        group.intake._lock = Lock(self._scheduler)
         readers = []
         for source in self._connections:
-            state = first_state(journal.position(source.namespace), None)
+            state = first_state(journal.positions.get(PREFIX + source.namespace), None)
             readers.append(Reader("simulated", source, state, self._stop, self._scheduler))
             self._spawn("reader", partial(self._read, readers[-1]))
         self._until(lambda: all(reader.opened for reader in readers))
-        dispatcher.fix_start()
+        group.intake.commit(journal.mark_started)
         self._contract.started()
-        dispatcher.deliver()
+        self._lender.deliver()
         self.started = True
         while not group.ended:
-            self._sleep(dispatcher.tick())
+            until = group.timers.tick()
+            self._sleep(None if until == math.inf else until)
 
     def _until(self, condition: Callable[[], bool]) -> None:
         while not self._group.ended:
@@ -207,8 +216,27 @@ class Run:
         self._bell.wait(None if until is None else until - self._scheduler.now())
 
     def _read(self, reader: Reader) -> None:
-        with contextlib.suppress(Interrupted), contextlib.closing(reader.batches(strict=False)) as items:
-            self._dispatcher.consume(items)
+        self._reader_bells.append(bell := Bell(self._scheduler))
+        with contextlib.suppress(Interrupted), contextlib.closing(self._take(reader, bell.ring)) as steps:
+            for wait in steps:
+                bell.wait(None if wait.until == math.inf else wait.until - self._scheduler.now())
+
+    def _take(self, reader: Reader, wake: Callable[[], None]) -> Steps:
+        intake, stream = self._group.intake, PREFIX + reader.source.namespace
+        for item in reader.items(strict=False):
+            for seen in getattr(item, "observations", ()):
+                seen.key = PREFIX + seen.key
+            if isinstance(item, Wait):
+                yield item
+            elif isinstance(item, Listed):
+                intake.listed(Listed(stream, item.observations, item.first, item.version))
+            elif isinstance(item, Watched):
+                yield from intake.watched(Watched(stream, item.observations, item.position), self._stop, wake)
+                self._contract.watch_committed(self.backlog())
+            elif isinstance(item, Relisting):
+                yield from intake.wait_for_room(self._stop, wake)
+            else:
+                self._bell.ring()
 
     def _open_journal(self) -> Journal:
         settings, clock = self._settings, self._scheduler
@@ -219,7 +247,7 @@ class Run:
             store = MemoryStore()
         self._store = store
         journal = Journal(store, settings, Subject("", "things", settings.namespaces, "", "", False), clock)
-        finish, commit = store.finish, self._dispatcher.commit
+        finish = store.finish
 
         def witnessed_finish(finished) -> None:
             for done in finished:
@@ -229,12 +257,7 @@ class Run:
                     self._contract.dead_letter(_seen(letter, json.loads(letter.body), old))
             finish(finished)
 
-        def witnessed_commit(batch) -> None:
-            commit(batch)
-            if batch.observations:
-                self._contract.watch_committed(self.backlog())
-
-        store.finish, self._dispatcher.commit = witnessed_finish, witnessed_commit
+        store.finish = witnessed_finish
         for name in ("commit", "begin", "finish", "postpone"):
             setattr(store, name, partial(self._interruptibly, getattr(store, name)))
         return journal

@@ -162,26 +162,3 @@ class Lock:
 
     def __exit__(self, *exception: object) -> None:
         self.release()
-
-
-class Condition:
-    """Stands for a `threading.Condition` on a real lock."""
-
-    def __init__(self, scheduler: Scheduler, lock: "threading.RLock") -> None:
-        self.waiting = 0
-        self._scheduler = scheduler
-        self._lock = lock
-        self._notices = 0
-
-    def notify_all(self) -> None:
-        self._notices += 1
-
-    def wait(self) -> None:
-        seen = self._notices
-        self.waiting += 1
-        self._lock.release()
-        try:
-            self._scheduler.wait(lambda: self._notices > seen)
-        finally:
-            self._lock.acquire()
-            self.waiting -= 1

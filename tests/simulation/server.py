@@ -6,6 +6,7 @@ import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Protocol
 
 from tests.simulation.scheduler import Scheduler
@@ -78,6 +79,7 @@ class Connection:
     ) -> None:
         self.namespace = namespace
         self.session = io.BytesIO()
+        self.body = SimpleNamespace(has_begun=True)
         self.aborted = False
         self._server = server
         self._scheduler = scheduler

@@ -120,7 +120,7 @@ def test_name_is_refused_while_in_use_and_free_afterwards(durable):
         ("ALTER TABLE watcher_events DROP COLUMN due", r"corrupt.\nRestore"),
         ("UPDATE watcher_names SET progress = '{'", r"corrupt.\nRestore"),
         ("UPDATE watcher_events SET type = 'mended'", r"corrupt.\nRestore"),
-        ("DELETE FROM watcher_bodies WHERE id = 1", r"corrupt.\nRestore"),
+        ("DELETE FROM watcher_bodies WHERE id = (SELECT min(id) FROM watcher_bodies)", r"corrupt.\nRestore"),
     ],
 )
 def test_newer_or_corrupt_rows_are_refused_and_left_as_they_are(durable, damage, message):

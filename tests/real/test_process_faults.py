@@ -36,6 +36,9 @@ def test_whichever_thread_cannot_start_it_recovers_or_fails_loudly_and_repeats_n
         starts, record, journal = itertools.count(), Record(), tmp_path / f"{turn}.db"
 
         def start(thread, starts=starts, turn=turn):
+            if thread.name == "watcher pool" and any(t.name == thread.name for t in threading.enumerate()):
+                # How many more the pool asks for varies, and it must get by without them.
+                raise RuntimeError(NO_THREAD)
             if next(starts) == turn:
                 refused.append(thread.name)
                 raise RuntimeError(NO_THREAD)

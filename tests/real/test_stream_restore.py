@@ -111,8 +111,8 @@ def test_repair_follows_a_restore_from_a_backup(cluster, parts, tmp_path):
 def test_restore_that_one_stream_notices_has_every_stream_of_the_cluster_list_again(cluster, api, namespace):
     """A real restore is seen by only one stream if the server has passed the other's position by then."""
     details = {"causes": [{"reason": "ResourceVersionTooLarge"}]}
-    too_large = Canned(504, json.dumps({"kind": "Status", "code": 504, "details": details}).encode())
-    behind = Canned(200, b'{"metadata": {"resourceVersion": "1"}, "items": []}')
+    too_large = Canned(504, [json.dumps({"kind": "Status", "code": 504, "details": details}).encode()])
+    behind = Canned(200, [b'{"metadata": {"resourceVersion": "1"}, "items": []}'])
 
     def intercept(asked):
         is_check = asked.path.endswith("/pods") and asked.query.get("limit") == "1"

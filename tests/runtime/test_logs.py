@@ -8,7 +8,7 @@ import structlog
 from structlog.processors import CallsiteParameter, CallsiteParameterAdder, JSONRenderer
 
 from watcher import Reject, Retry, Watcher, WatcherError
-from watcher.model.text import describe, format_traceback, safe_repr
+from watcher.model.text import describe, format_traceback
 from watcher.runtime.logs import logger
 from watcher.testing import Harness
 
@@ -139,13 +139,6 @@ def test_error_that_cannot_be_formatted_is_still_named_with_its_frames(error):
         raise error
     assert type(error).__name__ in describe(caught.value)
     assert "raise error" in format_traceback(caught.value)
-
-
-def test_safe_repr_is_short_hides_urls_and_never_raises():
-    assert safe_repr(("down", "https://example.com/private")) == "('down', 'https://example.com/...')"
-    assert safe_repr([Unprintable()]) == "<unprintable list>"
-    assert safe_repr("x" * 500) == "'" + "x" * 196 + "..."
-    assert "private" not in safe_repr("x" * 170 + " https://me:private" + "x" * 50 + "@example.com")
 
 
 def test_names_that_logging_reserves_reach_it_under_render_to_log_kwargs(caplog, capsys):

@@ -11,7 +11,6 @@ from tests.support.logins import serving
 from tests.support.model_server import FakeTime
 from tests.support.receiver import Reply
 from tests.support.recorder import Recorder
-from tests.support.tasks import Driver
 from tests.support.waiting import TIMEOUT
 from watcher.cluster.info import ClusterInfo
 from watcher.model.observations import Listed, Opened, Relisting, Resource, Rewound, Watched

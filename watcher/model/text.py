@@ -9,7 +9,6 @@ from watcher.model.secrets import hide_urls
 
 Hide = Callable[[str], str]
 
-_LONGEST_REPR = 200
 
 
 def safe_str(value: object, convert: Callable[[object], str] = str) -> str:
@@ -18,12 +17,6 @@ def safe_str(value: object, convert: Callable[[object], str] = str) -> str:
         return convert(value)
     except Exception:
         return f"<unprintable {type(value).__name__}>"
-
-
-def safe_repr(value: object) -> str:
-    """A short `repr` on one line, with URLs hidden."""
-    text = hide_urls(safe_str(value, repr))
-    return printable(text if len(text) <= _LONGEST_REPR else f"{text[: _LONGEST_REPR - 3]}...")
 
 
 def describe(error: BaseException, hide: Hide = str) -> str:

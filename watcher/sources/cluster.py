@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from watcher.cluster.http.session import Session
 from watcher.cluster.info import ClusterInfo
 from watcher.delivery.intake import Intake
@@ -58,20 +60,9 @@ class ClusterSource(Source):
 
     def subject(self) -> Subject:
         """Find the kinds, and return what a journal of them is written for."""
-        settings = self._settings
         identity = self._attempts(self._discover, self._may_pass)
-        resources = list(self._named.values())
-        scopes = settings.namespace_filter.terms if settings.namespace_filter else settings.namespaces
-        self._is_namespaced = bool(settings.kinds.patterns) or any(r.namespaced for r in resources)
-        return Subject(
-            self._info.credentials.server,
-            matching.canonical(settings.kinds, resources),
-            scopes if self._is_namespaced else (ALL_NAMESPACES,),
-            settings.label_selector,
-            settings.field_selector,
-            settings.metadata_only,
-            identity,
-        )
+        subject = matching.subject_of(self._settings, self._info.credentials.server, self._named.values())
+        return replace(subject, identity=identity)
 
     def _may_pass(self, error: BaseException) -> bool:
         # A start with no limit waits for its CRD, which may be installed at the same time.
@@ -124,11 +115,12 @@ class ClusterSource(Source):
 
     def _watch_namespaces(self) -> None:
         settings, scope, tasks = self._settings, self._settings.namespace_filter, self._tasks
-        if scope and scope.selector and self._is_namespaced:
+        is_namespaced = matching.has_namespaces(settings, self._named.values())
+        if scope and scope.selector and is_namespaced:
             held = filter(scope.allows_name, set(map(namespace_of, self._journal.keys())))
             self._namespaces = NamespaceWatch(self._host, self._info, settings, held, self._scope_changed)
             self._namespaces.start()
-        elif scope and self._is_namespaced:
+        elif scope and is_namespaced:
             session = self._own(Session(self._info.credentials))
             tasks.add(warn_of_idle_patterns(self._info, session, settings)).wake()
 

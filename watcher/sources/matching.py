@@ -1,20 +1,37 @@
 """What discovery says about a watcher's kinds: which to watch, and which are gone."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
 from watcher.cluster.catalog import Catalog
 from watcher.cluster.http.session import Session
+from watcher.journal.records import Subject
 from watcher.model.errors import ApiError, ConfigError, WatcherError
 from watcher.model.observations import Resource
 from watcher.model.scope import KindScope, is_called
-from watcher.model.settings import Settings
+from watcher.model.settings import ALL_NAMESPACES, Settings
 
 _TIMEOUT = 15.0
 _WATCHABLE = {"list", "watch"}
 _DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+
+
+def has_namespaces(settings: Settings, named: Iterable[Resource]) -> bool:
+    return bool(settings.kinds.patterns) or any(resource.namespaced for resource in named)
+
+
+def subject_of(settings: Settings, server: str, named: Collection[Resource]) -> Subject:
+    scopes = settings.namespace_filter.terms if settings.namespace_filter else settings.namespaces
+    return Subject(
+        server,
+        canonical(settings.kinds, named),
+        scopes if has_namespaces(settings, named) else (ALL_NAMESPACES,),
+        settings.label_selector,
+        settings.field_selector,
+        settings.metadata_only,
+    )
 
 
 def check_watchable(resource: Resource) -> None:

@@ -17,11 +17,10 @@ from watcher.journal.admin.outlook import Plans, check_takeover
 from watcher.journal.records import Subject
 from watcher.journal.sql.shared_database import POLL_INTERVAL, SharedDatabase, is_url, opener
 from watcher.model.errors import ConfigError, JournalUnavailable, WatcherError
-from watcher.model.settings import ALL_NAMESPACES
 from watcher.model.text import describe
 from watcher.runtime.logs import logger
 from watcher.runtime.threads import start_thread
-from watcher.sources.matching import canonical
+from watcher.sources.matching import subject_of
 
 UNFIT = "could not take over"
 """How `JournalCheck.error` begins."""
@@ -143,13 +142,4 @@ class JournalCheck:
         self._session = session = Session(info.credentials)
         with contextlib.closing(session):
             named = [info.resource(session, name, settings.api_version) for name in settings.kinds.names]
-        is_namespaced = settings.kinds.patterns or any(resource.namespaced for resource in named)
-        scopes = settings.namespace_filter.terms if settings.namespace_filter else settings.namespaces
-        return Subject(
-            info.credentials.server,
-            canonical(settings.kinds, named),
-            scopes if is_namespaced else (ALL_NAMESPACES,),
-            settings.label_selector,
-            settings.field_selector,
-            settings.metadata_only,
-        )
+        return subject_of(settings, info.credentials.server, named)

@@ -12,8 +12,8 @@ from urllib.parse import unquote
 
 import msgspec
 
-from watcher.runtime.logs import logger
 from watcher.model.errors import ConfigError, JournalTaken, JournalUnavailable
+from watcher.runtime.logs import logger
 
 T = TypeVar("T")
 

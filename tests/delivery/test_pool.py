@@ -1,4 +1,4 @@
-"""`workers = Pool(n)`, on a fake clock. What needs threads is in tests/real/test_pool.py."""
+"""`workers = Pool(n)`, on a fake clock. What needs threads is in tests/real/delivery/test_pool.py."""
 
 import pytest
 

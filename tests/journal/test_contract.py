@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.support.journals import STREAM, brief, bury, finish, flush, position, relist, seen, short, watch
+from watcher import Namespaces
 from watcher.journal.records import Finished
 
 
@@ -123,6 +124,30 @@ def test_version_used_again_by_a_restored_server_has_another_id(place):
     relist(journal, 5, seen("x", 1))
     (after,) = watch(place.reopen(journal), seen("x", 11))
     assert before.id_parts("w") != after.id_parts("w")
+
+
+def test_deletion_that_a_list_infers_has_another_id_than_the_exit_from_a_selector(place):
+    journal = place.start(seen("x", 1))
+    (left,) = watch(journal, seen("x", 11, gone=True))
+    journal.entered([seen("x", 11)])
+    (deleted,) = relist(journal, 20)
+    assert left.id_parts("w") != deleted.id_parts("w")
+
+
+@pytest.mark.parametrize("by_label", [False, True])
+def test_object_that_two_lists_take_out_of_the_scope_unchanged_has_two_ids(place, by_label):
+    if by_label:
+        journal = place.start(seen("x", 1), namespace=Namespaces(selector="tier=gold"))
+    else:
+        journal = place.reopen(
+            place.start(seen("x", 1)), subject={"label_selector": "a=b"}, adopt_journal=True
+        )
+    (first,) = relist(journal, 20)
+    journal.entered([seen("x", 1)])
+    if not by_label:
+        journal = place.reopen(journal, subject={"label_selector": "a=c"}, adopt_journal=True)
+    (second,) = relist(journal, 30)
+    assert first.id_parts("w") != second.id_parts("w")
 
 
 def test_marks_last_until_they_expire_or_their_object_goes(place):

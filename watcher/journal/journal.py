@@ -170,9 +170,12 @@ class Journal:
             moved = positions.moved(stream, version)
             commit.positions[stream] = replace(moved, rescoped=False) if version else moved
         under_way.unseen.difference_update(seen.key for seen in page)
+        is_moving = self._follows_labels or positions.is_rescoped(stream)
         if version is not None:
+            # After a rewind, or where the scope moves, an object can vanish many times at one version.
+            occasion = version if is_moving or positions.progress.rewinds else ""
             for key in sorted(filter(self._index.get, under_way.unseen)):
-                self._vanish(key, self._index[key], origin, commit, version)
+                self._vanish(key, self._index[key], origin, commit, occasion)
         self._compare(page, origin, commit)
         created = (entry for entry in commit.entries if entry.type is CREATED)
         if origin == "initial":
@@ -181,7 +184,7 @@ class Journal:
                 commit.entries.clear()
         elif under_way.origin == "scope":
             _as_scope(created)
-        elif self._follows_labels or positions.is_rescoped(stream):
+        elif is_moving:
             # What the watch would have shown is newer than its position. The rest has entered the scope.
             _as_scope(entry for entry in created if not is_before(under_way.since or "", entry.version))
         entries = self._commit(commit)
@@ -310,10 +313,11 @@ class Journal:
         except (RecursionError, ValueError):
             return False
 
-    def _vanish(self, key: str, known: Known, origin: Origin, commit: Commit, listed_at: str = "") -> None:
+    def _vanish(self, key: str, known: Known, origin: Origin, commit: Commit, occasion: str = "") -> None:
         commit.objects[key] = None
-        # The last known version may be from before a rewind, and so come again for a real deletion.
-        salt = self._salt() and f"{self._salt()}@{listed_at}"
+        # A watch can show a `deleted` at the last known version too: after a rewind, or as the object left
+        # a selector that has since been widened.
+        salt = f"{self._salt()}@{occasion}"
         about = (next(self._seqs), key, known.uid, known.version, DELETED)
         commit.entries.append(
             Entry(

@@ -353,7 +353,7 @@ class Stream:
             if not self._has_caught_up and self.is_complete:
                 self._has_caught_up = True
                 self._context.wake()
-            if self._namespaces and self._is_watching and self._is_stale():
+            if self.is_filtered and self._is_watching and self._is_stale():
                 return
             # Or a page of a list would stay in memory while the next is read.
             del item

@@ -158,6 +158,18 @@ def test_a_relist_tells_what_entered_from_what_was_created(api, team, start, clu
             assert ref.status.repairs == 1
 
 
+def test_what_a_narrower_pattern_drops_leaves_after_a_relist_too(api, team, cluster, tmp_path):
+    for name in ("stays", "leaves"):
+        api.create_configmap(api.create_namespace(f"{team}-{name}"), name)
+    with gateway_to(cluster) as gateway:
+        options = {"cluster": gateway.cluster, "journal": tmp_path / "db", "adopt_journal": True}
+        Recorder.start_link(Record(), namespace=f"{team}-*", **options).stop()
+        gateway.intercept = lambda request: refusal(410) if "Exact" in str(request.query) else None
+        with Recorder.start_link(record := Record(), namespace=f"{team}-s*", **options) as ref:
+            assert record.wait_for(1) == [("deleted", "leaves", "scope")]
+            assert (ref.status.objects, ref.status.repairs) == (1, 1)
+
+
 def test_adopting_other_namespaces_keeps_the_position(api, team, start, tmp_path):
     a, b, c = (api.create_namespace(f"{team}-{name}") for name in "abc")
     kept, *_ = (api.create_configmap(name, name[-1]) for name in (a, b, c))

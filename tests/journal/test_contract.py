@@ -150,6 +150,20 @@ def test_object_that_two_lists_take_out_of_the_scope_unchanged_has_two_ids(place
     assert first.id_parts("w") != second.id_parts("w")
 
 
+def test_namespaces_that_are_new_to_a_wide_stream_are_listed_and_the_others_resume(place):
+    journal, wide = place.start(seen("x", 1)), "configmaps//"
+    relist(journal, 10, seen("b/stale", 2), namespace="b")
+    positions = journal.positions
+    positions.arrange("configmaps", [STREAM])
+    positions.arrange("configmaps", [wide])
+    listed = journal.listed(wide, [seen("b/stale", 25)], True, "30", positions.next_unlisted(wide))
+    assert (brief(listed), positions.get(wide)) == (["modified b/stale 25 relist"], "10")
+    journal.watched(wide, [], "20")
+    assert positions.news(wide, [seen("x", 21), seen("b/stale", 25)]) == [seen("x", 21)]
+    journal.watched(wide, [], "30")
+    assert positions.by_stream[wide].apart == ()
+
+
 def test_marks_last_until_they_expire_or_their_object_goes(place):
     journal = place.start()
     x, y, x_again, y_gone = watch(

@@ -157,7 +157,7 @@ class Journal:
         """Take one page of a list. The last has the list's version, and shows what has been deleted."""
         positions, commit = self.positions, Commit()
         if first and only:
-            self._lists[stream] = _List(only.origin, set(filter(only.shards.has, self.keys_of(stream))), None)
+            self._lists[stream] = _List(only.origin, set(filter(only.has, self.keys_of(stream))), None)
         elif first:
             origin: Origin = "relist" if stream in positions else positions.first_origin()
             since = self._lists[stream].since if stream in self._lists else positions.given_up.get(stream)

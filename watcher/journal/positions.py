@@ -4,7 +4,7 @@ A stream is one kind in one namespace or in all. Its id is `RESOURCE//NAMESPACE`
 
 Mostly a stream has one resourceVersion. But after shards have moved or the scope has changed, its parts may
 have been read up to different ones. A part is one shard's objects in one namespace, or in all the others. The
-watch then resumes from the lowest version, and each part ignores what it has already passed. A shard that has
+watch then resumes from the lowest version, and each part ignores what it has already passed. A part that has
 no version is listed alone first, which puts it ahead. Once all have caught up, one version is left again.
 """
 
@@ -29,6 +29,11 @@ class Unlisted(NamedTuple):
 
     shards: Shards
     origin: Origin
+    resumed: Collection[tuple[int, str]]
+    """The namespaces of those shards that have a version, and so take no part in it."""
+
+    def has(self, key: str) -> bool:
+        return self.shards.has(key) and not (self.resumed and _part_of(key, self.shards) in self.resumed)
 
 
 class Positions:
@@ -90,7 +95,8 @@ class Positions:
         if not origins:
             return None
         origin = min(origins.values())
-        return Unlisted(self.shards.only(shard for shard in origins if origins[shard] == origin), origin)
+        shards = self.shards.only(shard for shard in origins if origins[shard] == origin)
+        return Unlisted(shards, origin, {(shard, where) for shard, where, _ in apart if where})
 
     def first_origin(self, shard: int | None = None) -> Origin:
         """Return the origin of a list that the shard, or the whole stream, has never had."""
@@ -98,8 +104,8 @@ class Positions:
         return "initial" if is_new else "scope"
 
     def _version_of(self, key: str, parts: Parts) -> str | None:
-        shard = self.shards.of(key)
-        return parts.get((shard, split_key(key)[0] or OTHERS), parts.get((shard, OTHERS)))
+        part = _part_of(key, self.shards)
+        return parts.get(part, parts.get((part[0], OTHERS)))
 
     # These return what to commit. It takes effect with `committed`.
 
@@ -107,15 +113,14 @@ class Positions:
         """The watch has reached this version, or with None a list of the whole stream has begun."""
         if (old := self.by_stream.get(stream)) is None or not (old.apart or old.rescoped):
             return Position(version)
-        apart = tuple(
-            (shard, namespace, at)
-            for shard, namespace, at in old.apart
-            if at == NEVER_LISTED or (version and (at is None or int(at) > int(version)))
-        )
-        return Position(version, apart, old.rescoped)
+        if version is None:
+            return Position(None, tuple(part for part in old.apart if part[2] == NEVER_LISTED), old.rescoped)
+        parts = {(n, where): at and max(at, version, key=in_order) for n, where, at in old.apart}
+        return Position(version, _apart(parts, version), old.rescoped)
 
     def listed_alone(self, stream: str, shards: Shards, version: str) -> Position:
-        return _position(_with(self.parts(stream), shards.held, version), self.is_rescoped(stream))
+        listed: Parts = {(shard, OTHERS): version for shard in shards.held}
+        return _position(self.parts(stream) | listed, self.is_rescoped(stream))
 
     @property
     def has_unwritten(self) -> bool:
@@ -248,9 +253,10 @@ def _inherited(read: Parts, shards: Collection[int], namespace: str) -> Parts:
         elif None in own.values():
             parts[shard, OTHERS] = None
         else:
-            # The namespaces that are new to it are listed as they were at the lowest version.
-            parts[shard, OTHERS] = min(filter(None, own.values()), key=in_order, default=NEVER_LISTED)
-            parts |= {(shard, where): at for where, at in own.items() if at != parts[shard, OTHERS]}
+            # Namespaces that are new to it are listed as they are now. An earlier scope may have had them, up
+            # to a later version than any of these, and may have left their objects in the index.
+            parts[shard, OTHERS] = NEVER_LISTED
+            parts |= {(shard, where): at for where, at in own.items()}
     return parts
 
 
@@ -260,5 +266,19 @@ def _position(parts: Mapping[tuple[int, str], str | None], rescoped: bool) -> Po
         # An aggregated API's versions may have no order.
         return _position({part: at and None for part, at in parts.items() if not part[1]}, rescoped)
     common = min(found, key=in_order, default=None if None in parts.values() else NEVER_LISTED)
-    apart = tuple((*part, at) for part, at in sorted(parts.items()) if at != common)
-    return Position(common, apart, rescoped)
+    return Position(common, _apart(parts, common), rescoped)
+
+
+def _apart(
+    parts: Mapping[tuple[int, str], str | None], common: str | None
+) -> tuple[tuple[int, str, str | None], ...]:
+    """Leave out each namespace that is where its shard's others are, and each shard that is at `common`."""
+    return tuple(
+        (shard, where, at)
+        for (shard, where), at in sorted(parts.items())
+        if at != (parts.get((shard, OTHERS), common) if where else common)
+    )
+
+
+def _part_of(key: str, shards: Shards) -> tuple[int, str]:
+    return shards.of(key), split_key(key)[0] or OTHERS

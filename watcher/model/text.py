@@ -10,7 +10,6 @@ from watcher.model.secrets import hide_urls
 Hide = Callable[[str], str]
 
 
-
 def safe_str(value: object, convert: Callable[[object], str] = str) -> str:
     """The value as text, or its type's name if the conversion raises."""
     try:

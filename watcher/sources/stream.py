@@ -317,7 +317,7 @@ class Stream:
         while True:
             page, first = source.page(token, exact), token is None
             self.reader.heard, token = self._clock.now(), page.token
-            ours = unlisted.shards.among(page.observations)
+            ours = [seen for seen in page.observations if unlisted.has(seen.key)]
             self._prepare(ours)
             version = None if token else page.version
             self._intake.listed(Listed(self.id, self._admit(ours, True), first, version), unlisted)

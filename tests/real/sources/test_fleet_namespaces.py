@@ -187,6 +187,23 @@ def test_adopting_other_namespaces_keeps_the_position(api, team, start, tmp_path
             assert sorted(record.wait_for(len(moves) + 2)) == [*moves, *[("modified", "a", "watch")] * 2]
 
 
+def test_a_namespace_that_comes_back_with_a_pattern_is_not_taken_back_in_time(api, team, start, tmp_path):
+    quiet, busy = (api.create_namespace(f"{team}-{name}") for name in ("quiet", "busy"))
+    obj = api.create_configmap(busy, "x")
+    options = {"journal": tmp_path / "db", "adopt_journal": True}
+    with start(record := Record(), namespace=[quiet, busy], **options):
+        # Until a bookmark comes, the quiet namespace's position stays before this.
+        api.label(obj, step="1")
+        record.wait_for(1)
+    with start(record, namespace=quiet, **options):
+        record.wait_for(2)
+    with start(record, namespace=f"{team}-*", **options):
+        api.label(obj, step="2")
+        record.wait_for(4)
+    steps = [(event.type, event.obj["metadata"].get("labels", {}).get("step")) for event in record.events]
+    assert steps == [("modified", "1"), ("deleted", "1"), ("created", "1"), ("modified", "2")]
+
+
 def test_the_error_for_a_forbidden_pattern_says_to_list_the_names(api, namespace, start):
     account = api.create_account(namespace, [rule("configmaps")])
     with pytest.raises(

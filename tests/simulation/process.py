@@ -1,47 +1,52 @@
-"""A process that is started again whenever it ends. `lifecycle.step` says when it has a run."""
+"""A replica: a process that is started again whenever it ends. `lifecycle.step` says when it has its runs."""
 
-from collections import Counter
+import random
 from collections.abc import Callable
+from functools import partial
 
-from tests.simulation.adapter import Run
-from tests.simulation.contract import Contract
+from tests.simulation.adapter import Process, Run
+from tests.simulation.contract import Contract, Holder
+from tests.simulation.scenario import Scope
 from tests.simulation.scheduler import Scheduler
+from watcher.model.errors import JournalTaken
 from watcher.supervision import lifecycle
 from watcher.supervision.lifecycle import Ended, Running, Starting, Stopping, Waiting, Yielding
 
 
-class Process:
-    def __init__(self, scheduler: Scheduler, contract: Contract, launch: Callable[[], Run]) -> None:
+class Child:
+    """One watcher of one replica. `peers` are that watcher in all replicas."""
+
+    def __init__(
+        self,
+        peers: list["Child"],
+        launch: Callable[["Child", Process], Run],
+        on_end: Callable[["Child", bool], None],
+    ) -> None:
         self.run: Run | None = None
-        self.leading = True
-        self.counted: Counter[str] = Counter()
-        """The counters of the runs that have ended."""
-        self.dismissed = self.doomed = False
-        self._scheduler = scheduler
-        self._contract = contract
+        self.holder: Holder
+        self.state: lifecycle.State = Waiting()
+        self.given = frozenset[int]()
+        """The shards whose Leases name this replica."""
+        self.held = frozenset[int]()
+        """Those of its run."""
+        self.leading = False
+        """A run that has lost its Lease never gets it back: the next one does."""
+        self._peers = peers
         self._launch = launch
-        self._state: lifecycle.State = Waiting()
-        self._has_been_dismissed = False
+        self._on_end = on_end
+        peers.append(self)
 
     @property
     def delivering(self) -> bool:
         return bool(self.run and self.run.delivering and self.leading)
 
-    @property
-    def has_yielded(self) -> bool:
-        return not isinstance(self._state, Starting | Running)
+    def give(self, shards: frozenset[int]) -> None:
+        self.given = shards
+        self.leading &= shards == self.held
 
-    def supervise(self) -> None:
-        while True:
-            self._scheduler.wait(lambda: self.doomed or self._next_input())
-            if self.doomed:
-                self._die()
-            elif input := self._next_input():
-                self._apply(input)
-
-    def _next_input(self) -> lifecycle.Input | None:
-        state, run = self._state, self.run
-        if self.dismissed:
+    def next_input(self, dismissed: bool) -> lifecycle.Input | None:
+        state, run = self.state, self.run
+        if dismissed and not isinstance(state, Stopping | Ended):
             return lifecycle.Dismissed()
         if not self.leading and isinstance(state, Starting | Running):
             return lifecycle.Deposed()
@@ -49,43 +54,109 @@ class Process:
             return lifecycle.Started()
         if run and run.ending:
             return lifecycle.RunEnded(run.ending)
-        return lifecycle.Launched() if self.leading and isinstance(state, Waiting) else None
+        if self.given and isinstance(state, Waiting) and not any(self.given & p.held for p in self._peers):
+            return lifecycle.Launched()
+        return None
 
-    def _apply(self, input: lifecycle.Input) -> None:
-        contract = self._contract
-        self._state = state = lifecycle.step(self._state, input)
-        contract.note(type(input).__name__, type(state).__name__)
-        self._has_been_dismissed |= self.dismissed
-        self.dismissed = False
+    def apply(self, input: lifecycle.Input, process: Process) -> None:
+        self.state = lifecycle.step(self.state, input)
         if isinstance(input, lifecycle.Launched):
-            self.run = self._launch()
+            self.held, self.leading = self.given, True
+            self.run = self._launch(self, process)
         elif isinstance(input, lifecycle.RunEnded):
             if input.ending.error:
                 raise input.ending.error
-            self._count(self.run)
-            self.run = None
-            contract.run_ended(killed=False)
-        contract.require(isinstance(state, Waiting | Ended) == (not self.run), "a state has its run", state)
-        ending = isinstance(state, Stopping | Ended)
-        contract.require(ending == self._has_been_dismissed, "only a dismissal ends it, and always", state)
-        if self.run and isinstance(state, Stopping | Yielding):
+            self.end_run(killed=False)
+        if self.run and isinstance(self.state, Stopping | Yielding):
             self.run.stop()
-        if isinstance(state, Ended):
-            self._begin_anew()
 
-    def _die(self) -> None:
-        if run := self.run:
-            self._count(run)
-            run.kill()
-            self._scheduler.wait(run.has_unwound)
-            run.close()
-            self.run = None
-            self._contract.run_ended(killed=True)
-        self.doomed = False
-        self._begin_anew()
+    def end_run(self, killed: bool) -> None:
+        if self.run:
+            self._on_end(self, killed)
+        self.run, self.held, self.leading = None, frozenset(), False
 
-    def _count(self, run: Run) -> None:
-        self.counted.update({outcome: run.count(outcome) for outcome in ("merged", "dead_letter")})
+    def drop_run(self) -> None:
+        """Its Leases have run out."""
+        self.end_run(killed=True)
+        self.state = Waiting()
 
-    def _begin_anew(self) -> None:
-        self._state, self._has_been_dismissed = Waiting(), False
+    def has_successor(self, shards: frozenset[int]) -> bool:
+        return any(peer.held & shards and peer.run.started for peer in self._peers)
+
+
+class Replica:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        rng: random.Random,
+        contract: Contract,
+        scope: Scope,
+        start: Callable[[Scope], Process],
+        children: list[Child],
+    ) -> None:
+        self.scope = scope
+        """That of its next process."""
+        self.process: Process | None = None
+        self.children = children
+        self.dismissed = self.doomed = self.paused = False
+        self._scheduler = scheduler
+        self._rng = rng
+        self._contract = contract
+        self._start = start
+
+    def supervise(self) -> None:
+        while True:
+            self.dismissed = self.doomed = False
+            self.process = self._start(self.scope)
+            self._live(self.process)
+            self.process = None
+            for child in self.children:
+                child.drop_run()
+            self._scheduler.sleep(self._rng.choice((0, 0, 0.5, 4)))
+
+    def _live(self, process: Process) -> None:
+        contract = self._contract
+        while not all(isinstance(child.state, Ended) for child in self.children):
+            self._scheduler.wait(self._has_work)
+            if self.doomed:
+                process.disconnect()
+                self._scheduler.kill(process)
+                return
+            if self.paused:
+                self._pause(process)
+            for child in self.children:
+                if input := child.next_input(self.dismissed):
+                    child.apply(input, process)
+                    state = child.state
+                    contract.note(type(input).__name__, type(state).__name__)
+                    is_idle, is_ending = (
+                        isinstance(state, Waiting | Ended),
+                        isinstance(state, Stopping | Ended),
+                    )
+                    contract.require(is_idle == (not child.run), "a state has its run", state)
+                    contract.require(
+                        is_ending == self.dismissed, "only a dismissal ends it, and always", state
+                    )
+
+    def _pause(self, process: Process) -> None:
+        """Stand still until others have taken over. The runs then go on for a while, unaware of that."""
+        scheduler = self._scheduler
+        stale = [(child, child.held, child.run) for child in self.children if child.run]
+        scheduler.pause(process, True)
+        for child, _, _ in stale:
+            child.drop_run()
+        for child, shards, _ in stale:
+            scheduler.wait(partial(child.has_successor, shards))
+        scheduler.pause(process, False)
+        scheduler.sleep(self._rng.choice((0, 0.1, 2)))
+        for _, _, run in stale:
+            run.stop()
+            scheduler.wait(lambda run=run: run.ending)
+            if isinstance(run.ending.error, JournalTaken):
+                self._contract.note("fenced")
+            elif run.ending.error:
+                raise run.ending.error
+        self.paused = False
+
+    def _has_work(self) -> bool:
+        return self.doomed or self.paused or any(child.next_input(self.dismissed) for child in self.children)

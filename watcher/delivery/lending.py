@@ -186,6 +186,8 @@ class Lender:
 
     def is_synced(self, worker: int) -> bool:
         """Whether SYNCED is due to this worker. If not, it is woken when it is."""
+        if worker in self._awaiting_sync:
+            return False
         with self._lock:
             if self.delivering and not self._queue.awaits(self._partition(worker)):
                 return True
@@ -354,7 +356,7 @@ class Lender:
         if self._quarantine:
             self._quarantine.released(worker, cleared)
             self._offer_all()
-        if self._awaiting_sync:
+        if self._awaiting_sync and not self._queue.awaits(self._partition(worker)):
             self._announce_sync()
         if self._pause.readers:
             self._offer_room(all_there_is=False)

@@ -32,12 +32,11 @@ class Index:
         return dict(self._counts)
 
     def update(self, changes: Mapping[str, Known | None]) -> None:
-        objects = self._objects
+        objects, counts = self._objects, self._counts
         for key, known in changes.items():
-            before = len(objects)
-            if known is None:
-                objects.pop(key, None)
-            else:
+            if known is not None:
+                if key not in objects:
+                    counts[resource_of(key)] += 1
                 objects[key] = known
-            if len(objects) != before:
-                self._counts[resource_of(key)] += len(objects) - before
+            elif objects.pop(key, None):
+                counts[resource_of(key)] -= 1

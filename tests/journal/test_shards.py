@@ -182,7 +182,7 @@ def test_shards_resume_from_the_lowest_position_and_each_skips_what_it_has_passe
     assert [position(take(place, shard)) for shard in (0, 1)] == ["11", "20"]
     both = take(place, 0, 1)
     watch(both, stream[4])
-    assert both.positions.by_stream[STREAM].apart == ()
+    assert both.positions.by_stream[STREAM].other_parts == ()
 
 
 def test_a_shard_whose_first_start_was_killed_is_listed_afresh_beside_one_that_resumes(place):

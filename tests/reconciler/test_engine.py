@@ -47,6 +47,7 @@ class World(Clock):
         engine = Engine(group.delivery(self.covers), self, lambda: None)
         subject = Subject("", "pods", ("",), "", "", False)
         group.attach(Journal(MemoryStore(), spec.settings, subject, self), AlwaysFresh())
+        group.intake.journal.resources["pods"] = built_in("Pod", None)
         pod = Observation("pods//default/a", "a", "1", msgspec.json.encode(stored("Pod", "a", 1)))
         group.intake.listed(Listed("pods//", [pod], True, "1"))
         self.maps = engine.runtime.caches["maps"]

@@ -186,6 +186,9 @@ class Lock:
     def release(self) -> None:
         self._held = False
 
+    def locked(self) -> bool:
+        return self._held
+
     __enter__ = acquire
 
     def __exit__(self, *exception: object) -> None:

@@ -11,7 +11,7 @@ from watcher.journal.records import Entry
 from watcher.model.errors import Interrupted
 from watcher.model.observations import Listed, Observation, Watched
 from watcher.model.origins import Origin
-from watcher.runtime.loop import Steps, Wait
+from watcher.runtime.loop import MAY_BLOCK, Steps, Wait
 
 Wake = Callable[[], None]
 
@@ -56,9 +56,17 @@ class Intake:
             partial(self.journal.listed, page.stream, page.observations, page.first, page.version, only)
         )
 
-    def watched(self, batch: Watched, stop: threading.Event, wake: Wake) -> Steps:
-        """Commit as much at a time as there is room for. `wake` is the caller's task's."""
+    def watched(
+        self,
+        batch: Watched,
+        stop: threading.Event,
+        wake: Wake,
+        committed: Callable[[list[Observation]], None],
+    ) -> Steps:
+        """Commit as much at a time as there is room for, and tell `committed`. `wake` wakes the caller."""
         rest = batch.observations
+        if self._lock.locked():
+            yield MAY_BLOCK
         while True:
             room = (self._backlog.room() or (yield from self.wait_for_room(stop, wake))) if rest else 0
             part, rest = rest[:room], rest[room:]
@@ -68,6 +76,7 @@ class Intake:
                     self.journal.watched, batch.stream, part, part[-1].version if rest else batch.position
                 )
             )
+            committed(part)
             if not rest:
                 return
 

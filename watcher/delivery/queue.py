@@ -35,6 +35,8 @@ LARGEST_BATCH = 16 << 20
 Ticket = tuple[float, int]
 # A call that has run for so many seconds is taken to hang.
 HUNG_AFTER = 10.0
+# With one worker no other object could go on, so steps are given up only before the server forgets them.
+_HUNG_ALONE_AFTER = 60.0
 _IN_READY: Ticket = (-math.inf, 0)
 
 
@@ -426,7 +428,8 @@ class Queue:
     def merge_behind_hung_calls(self, now: float) -> bool:
         """Call it when there is no room. Return whether such events were most of the backlog."""
         lent = ((key, lane) for key, lane in self._lanes.items() if lane.state is LENT)
-        hung = {key: lane for key, lane in lent if lane.lent_at <= now - HUNG_AFTER}
+        limit = HUNG_AFTER if self._settings.workers > 1 else _HUNG_ALONE_AFTER
+        hung = {key: lane for key, lane in lent if lane.lent_at <= now - limit}
         sizes = [entry.size for entry in self.entries() if entry.key in hung] if hung else []
         if 2 * len(sizes) <= self.pending and 2 * sum(sizes) <= self._bytes:
             return False

@@ -27,11 +27,6 @@ class Roster:
             workers.append(worker)
         return workers
 
-    def is_awake(self, worker: int) -> None:
-        """Note that a worker is about to ask by itself, so that no other is woken in its place."""
-        if self.idle.get(worker):
-            self.called[worker] = self.idle.pop(worker)
-
     def rests(self, worker: int, has_instance: bool) -> None:
         self.called.pop(worker, None)
         self.idle[worker] = has_instance

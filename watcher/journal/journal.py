@@ -192,6 +192,10 @@ class Journal:
             del self._lists[stream]
         return entries
 
+    def unlisted(self, stream: str) -> set[str]:
+        """Return the keys that the stream's list has not shown so far."""
+        return self._lists[stream].unseen.copy()
+
     def entered(self, observations: Iterable[Observation]) -> list[Entry]:
         """Take objects as they were at their stream's position. Those that are not known have entered."""
         commit = Commit()

@@ -20,7 +20,8 @@ from watcher.model.origins import Origin
 from watcher.model.shards import Shards
 
 OTHERS = ""
-Parts = dict[tuple[int, str], str | None]
+_NONE = Position(NEVER_LISTED)
+PartVersions = dict[tuple[int, str], str | None]
 """By shard and namespace or OTHERS: a version, None if that is lost, or NEVER_LISTED."""
 
 
@@ -37,7 +38,10 @@ class Unlisted(NamedTuple):
 
 
 class Positions:
-    """A stream has no position until its first list is complete, and no version during a later list."""
+    """A stream has no position until its first list is complete, and no version during a later list.
+
+    During a run it is changed only under the intake's lock, and read from any task.
+    """
 
     def __init__(self, progress: Progress, by_stream: dict[str, Position], shards: Shards) -> None:
         self.progress = progress
@@ -63,12 +67,12 @@ class Positions:
         return list(self.by_stream.copy())
 
     def is_rescoped(self, stream: str) -> bool:
-        return stream in self and self.by_stream[stream].rescoped
+        return self.by_stream.get(stream, _NONE).rescoped
 
-    def parts(self, stream: str) -> Parts:
-        position = self.by_stream.get(stream) or Position(NEVER_LISTED)
-        common: Parts = {(shard, OTHERS): position.version for shard in self.shards.held}
-        return common | {(n, where): at for n, where, at in position.apart if n in self.shards.held}
+    def parts(self, stream: str) -> PartVersions:
+        position = self.by_stream.get(stream, _NONE)
+        common: PartVersions = {(shard, OTHERS): position.version for shard in self.shards.held}
+        return common | {(n, where): at for n, where, at in position.other_parts if n in self.shards.held}
 
     def versions(self, stream: str) -> list[str]:
         """Return those of the stream's parts, the lowest first."""
@@ -82,28 +86,30 @@ class Positions:
     def news(self, stream: str, observations: list[Observation]) -> list[Observation]:
         """Return the changes to our shards that their parts have not passed yet."""
         ours = self.shards.among(observations)
-        if not (stream in self and self.by_stream[stream].apart):
+        if not self.by_stream.get(stream, _NONE).other_parts:
             return ours
         parts = self.parts(stream)
         return [seen for seen in ours if int(seen.version) > int(self._version_of(seen.key, parts) or 0)]
 
     def next_unlisted(self, stream: str) -> Unlisted | None:
-        apart = self.by_stream[stream].apart if stream in self else ()
+        other_parts = self.by_stream.get(stream, _NONE).other_parts
         origins: dict[int, Origin] = {
-            shard: "relist" if at is None else self.first_origin(shard) for shard, _, at in apart if not at
+            shard: "relist" if at is None else self.first_origin(shard)
+            for shard, _, at in other_parts
+            if not at
         }
         if not origins:
             return None
         origin = min(origins.values())
         shards = self.shards.only(shard for shard in origins if origins[shard] == origin)
-        return Unlisted(shards, origin, {(shard, where) for shard, where, _ in apart if where})
+        return Unlisted(shards, origin, {(shard, where) for shard, where, _ in other_parts if where})
 
     def first_origin(self, shard: int | None = None) -> Origin:
         """Return the origin of a list that the shard, or the whole stream, has never had."""
         is_new = not self.started or shard in self.progress.fresh or self.progress.replaced_kind
         return "initial" if is_new else "scope"
 
-    def _version_of(self, key: str, parts: Parts) -> str | None:
+    def _version_of(self, key: str, parts: PartVersions) -> str | None:
         part = _part_of(key, self.shards)
         return parts.get(part, parts.get((part[0], OTHERS)))
 
@@ -111,15 +117,17 @@ class Positions:
 
     def moved(self, stream: str, version: str | None) -> Position:
         """The watch has reached this version, or with None a list of the whole stream has begun."""
-        if (old := self.by_stream.get(stream)) is None or not (old.apart or old.rescoped):
+        if (old := self.by_stream.get(stream)) is None or not (old.other_parts or old.rescoped):
             return Position(version)
         if version is None:
-            return Position(None, tuple(part for part in old.apart if part[2] == NEVER_LISTED), old.rescoped)
-        parts = {(n, where): at and max(at, version, key=in_order) for n, where, at in old.apart}
-        return Position(version, _apart(parts, version), old.rescoped)
+            return Position(
+                None, tuple(part for part in old.other_parts if part[2] == NEVER_LISTED), old.rescoped
+            )
+        parts = {(n, where): at and max(at, version, key=in_order) for n, where, at in old.other_parts}
+        return Position(version, _other_parts(parts, version), old.rescoped)
 
     def listed_alone(self, stream: str, shards: Shards, version: str) -> Position:
-        listed: Parts = {(shard, OTHERS): version for shard in shards.held}
+        listed: PartVersions = {(shard, OTHERS): version for shard in shards.held}
         return _position(self.parts(stream) | listed, self.is_rescoped(stream))
 
     @property
@@ -176,7 +184,7 @@ class Positions:
         }
         if not (stale := [stream for stream in old if stream not in streams]):
             return
-        read: Parts = {
+        read: PartVersions = {
             (shard, namespace or split_resource(stream)[1]): at
             for stream, parts in old.items()
             for (shard, namespace), at in parts.items()
@@ -238,14 +246,14 @@ def in_order(version: str) -> tuple[int, str]:
     return len(version), version
 
 
-def _with(parts: Parts, shards: Collection[int], version: str | None) -> Parts:
+def _with(parts: PartVersions, shards: Collection[int], version: str | None) -> PartVersions:
     others = {part: at for part, at in parts.items() if part[0] not in shards}
     return others | {(shard, OTHERS): version for shard in shards}
 
 
-def _inherited(read: Parts, shards: Collection[int], namespace: str) -> Parts:
+def _inherited(read: PartVersions, shards: Collection[int], namespace: str) -> PartVersions:
     """Return a stream's parts, given how far each shard has read each namespace of its kind."""
-    parts: Parts = {}
+    parts: PartVersions = {}
     for shard in shards:
         own = {where: at for (its, where), at in read.items() if its == shard}
         if namespace:
@@ -266,10 +274,10 @@ def _position(parts: Mapping[tuple[int, str], str | None], rescoped: bool) -> Po
         # An aggregated API's versions may have no order.
         return _position({part: at and None for part, at in parts.items() if not part[1]}, rescoped)
     common = min(found, key=in_order, default=None if None in parts.values() else NEVER_LISTED)
-    return Position(common, _apart(parts, common), rescoped)
+    return Position(common, _other_parts(parts, common), rescoped)
 
 
-def _apart(
+def _other_parts(
     parts: Mapping[tuple[int, str], str | None], common: str | None
 ) -> tuple[tuple[int, str, str | None], ...]:
     """Leave out each namespace that is where its shard's others are, and each shard that is at `common`."""

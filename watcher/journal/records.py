@@ -172,7 +172,7 @@ class Position(msgspec.Struct, frozen=True, gc=False):
 
     version: str | None
     """Where its watch resumes. None while a list is under way, since the index is then partly ahead."""
-    apart: tuple[tuple[int, str, str | None], ...] = ()
+    other_parts: tuple[tuple[int, str, str | None], ...] = ()
     """The shard, the namespace and the version of each part that is elsewhere."""
     rescoped: bool = False
     """The scope has changed, and the index has yet to be brought in line with it at this position."""

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from watcher.delivery.intake import Intake
 from watcher.model.errors import ConfigError
 from watcher.reconciler.cache import Feed, RelatedCache
-from watcher.reconciler.loop import Loop
+from watcher.reconciler.loop import ReconcileLoop
 from watcher.reconciler.runtime import Runtime
 from watcher.reconciler.server import Server
 from watcher.sources.source import Delivery
@@ -25,7 +25,9 @@ class Engine:
         dependencies = delivery.dependencies
         self.runtime = Runtime(delivery, server)
         self.loop = (
-            Loop(self.runtime, notify) if "reconcile" in dependencies.spec.cls._watcher_hooks else None
+            ReconcileLoop(self.runtime, notify)
+            if "reconcile" in dependencies.spec.cls._watcher_hooks
+            else None
         )
         self._caches_filled = delivery.caches_filled
         if self.runtime.owned and not self.loop:

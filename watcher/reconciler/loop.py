@@ -13,7 +13,7 @@ from watcher.behaviour.spec import overrides
 from watcher.delivery.failure_log import FailureLog
 from watcher.journal.records import Entry
 from watcher.model.errors import ApiError, WatcherError
-from watcher.model.events import DELETED, Event, decode, resource_of
+from watcher.model.events import DELETED, Event, decode, resource_of, split_key
 from watcher.model.observations import is_before
 from watcher.model.outcomes import Reject, Retry, Stop
 from watcher.model.text import describe
@@ -59,7 +59,7 @@ class _State:
     finalized: bool = False
 
 
-class Loop:
+class ReconcileLoop:
     """Safe from any thread, as long as one object is handled by one thread at a time."""
 
     def __init__(self, runtime: Runtime, notify: Callable[[], None]) -> None:
@@ -79,12 +79,22 @@ class Loop:
         """Have every object looked at, since what its last pass read is not kept across a start."""
         lender = self._runtime.lender
         coming = {e.key for e in lender.pending() if not e.attempts and e.origin in ("initial", "relist")}
-        keys = self._runtime.dependencies.journal.keys()
+        keys = filter(self._may_be_in_scope, self._runtime.dependencies.journal.keys())
         self._runtime.intake.show_again([key for key in keys if key not in coming], "initial")
         self.janitor.begin(self._finalizer)
 
+    def _may_be_in_scope(self, key: str) -> bool:
+        """What a changed scope has dropped leaves the journal only after the start."""
+        dependencies, namespace = self._runtime.dependencies, split_key(key)[0]
+        has_kind = (
+            dependencies.spec.settings.kinds.patterns or resource_of(key) in dependencies.journal.resources
+        )
+        return bool(has_kind and (not namespace or self._runtime.covers(namespace)))
+
     def handle(self, instance: Instance, entry: Entry, event: Event) -> Stop[Any] | None:
         """Return when the event is done, and otherwise raise Retry."""
+        if resource_of(entry.key) == self._runtime.dependencies.journal.positions.progress.replaced_kind:
+            return None
         if event.type is DELETED:
             return self._left(instance, entry, event)
         reads, key, now = self._runtime.reads, entry.key, self._clock.now()

@@ -60,11 +60,10 @@ class Task:
 
     def wake(self) -> None:
         """End its present wait, or else its next. This takes no lock, so a signal handler can call it."""
-        if not self._is_woken:
-            self._is_woken = True
-            if self._wait is not None:
-                self._loop._woken.append(self)
-                self._loop._ring()
+        self._is_woken = True
+        if self._wait is not None:
+            self._loop._woken.add(self)
+            self._loop._ring()
 
 
 class Loop:
@@ -77,7 +76,7 @@ class Loop:
         self._users = self._tasks = 0
         self._is_stopping = self._is_rung = False
         self._lock = threading.Lock()
-        self._woken: list[Task] = []
+        self._woken: set[Task] = set()
         self._timers: list[tuple[float, int, Task]] = []
         self._sweep_at = 64
         self._order = itertools.count()
@@ -124,9 +123,12 @@ class Loop:
 
     def _ring(self) -> None:
         if not self._is_rung:
-            self._is_rung = True
-            with contextlib.suppress(OSError):
+            # No Python call may come between these two, or a KeyboardInterrupt could, and silence the bell.
+            try:
+                self._is_rung = True
                 self._rope.send(b"\0")
+            except OSError:
+                pass
 
     # The loop's thread.
 
@@ -135,8 +137,7 @@ class Loop:
             try:
                 self._turn()
             except BaseException as error:
-                # Every watcher of the process depends on this thread.
-                logger().error("the loop has met an error, and goes on", exception=format_traceback(error))
+                _report(error)
                 time.sleep(THREAD_RETRY)
 
     def _turn(self) -> None:
@@ -208,7 +209,7 @@ class Loop:
             is_sooner = wait.until < self._sleeps_until
         # After `_wait` is set, since `wake` looks at the two in the other order.
         if task._is_woken:
-            self._woken.append(task)
+            self._woken.add(task)
             self._ring()
         elif is_sooner:
             self._ring()
@@ -219,9 +220,15 @@ class Loop:
             task._timer = math.inf
         try:
             # It is still suspended if its wait could not be set up.
-            task._context.run(task._steps.close)
-            task._on_end(error)
+            try:
+                task._context.run(task._steps.close)
+            finally:
+                task._on_end(error)
+        except BaseException as slip:
+            _report(slip)
         finally:
+            # The timers may still have the task, and must not keep its owner in memory.
+            del task._on_end, task._context, task._steps
             with self._lock:
                 self._tasks -= 1
             if self._is_stopping:
@@ -251,6 +258,11 @@ class Loop:
         if len(self._timers) > self._sweep_at:
             self._timers = sorted(timer for timer in self._timers if timer[0] == timer[2]._timer)
             self._sweep_at = 64 + 2 * len(self._timers)
+
+
+def _report(error: BaseException) -> None:
+    """Every watcher of the process depends on the loop, so nothing may end it."""
+    logger().error("the loop has met an error, and goes on", exception=format_traceback(error))
 
 
 os.register_at_fork(after_in_child=Loop._after_fork)

@@ -24,7 +24,7 @@ _PATIENCE = 0.05
 
 
 class ThreadPool:
-    """`submit` and `tend` belong to one thread. It always has a thread, so a limit on them only slows it."""
+    """`submit` and `tend` belong to one thread. Under a limit on threads, jobs wait for those it has."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

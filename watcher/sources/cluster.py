@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from watcher.cluster.http.session import Session
 from watcher.cluster.info import ClusterInfo
 from watcher.delivery.intake import Intake
+from watcher.delivery.revisits import Freshness
 from watcher.journal.records import Subject
 from watcher.model.coverage import namespace_of
 from watcher.model.errors import ConfigError, UnknownKind, WatcherError
@@ -21,7 +22,7 @@ from watcher.runtime.loop import Steps, Wait
 from watcher.sources import matching
 from watcher.sources.kind_watch import KindWatch
 from watcher.sources.namespace_watch import NamespaceWatch, warn_of_idle_patterns
-from watcher.sources.source import Host, KindStatus, Source, SourceStatus, StartAttempts
+from watcher.sources.source import Host, KindStatus, MainSource, SourceStatus, StartAttempts
 from watcher.sources.stream import Stream, StreamContext
 from watcher.watch.reader import Reader
 
@@ -31,7 +32,7 @@ _CATCH_UP_POLLS = 50
 _MATCH_PATIENCE = 3.0
 
 
-class ClusterSource(Source):
+class ClusterSource(MainSource):
     """`is_brief` says that the intake never blocks. With `catches_up`, a kind that resumes is complete only
     once its watch has shown all that existed at the start, which takes a list.
     """
@@ -39,8 +40,7 @@ class ClusterSource(Source):
     def __init__(
         self, host: Host, settings: Settings, info: ClusterInfo, is_brief: bool, catches_up: bool = False
     ) -> None:
-        self.kinds_have_changed = False
-        """Set when `complete_kinds` may give another answer. The owner clears it."""
+        self._kinds_have_changed = True
         self._host = host
         self._tasks = host.tasks
         self._settings = settings
@@ -149,7 +149,7 @@ class ClusterSource(Source):
     # Running and stopping.
 
     def _wake(self) -> None:
-        self.kinds_have_changed = True
+        self._kinds_have_changed = True
         self._host.wake()
 
     def _scope_changed(self, namespace: str) -> None:
@@ -224,7 +224,10 @@ class ClusterSource(Source):
             {kind: KindStatus(objects.get(kind, 0), errors[kind]) for kind in sorted(errors)},
         )
 
-    def complete_kinds(self) -> CompleteKinds:
+    def take_complete_kinds(self) -> CompleteKinds | None:
+        if not self._kinds_have_changed:
+            return None
+        self._kinds_have_changed = False
         if not self._journal.shards.has_all:
             return NO_KINDS
         streams = self._streams
@@ -233,7 +236,6 @@ class ClusterSource(Source):
         )
 
     def covers(self, namespace: str) -> bool:
-        """Whether a namespace is in the scope now."""
         if self._namespaces:
             return self._namespaces.membership.is_inside(namespace)
         if scope := self._settings.namespace_filter:
@@ -243,7 +245,11 @@ class ClusterSource(Source):
     def has_taken_in(self, namespace: str) -> bool:
         return self.covers(namespace) and all(stream.has_taken_in(namespace) for stream in self._streams)
 
-    # What a revisit asks: see `Freshness`.
+    # What a revisit asks.
+
+    @property
+    def freshness(self) -> Freshness:
+        return self
 
     def is_failing(self, key: str) -> bool:
         stream = self._stream_of(key)

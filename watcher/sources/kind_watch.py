@@ -19,7 +19,7 @@ from watcher.runtime.logs import logger
 from watcher.runtime.loop import Steps, Task, Wait
 from watcher.runtime.tasks import sleep
 from watcher.sources.matching import failed_groups, is_defined, matched_kinds
-from watcher.sources.stream import Stream, StreamContext, pages
+from watcher.sources.stream import Stream, StreamContext, existing
 
 POLL = 2.0
 _SHORTEST_POLL = 0.2
@@ -158,7 +158,8 @@ class KindWatch:
         absent = {}
         for kind in self._strays_in(group):
             if kind in served:
-                self._settle(kind, self._existing(served[kind], self._strays[kind]))
+                asking = (self._context.info, self._session, self._settings)
+                self._settle(kind, existing(*asking, served[kind], self._strays[kind], self._journal.uid))
             elif is_failing or is_defined(self._session, kind):
                 absent[kind] = f"the server does not serve {kind} now; its objects are kept"
             else:
@@ -169,11 +170,13 @@ class KindWatch:
     def _add(self, resources: Iterable[Resource]) -> bool:
         """Give these kinds the streams that they lack, and return whether any did."""
         settings, journal, streams, added = self._settings, self._journal, dict(self.streams), []
+        # Such a stream may still commit, so its kind gets no others yet.
+        ending = {str(stream.resource) for stream in streams.values() if stream.is_ending}
         for resource in resources:
             kind = str(resource)
             namespaces = settings.namespaces if resource.namespaced else (ALL_NAMESPACES,)
             ids = {with_resource(kind, namespace): namespace for namespace in namespaces}
-            if ids.keys() <= streams.keys():
+            if ids.keys() <= streams.keys() or kind in ending:
                 continue
             journal.resources[kind] = resource
             self._intake.commit(partial(journal.positions.arrange, kind, ids))
@@ -217,26 +220,10 @@ class KindWatch:
         strays.pop(journal.positions.progress.replaced_kind or "", None)
         self._strays = strays
 
-    def _settle(self, kind: str, existing: set[str]) -> None:
+    def _settle(self, kind: str, alive: set[str]) -> None:
         journal, keys = self._journal, self._strays[kind]
         ids = [id for id in journal.positions.streams() if resource_of(id) == kind and id not in self.streams]
-        left = [key for key in keys if key in existing]
-        gone = [key for key in keys if key not in existing]
+        left = [key for key in keys if key in alive]
+        gone = [key for key in keys if key not in alive]
         self._intake.commit(partial(journal.left, left, gone, ids))
         del self._strays[kind]
-
-    def _existing(self, resource: Resource, keys: list[str]) -> set[str]:
-        """Return the keys whose objects still exist. All may, if we are no longer allowed to look."""
-        journal, prefix = self._journal, str(resource)
-        settings = replace(self._settings, metadata_only=True, label_selector="", field_selector="")
-        existing: set[str] = set()
-        for namespace in sorted(set(map(namespace_of, keys))):
-            try:
-                for page in pages(self._context.info, self._session, settings, resource, namespace):
-                    uids = {with_resource(prefix, seen.key): seen.uid for seen in page}
-                    existing.update(key for key, uid in uids.items() if journal.uid(key) == uid)
-            except ApiError as error:
-                if error.status != 403:
-                    raise
-                existing.update(key for key in keys if namespace_of(key) == namespace)
-        return existing

@@ -13,14 +13,14 @@ from watcher.model.identity import ClusterIdentity
 from watcher.model.outbox import Outbox
 from watcher.model.settings import ALL_NAMESPACES, Settings
 from watcher.runtime.loop import Steps, Wait
-from watcher.sources.source import Host, Source, StartAttempts
+from watcher.sources.source import Host, MainSource, StartAttempts
 
 _AT_ONCE = 500
 # A sender in this process wakes us. One in another process cannot.
 _POLL_INTERVAL = 1.0
 
 
-class OutboxSource(Source):
+class OutboxSource(MainSource):
     """It never waits for room, so no sender does: see `Allows.overflow`."""
 
     def __init__(self, host: Host, settings: Settings, info: ClusterInfo, outbox: Outbox) -> None:

@@ -9,8 +9,11 @@ from msgspec import Struct
 from watcher.behaviour.dependencies import Dependencies
 from watcher.delivery.intake import Intake
 from watcher.delivery.lending import Lender
+from watcher.delivery.revisits import AlwaysFresh, Freshness
 from watcher.delivery.timers import Timers
+from watcher.journal.records import Subject
 from watcher.model.errors import Interrupted
+from watcher.model.resources import CompleteKinds
 from watcher.model.text import describe
 from watcher.runtime.backoff import retrying
 from watcher.runtime.logs import logger
@@ -74,6 +77,26 @@ class Source:
 
     def status(self) -> SourceStatus:
         return SourceStatus()
+
+
+class MainSource(Source):
+    """The source whose objects a watcher's journal is written for."""
+
+    def subject(self) -> Subject:
+        """It may wait for the server. It comes before `start`."""
+        raise NotImplementedError
+
+    @property
+    def freshness(self) -> Freshness:
+        return AlwaysFresh()
+
+    def covers(self, namespace: str) -> bool:
+        """Whether a namespace is in the scope now."""
+        return False
+
+    def take_complete_kinds(self) -> CompleteKinds | None:
+        """Return the kinds that the index has whole, or None if nothing has changed since the last call."""
+        return None
 
 
 class Delivery(Struct, frozen=True):

@@ -1,7 +1,7 @@
 """One stream: a kind in one namespace or in all, read into the journal."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -177,6 +177,10 @@ class Stream:
         self._task = self._context.tasks.add(self._run(strict, on_finish))
         self._task.wake()
 
+    @property
+    def is_ending(self) -> bool:
+        return self._ended.is_set() and not self.finished
+
     def end(self) -> None:
         self._ended.set()
         self.interrupt()
@@ -318,9 +322,7 @@ class Stream:
             page, first = source.page(token, exact), token is None
             self.reader.heard, token = self._clock.now(), page.token
             ours = [seen for seen in page.observations if unlisted.has(seen.key)]
-            self._prepare(ours)
-            version = None if token else page.version
-            self._intake.listed(Listed(self.id, self._admit(ours, True), first, version), unlisted)
+            self._commit_page(ours, first, None if token else page.version, unlisted)
             if not token:
                 return
 
@@ -336,10 +338,9 @@ class Stream:
                     continue
                 if self._namespaces and self._is_stale():
                     return
-                changes = self._admit(changes, False)
-                yield from intake.watched(Watched(self.id, changes, item.position), stop, self._wake)
-                self._leave(self._coverage.have_caught_up(changes))
+                item = Watched(self.id, self._admit(changes, False), item.position)
                 del changes
+                yield from intake.watched(item, stop, self._wake, self._let_leave)
             elif isinstance(item, Listed):
                 if not self._take_page(item):
                     return
@@ -366,12 +367,25 @@ class Stream:
         if page.first:
             self._is_watching = False
             self._coverage.forget()
-        self._prepare(ours := self._journal.shards.among(page.observations))
-        self._intake.listed(Listed(self.id, self._admit(ours, True), page.first, page.version))
+        self._commit_page(self._journal.shards.among(page.observations), page.first, page.version)
         if page.version is not None:
             self._must_check_scope, self._is_watching, self._changes_seen = False, True, -1
             self._complete_at = ""
         return True
+
+    def _commit_page(
+        self, page: list[Observation], first: bool, version: str | None, only: Unlisted | None = None
+    ) -> None:
+        self._prepare(page)
+        page = self._admit(page, True)
+        if version is not None and self._positions.is_rescoped(self.id):
+            # What the list lacks may only be outside the new selectors.
+            self._intake.listed(Listed(self.id, page, first, None), only)
+            page, first, missing = [], False, self._journal.unlisted(self.id)
+            asking = (self._context.info, self.reader.source.session, self._settings)
+            with self._rediscovering():
+                self._leave(sorted(existing(*asking, self.resource, missing, self._journal.uid)))
+        self._intake.listed(Listed(self.id, page, first, version), only)
 
     def _news(self, batch: Watched) -> list[Observation] | None:
         """Drop what is other replicas', or has been read before. Return None if nothing is worth a commit."""
@@ -462,6 +476,10 @@ class Stream:
         self._leave(unchanged)
         self._coverage.exited(namespaces)
 
+    def _let_leave(self, committed: list[Observation]) -> None:
+        if self._coverage.leaving:
+            self._leave(self._coverage.have_caught_up(committed))
+
     def _leave(self, keys: list[str]) -> None:
         if keys:
             self._intake.commit(partial(self._journal.left, keys))
@@ -503,6 +521,29 @@ def pages(
         yield page.observations
         if not (token := page.token):
             return
+
+
+def existing(
+    info: ClusterInfo,
+    session: Session,
+    settings: Settings,
+    resource: Resource,
+    keys: Collection[str],
+    uid_of: Callable[[str], str | None],
+) -> set[str]:
+    """Return the keys whose objects still exist. All may, if we are no longer allowed to look."""
+    settings = replace(settings, metadata_only=True, label_selector="", field_selector="")
+    found: set[str] = set()
+    for namespace in sorted(set(map(namespace_of, keys))):
+        try:
+            for page in pages(info, session, settings, resource, namespace):
+                uids = {with_resource(str(resource), seen.key): seen.uid for seen in page}
+                found.update(key for key, uid in uids.items() if uid_of(key) == uid)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            found.update(key for key in keys if namespace_of(key) == namespace)
+    return found.intersection(keys)
 
 
 def _always(namespace: str) -> bool:

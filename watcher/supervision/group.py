@@ -140,7 +140,7 @@ class WorkerGroup:
         while self._callbacks:
             try:
                 self._callbacks.pop(0)()
-            except Exception as error:
+            except BaseException as error:
                 self.dependencies.log().error("an at_stop callback failed", error=describe(error))
 
     def status(self) -> Status:

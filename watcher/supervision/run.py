@@ -1,11 +1,11 @@
 """One run of one watcher, from `init` to the closing of its journal."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
 from watcher.behaviour.spec import ChildSpec, overrides
 from watcher.cluster.client import info_of, sibling
-from watcher.delivery.revisits import AlwaysFresh
 from watcher.journal.journal import Journal
 from watcher.model.events import DELETED
 from watcher.model.resources import kind_name
@@ -16,7 +16,7 @@ from watcher.runtime.tasks import Tasks
 from watcher.sources.cluster import ClusterSource
 from watcher.sources.namespace_check import check_namespaces
 from watcher.sources.outbox import OutboxSource
-from watcher.sources.source import Host, Source, sources_needed_by
+from watcher.sources.source import Host, MainSource, Source, sources_needed_by
 from watcher.sources.start_timeout import timed_out
 from watcher.supervision import waits
 from watcher.supervision.group import WorkerGroup
@@ -70,7 +70,7 @@ class Run:
         )
         self._host = Host(self._tasks, self._wake_starter, policy.strict)
         self._opener = JournalOpener(spec, policy, self._tasks, self._wake_timers)
-        self._source: ClusterSource | OutboxSource
+        self._source: MainSource
         if settings.outbox:
             self._source = OutboxSource(self._host, settings, self._info, settings.outbox)
         else:
@@ -153,16 +153,18 @@ class Run:
 
     def _run(self) -> Steps:
         group = self.group
-        with waits.working_for(self._owner):
+        with waits.working_for(self._owner), contextlib.ExitStack() as closing:
+            closing.callback(self._report_leftovers)
+            closing.callback(
+                self._opener.close, lambda: group.intake.journal.snapshot(group.lender.pending())
+            )
+            closing.callback(self._cluster.close)
             try:
-                covers = (
-                    self._source.covers if isinstance(self._source, ClusterSource) else lambda name: False
-                )
-                delivery = group.delivery(covers)
+                delivery = group.delivery(self._source.covers)
                 self._sources += [make(self._host, delivery) for make in sources_needed_by(self._spec.cls)]
                 group.begin()
                 while not group.ended:
-                    if group.initialised and not (self._starter or self.started):
+                    if group.initialised and not self._starter:
                         self._starter = self._tasks.add(self._start())
                         self._starter.wake()
                     if self.started:
@@ -178,16 +180,13 @@ class Run:
             self._threads.finish()
             for source in self._sources:
                 yield from source.close()
-            self._cluster.close()
-            self._opener.close(lambda: group.intake.journal.snapshot(group.lender.pending()))
-            self._report_leftovers()
 
     def _start(self) -> Steps:
         group, own = self.group, self._source
         self._await(own)
         journal = self._opener.open(own.subject())
         resumed = journal.started
-        group.attach(journal, own if isinstance(own, ClusterSource) else AlwaysFresh())
+        group.attach(journal, own.freshness)
         for source in self._sources:
             if source is not own:
                 self._await(source)
@@ -201,7 +200,7 @@ class Run:
         self._timers = self._tasks.add(self._run_timers())
         self._timers.wake()
         group.lender.deliver()
-        self.started, self._starter = True, None
+        self.started = True
         self._wake()
         self._on_progress()
 
@@ -214,9 +213,8 @@ class Run:
             yield Wait(self.group.timers.tick())
 
     def _follow_kinds(self) -> None:
-        if isinstance(source := self._source, ClusterSource) and source.kinds_have_changed:
-            source.kinds_have_changed = False
-            self.group.kinds_listed(source.complete_kinds())
+        if (kinds := self._source.take_complete_kinds()) is not None:
+            self.group.kinds_listed(kinds)
 
     # What is logged.
 
@@ -231,6 +229,13 @@ class Run:
             objects=len(journal),
             pending=self.group.lender.counts()["pending"],
         )
+        if was := journal.adopted_from:
+            self._log.warning("the journal has been adopted", written_for=was.describe_differences(subject))
+        if was and journal.positions.progress.replaced_kind:
+            self._log.warning(
+                "the only kind has been replaced: the new one begins as at a first start, and the old one's "
+                "objects are forgotten once its backlog is delivered"
+            )
         if resumed and self.policy.strict:
             explain_first_start_options(self._spec, journal.store)
         check_namespaces(self._spec, journal)

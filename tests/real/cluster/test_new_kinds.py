@@ -39,7 +39,8 @@ def discoveries(gateway):
 
 @pytest.mark.parametrize("may_read_crds", [True, False], ids=["reads CRDs", "may not"])
 @pytest.mark.parametrize("name", ["Fresh", "freshs.v1.{group}"])
-def test_watcher_starts_though_discovery_lags(gateway, api, namespace, name, may_read_crds):
+def test_watcher_starts_though_discovery_lags(gateway, api, namespace, monkeypatch, name, may_read_crds):
+    monkeypatch.setattr(info, "BLIND_WAIT", info.CRD_WAIT)
     lag(gateway, api, may_read_crds=may_read_crds)
     definition = api.create_crd("Fresh")
     with watching(gateway.cluster, kind=name.format(**definition["spec"]), namespace=namespace) as watch:

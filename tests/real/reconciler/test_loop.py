@@ -303,6 +303,8 @@ def test_the_finalizer_goes_on_an_object_that_does_not_fit_its_schema(sites, api
             "Pod",
             api.create(manifest("v1", "Pod", sites.namespace, "a", spec={"containers": [container]})),
         )
+    elif int(api.request("GET", "/version")["minor"].rstrip("+")) < 30:
+        pytest.skip("before 1.30, the server refuses every write to such an object")
     else:
         definition = api.create_crd()
         kind, version = definition["metadata"]["name"], definition["spec"]["versions"][0]

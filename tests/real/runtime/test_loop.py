@@ -1,6 +1,7 @@
 """All watches of a process wait on one loop. A quiet one has no thread, and still misses nothing."""
 
 import os
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -170,3 +171,16 @@ def test_reconcilers_with_one_related_kind_read_it_once(proxy, api, namespace):
         api.create_configmap(namespace, "b")
         wait_for(lambda: ("y", 1) in read)
     assert sum("/configmaps?" in sent and "watch=" in sent for sent in proxy.requests) == 1
+
+
+def test_at_stop_callback_that_exits_does_not_cut_the_stop_short(cluster, namespace, tmp_path):
+    class Exiting(Recorder):
+        def init(self, record):
+            self.at_stop(sys.exit)
+            return record
+
+    for _ in range(2):
+        Exiting.start_link(
+            record := Record(), cluster=cluster, namespace=namespace, journal=tmp_path / "j"
+        ).stop()
+        assert record.reasons == ["shutdown"]

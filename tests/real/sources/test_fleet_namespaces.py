@@ -1,5 +1,7 @@
 """Patterns and selectors of namespaces."""
 
+import threading
+
 import pytest
 from structlog.testing import capture_logs
 
@@ -7,7 +9,7 @@ from tests.support.api import unique
 from tests.support.gateway import gateway_to, refusal
 from tests.support.objects import manifest, rule
 from tests.support.recorder import Record, Recorder
-from tests.support.waiting import wait_for
+from tests.support.waiting import TIMEOUT, wait_for
 from watcher import Cluster, ConfigError, Namespaces
 
 
@@ -57,6 +59,33 @@ def test_objects_enter_and_leave_with_their_namespace_each_time_with_a_new_id(ap
         assert (ref.status.objects, ref.status.error, ref.status.reconnects) == (0, None, 0)
     assert record.seen == [("created", "a", "scope"), ("deleted", "a", "scope")] * 2
     assert len({event.id for event in record.events}) == 4
+
+
+def test_object_leaves_even_if_the_scope_changes_again_while_the_reader_waits_for_room(api, team, cluster):
+    turns = threading.Semaphore(0)
+
+    class Slow(Recorder):
+        def handle_event(self, event_type, obj, record):
+            super().handle_event(event_type, obj, record)
+            turns.acquire(timeout=TIMEOUT)
+
+    leaves, _, enters = (create(api, f"{team}-{n}", team=team if n < 2 else "no") for n in range(3))
+    x, y, _ = (api.create_configmap(f"{team}-{n}", name) for n, name in enumerate("xyz"))
+    options = {"namespace": Namespaces(selector=f"team={team}"), "max_pending": 1}
+    with Slow.start_link(record := Record(), cluster=cluster, **options) as ref:
+        (stream,) = ref._child.run._source._streams
+        for n, obj in enumerate((y, x, y, y)):
+            api.label(obj, n=str(n))
+        record.wait_for(1)
+        api.label(leaves, team=None)
+        wait_for(lambda: stream._coverage.leaving and stream.reader.opened)
+        turns.release()
+        record.wait_for(2)
+        reader = stream.reader
+        api.label(enters, team=team)
+        wait_for(lambda: stream.reader is not reader)
+        turns.release(10)
+        wait_for(lambda: ("deleted", "x", "scope") in record.seen, lambda: record.seen)
 
 
 def test_objects_of_a_deleted_namespace_are_real_deletions(api, team, start):

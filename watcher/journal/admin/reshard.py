@@ -39,7 +39,9 @@ def _multiply(database: Database, watcher: int, old: int, new: int) -> None:
             epoch,
         )
         positions = {
-            stream: replace(its, apart=tuple((n, where, at) for s, where, at in its.apart for n in heirs(s)))
+            stream: replace(
+                its, other_parts=tuple((n, where, at) for s, where, at in its.other_parts for n in heirs(s))
+            )
             for stream, its in read_positions(database, watcher, epoch).items()
         }
         write_positions(database, watcher, epoch, positions)

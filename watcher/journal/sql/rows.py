@@ -29,15 +29,17 @@ _EVENT_COLUMNS = (
     "seq, key, uid, version, type, origin, body, old, size, arrived, salt, attempts, crashes, held, forced, "
     "due, error, read_at"
 )
-_decode_apart = msgspec.json.Decoder(tuple[tuple[int, str, str | None], ...]).decode
+_decode_parts = msgspec.json.Decoder(tuple[tuple[int, str, str | None], ...]).decode
 _BODIES = (("objects", "body"), ("events", "body"), ("events", "old"))
 
 
 def read_positions(database: Database, watcher: int, holder: int) -> dict[str, Position]:
-    sql = "SELECT stream, version, apart, rescoped FROM watcher_positions WHERE watcher = ? AND epoch = ?"
+    sql = (
+        "SELECT stream, version, other_parts, rescoped FROM watcher_positions WHERE watcher = ? AND epoch = ?"
+    )
     return {
-        stream: Position(version, _decode_apart(apart), bool(rescoped))
-        for stream, version, apart, rescoped in database.query(sql, watcher, holder)
+        stream: Position(version, _decode_parts(other_parts), bool(rescoped))
+        for stream, version, other_parts, rescoped in database.query(sql, watcher, holder)
     }
 
 
@@ -45,7 +47,7 @@ def write_positions(
     database: Database, watcher: int, holder: int, positions: Mapping[str, Position | None]
 ) -> None:
     rows = [
-        (watcher, holder, stream, its.version, encode(its.apart), int(its.rescoped))
+        (watcher, holder, stream, its.version, encode(its.other_parts), int(its.rescoped))
         for stream, its in positions.items()
         if its
     ]
@@ -53,7 +55,8 @@ def write_positions(
         "watcher_positions",
         rows,
         "ON CONFLICT (watcher, epoch, stream) "
-        "DO UPDATE SET version = excluded.version, apart = excluded.apart, rescoped = excluded.rescoped",
+        "DO UPDATE SET version = excluded.version, other_parts = excluded.other_parts, "
+        "rescoped = excluded.rescoped",
     )
     if len(rows) < len(positions):
         database.many(

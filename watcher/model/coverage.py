@@ -69,7 +69,7 @@ class Coverage:
 
     def admit(self, observations: Iterable[Observation], listed: bool) -> list[Observation]:
         """Return the observations of known objects, and of those in the scope."""
-        admitted, verdicts = [], {}
+        admitted, verdicts, gone = [], {}, set()
         for seen in observations:
             namespace = namespace_of(seen.key)
             if namespace not in verdicts:
@@ -78,8 +78,11 @@ class Coverage:
                 (self.held if verdicts[namespace] else self.skipped).add(namespace)
             if verdicts[namespace]:
                 admitted.append(seen)
-            elif self._known_uid(seen.key) == seen.uid:
+            elif self._known_uid(seen.key) == seen.uid and seen.key not in gone:
                 admitted.append(seen)
+                if seen.gone:
+                    # It may only have left a selector, and come back before the journal knows of that.
+                    gone.add(seen.key)
                 if listed:
                     self.held.add(namespace)
         return admitted

@@ -105,6 +105,11 @@ class Coverage:
         self.held -= namespaces
         self.skipped |= namespaces
 
+    def watch_closed(self) -> None:
+        """Only part of its last batch may have been committed, so what has yet to leave is looked at anew."""
+        self.held.update(map(namespace_of, self.leaving))
+        self.leaving = {}
+
     def have_caught_up(self, observations: Iterable[Observation]) -> list[str]:
         """Return the keys that can leave now that these observations are committed."""
         keys = []

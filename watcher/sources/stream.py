@@ -277,6 +277,7 @@ class Stream:
             raise source.explain(error) from None
         finally:
             self._is_watching = False
+            self._coverage.watch_closed()
             self._replace_reader(self._positions.get(self.id))
 
     def _prepare_to_resume(self, position: str) -> Generator[Wait, None, bool]:

@@ -48,7 +48,7 @@ class Offline:
         def read():
             for part in parts:
                 batch = Watched(STREAM, part, part[-1].version)
-                yield from self._group.intake.watched(batch, self._place.stop, self._reader.wake, len)
+                yield from self._group.intake.watched(batch, self._place.stop, self._reader.wake)
 
         self._start(lambda: self._reader.run(read()))
 

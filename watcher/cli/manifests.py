@@ -31,8 +31,9 @@ from watcher.invoker.invoker import FunctionInvoker
 from watcher.journal.sql.keys import KEY_VARIABLE, NEW_KEY
 from watcher.journal.sql.shared_database import is_url, opener
 from watcher.model.errors import ConfigError
+from watcher.model.scope import DNS_LABEL
 from watcher.model.secrets import looks_secret
-from watcher.model.settings import DNS_LABEL, MEMORY, DefaultJournal
+from watcher.model.settings import MEMORY, DefaultJournal
 from watcher.service.access import Grant, find_kind, grants_for, lease_grants, watch_grants
 from watcher.service.manifests import DEFAULT_SIZE, DEFAULT_USER, STATE_DIRECTORY, Volume, Workload, manifests
 from watcher.supervision.sharding import check_journal

@@ -19,7 +19,7 @@ from watcher.cluster.client import Cluster, resource_of
 from watcher.cluster.discovery import resource_path
 from watcher.model.durations import seconds
 from watcher.model.errors import ApiError, ConfigError, UnknownKind, WatcherError
-from watcher.model.settings import DNS_LABEL, selector_text
+from watcher.model.scope import DNS_LABEL, selector_text
 from watcher.model.text import printable
 from watcher.supervision.connect import connect
 from watcher.triggers.definition import API_VERSION, KIND, NOT_INSTALLED, RESOURCE, TRIGGERS

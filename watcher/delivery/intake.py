@@ -56,14 +56,8 @@ class Intake:
             partial(self.journal.listed, page.stream, page.observations, page.first, page.version, only)
         )
 
-    def watched(
-        self,
-        batch: Watched,
-        stop: threading.Event,
-        wake: Wake,
-        committed: Callable[[list[Observation]], None],
-    ) -> Steps:
-        """Commit as much at a time as there is room for, and tell `committed`. `wake` wakes the caller."""
+    def watched(self, batch: Watched, stop: threading.Event, wake: Wake) -> Steps:
+        """Commit as much at a time as there is room for. `wake` is the caller's task's."""
         rest = batch.observations
         if self._lock.locked():
             yield MAY_BLOCK
@@ -76,7 +70,6 @@ class Intake:
                     self.journal.watched, batch.stream, part, part[-1].version if rest else batch.position
                 )
             )
-            committed(part)
             if not rest:
                 return
 

@@ -15,9 +15,7 @@ from watcher.model.options import wrong_value
 from watcher.model.outbox import Outbox
 from watcher.model.pool import Pool
 from watcher.model.resources import built_in
-from watcher.model.scope import DNS_LABEL as DNS_LABEL
-from watcher.model.scope import KindScope, Namespaces, NamespaceScope
-from watcher.model.scope import selector_text as selector_text
+from watcher.model.scope import KindScope, Namespaces, NamespaceScope, selector_text
 from watcher.model.selectors import LabelSelector
 
 ALL_NAMESPACES = ""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from watcher.model.errors import ConfigError, WatcherError, suggestion
 from watcher.model.events import decode, object_key, split_key
-from watcher.model.settings import selector_text
+from watcher.model.scope import selector_text
 from watcher.reconciler.cache import ALL, Declaration, Query, RelatedCache, Tag, matcher
 from watcher.reconciler.children import Children, check_watched
 from watcher.reconciler.engine import Engine

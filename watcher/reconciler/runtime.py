@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from watcher.delivery.intake import Intake
 from watcher.model.errors import Interrupted
 from watcher.model.events import split_key, with_resource
-from watcher.model.settings import selector_text
+from watcher.model.scope import selector_text
 from watcher.reconciler.cache import Declaration, Item, RelatedCache
 from watcher.reconciler.marks import WATCHER_LABEL, Marks
 from watcher.reconciler.reads import Reads

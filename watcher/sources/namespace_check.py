@@ -9,7 +9,7 @@ from watcher.cluster.http.session import Session
 from watcher.journal.journal import Journal
 from watcher.model.errors import ApiError, WatcherError
 from watcher.model.events import split_key
-from watcher.model.settings import DNS_LABEL
+from watcher.model.scope import DNS_LABEL
 from watcher.runtime.logs import logger
 
 # For all the requests together. It is only advice, and the start waits for it.

@@ -341,7 +341,8 @@ class Stream:
                     return
                 item = Watched(self.id, self._admit(changes, False), item.position)
                 del changes
-                yield from intake.watched(item, stop, self._wake, self._let_leave)
+                yield from intake.watched(item, stop, self._wake)
+                self._leave(self._coverage.have_caught_up(item.observations))
             elif isinstance(item, Listed):
                 if not self._take_page(item):
                     return
@@ -476,10 +477,6 @@ class Stream:
                         self._coverage.leaving[key] = seen.version
         self._leave(unchanged)
         self._coverage.exited(namespaces)
-
-    def _let_leave(self, committed: list[Observation]) -> None:
-        if self._coverage.leaving:
-            self._leave(self._coverage.have_caught_up(committed))
 
     def _leave(self, keys: list[str]) -> None:
         if keys:

@@ -8,7 +8,7 @@ from typing import Any
 from watcher.cluster.client import MANAGER, plain_object
 from watcher.model.errors import ApiError, WatcherError
 from watcher.model.observations import Resource
-from watcher.model.settings import selector_text
+from watcher.model.scope import selector_text
 from watcher.reconciler.children import is_deleting
 from watcher.reconciler.server import key_of
 from watcher.testing.memory_kinds import Kinds

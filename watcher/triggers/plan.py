@@ -7,7 +7,7 @@ from typing import Any
 
 from watcher.invoker.sender import checked_url
 from watcher.model.errors import ConfigError
-from watcher.model.settings import DNS_LABEL
+from watcher.model.scope import DNS_LABEL
 
 FISSION_TYPES = {
     "pod": "pods",

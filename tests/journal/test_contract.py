@@ -161,7 +161,7 @@ def test_namespaces_that_are_new_to_a_wide_stream_are_listed_and_the_others_resu
     journal.watched(wide, [], "20")
     assert positions.news(wide, [seen("x", 21), seen("b/stale", 25)]) == [seen("x", 21)]
     journal.watched(wide, [], "30")
-    assert positions.by_stream[wide].apart == ()
+    assert positions.by_stream[wide].other_parts == ()
 
 
 def test_marks_last_until_they_expire_or_their_object_goes(place):

@@ -11,6 +11,7 @@ from tests.support.waiting import TIMEOUT, wait_for
 from watcher import Cluster
 from watcher.watch import list_watch as source
 from watcher.watch import window
+from watcher.watch.machine import Watching
 
 
 def test_order_is_the_servers_and_a_name_made_again_is_deleted_first(cluster, api, namespace):
@@ -101,6 +102,10 @@ def test_repair_delivers_the_difference_in_each_namespace(proxy, api, namespace,
             assert [event.obj for event in events] == [gone, again, reborn, newest, new]
             assert events[3].old == changed
         wait_for(lambda: both.ref.status.repairs == 2 and not both.ref.status.error)
+        # A repair counts when it begins, and a deletion before its list would be part of the difference.
+        wait_for(
+            lambda: all(isinstance(reader._state, Watching) for reader in both.ref._child.run._source.readers)
+        )
         api.delete(twin)
         both.expect("deleted gone")
         api.delete(same)

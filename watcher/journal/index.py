@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from watcher.journal.records import Known
-from watcher.model.events import resource_of
+from watcher.model.events import resource_of, with_resource
 
 
 class Index:
@@ -23,7 +23,7 @@ class Index:
         return len(self._objects)
 
     def keys_of(self, resource: str) -> list[str]:
-        prefix = f"{resource}//"
+        prefix = with_resource(resource, "")
         return (
             [key for key in list(self._objects) if key.startswith(prefix)] if self._counts[resource] else []
         )

@@ -63,8 +63,8 @@ class Journal:
         self._existing = settings.existing
         self._clock = clock
         if stored := store.progress():
-            goes_back = stored.previous is not None and not stored.previous.differences(subject)
-            if not (settings.adopt_journal or goes_back or settings.default_journal):
+            fits = subject.may_open(stored.subject, stored.previous)
+            if not (fits or settings.adopt_journal or settings.default_journal):
                 self._refuse(stored.subject, subject)
         saved = store.load(subject)
         if saved.progress is None or not saved.progress.started:
@@ -91,9 +91,7 @@ class Journal:
         }
 
     def _refuse(self, was: Subject, subject: Subject) -> None:
-        if not (differences := was.differences(subject)):
-            return
-        if "identity" in differences:
+        if "identity" in was.differences(subject):
             raise ConfigError(
                 f"the journal of {self._name} was written for another cluster at the address {was.server}.\n"
                 "Give this cluster's watcher another name or journal. If this cluster has replaced that one, "

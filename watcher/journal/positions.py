@@ -14,7 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from watcher.journal.records import NEVER_LISTED, Commit, Position, Progress, Subject
-from watcher.model.events import split_key, split_resource
+from watcher.model.events import resource_of, split_key, split_resource
 from watcher.model.observations import Observation
 from watcher.model.origins import Origin
 from watcher.model.shards import Shards
@@ -179,9 +179,7 @@ class Positions:
 
     def arrange(self, resource: str, streams: Collection[str]) -> None:
         """Let these be the streams of a kind. Each shard goes on from where it was in those that overlap."""
-        old = {
-            stream: self.parts(stream) for stream in self.streams() if split_resource(stream)[0] == resource
-        }
+        old = {stream: self.parts(stream) for stream in self.streams() if resource_of(stream) == resource}
         if not (stale := [stream for stream in old if stream not in streams]):
             return
         read: PartVersions = {

@@ -145,6 +145,10 @@ class Subject(msgspec.Struct, frozen=True, omit_defaults=True):
         is_namesake = self.server == other.server and self.identity.contradicts(other.identity)
         return ["identity", *found] if is_namesake else found
 
+    def may_open(self, stored: "Subject", previous: "Subject | None") -> bool:
+        """Whether a journal needs no adoption: it is written for this, or was before its last adoption."""
+        return any(not was.differences(self) for was in (stored, previous) if was)
+
     def _meaning(self, name: str) -> object:
         value = getattr(self, name)
         if name == "namespaces":

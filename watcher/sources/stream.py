@@ -121,12 +121,12 @@ class Stream:
         self._positions = journal.positions
         self._settings = settings
         self._namespaces = context.namespaces if scope else None
-        self._is_inside: Callable[[str], bool] = _always
+        is_inside: Callable[[str], bool] = _always
         if self._namespaces:
-            self._is_inside = self._namespaces.membership.is_inside
+            is_inside = self._namespaces.membership.is_inside
         elif scope:
-            self._is_inside = lru_cache(_NAMES_CACHED)(scope.allows_name)
-        self._coverage = Coverage(self._is_inside, journal.uid)
+            is_inside = lru_cache(_NAMES_CACHED)(scope.allows_name)
+        self._coverage = Coverage(is_inside, journal.uid)
         if scope:
             self._coverage.held = set(map(namespace_of, journal.keys_of(self.id)))
         # Labels may have changed while we were down.
@@ -143,7 +143,7 @@ class Stream:
         self._error: str | None = None
         self._was_opened = False
         self._earlier_reconnects = self._earlier_repairs = 0
-        self._renew(self._positions.get(self.id))
+        self._renew()
 
     @property
     def is_complete(self) -> bool:
@@ -209,8 +209,8 @@ class Stream:
         if self._task:
             self._task.wake()
 
-    def _renew(self, position: str | None) -> None:
-        context, stop = self._context, Flag()
+    def _renew(self) -> None:
+        context, stop, position = self._context, Flag(), self._positions.get(self.id)
         source = _KindSource(self, context.info, self._settings)
         exact = None if self._journal.started else self._settings.resource_version
         self._current = (stop, source.session)
@@ -221,10 +221,10 @@ class Stream:
         if self._ended.is_set():
             self.interrupt()
 
-    def _replace_reader(self, position: str | None) -> None:
+    def _replace_reader(self) -> None:
         self._was_opened, self._error = self.opened, self.error
         reconnects, repairs, old = self.reconnects, self.repairs, self.reader
-        self._renew(position)
+        self._renew()
         self._earlier_reconnects, self._earlier_repairs = reconnects, repairs
         old.source.session.close()
 
@@ -278,7 +278,7 @@ class Stream:
         finally:
             self._is_watching = False
             self._coverage.watch_closed()
-            self._replace_reader(self._positions.get(self.id))
+            self._replace_reader()
 
     def _prepare_to_resume(self, position: str) -> Generator[Wait, None, bool]:
         """Return False if the server cannot list at the position, so that the stream is to be listed anew."""
@@ -303,7 +303,7 @@ class Stream:
     def _relist(self, why: str) -> None:
         self._earlier_repairs += 1
         self._log(why)
-        self._replace_reader(self._positions.get(self.id))
+        self._replace_reader()
 
     @contextlib.contextmanager
     def _rediscovering(self) -> Iterator[None]:

@@ -69,7 +69,7 @@ def _decode(database: "Postgres", name: str, progress: str) -> _Scopes:
 
 
 def _check_scope(name: str, stored: _Scopes, subject: Subject) -> None:
-    if all(was.differences(subject) for was in (stored.subject, stored.previous) if was):
+    if not subject.may_open(stored.subject, stored.previous):
         raise ConfigError(
             f"the journal of {name} was written for {stored.subject.describe_differences(subject)}.\n"
             "Go back to that, use another name or journal, or repair from it with adopt_journal=true."
